@@ -1,0 +1,1 @@
+"""Mechanisms built on JAX alone. Nothing here knows about modules or hooks."""

@@ -1,0 +1,136 @@
+"""Two primitives that reach out of a program: `emit` sends values, `index` asks where it is.
+
+Both are effects, so transforms neither drop nor repeat them. An emit either becomes an output
+(collect.py) or calls the host (callbacks.py). An index is answered by its scan (scans.py).
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from jhooks._jax.errors import HookError
+
+# True during a trace whose program is thrown away. As a context, it keeps caches apart.
+trial = jax.make_user_context(False)
+
+
+class _Pending(jax.debug.DebugEffect):
+    """Awaits a rewrite. It inherits the debug effect's permission to appear anywhere."""
+
+
+class HostEffect(jax.debug.OrderedDebugEffect):
+    """Calls the host in program order."""
+
+
+pending_effect = _Pending()
+host_effect = HostEffect()
+
+
+class Axis(NamedTuple):
+    """A scan or vmap around an emit."""
+
+    kind: Literal["scan", "vmap"]
+    size: int
+    reverse: bool = False
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sink:
+    """Where an emit goes.
+
+    Attributes:
+        note: What the collector should know about the values.
+        host: Called with the values and the enclosing scans' indices, innermost first.
+        returned: Makes the emit a marker of differentiation. It sends no values, and calls `host`
+            only if they are differentiated; `returned` then follows in the backward pass.
+    """
+
+    note: Any = None
+    host: Callable[[list[Any], list[Any]], None] | None = None
+    returned: "Sink | None" = None
+
+
+# Operands: the values, each with the enclosing vmaps as leading axes, then one index per scan.
+# Parameters: `axes` lists the scans and vmaps innermost first.
+emit_p = core.Primitive("jhooks_emit")
+emit_p.multiple_results = True
+
+
+def emit(values: Sequence[Any], sink: Sink) -> None:
+    if not trial.value:
+        emit_p.bind(*values, sink=sink, axes=(), differentiated=False)
+
+
+def count_scans(axes: Sequence[Axis]) -> int:
+    return sum(axis.kind == "scan" for axis in axes)
+
+
+def values_and_indices(args: Sequence[Any], axes: Sequence[Axis]) -> tuple[list[Any], list[Any]]:
+    count = len(args) - count_scans(axes)
+    return list(args[:count]), list(args[count:])
+
+
+@emit_p.def_effectful_abstract_eval
+def _emit_type(*args: Any, sink: Sink, **params: Any) -> tuple[list[Any], set[core.Effect]]:
+    return [], {host_effect if sink.host else pending_effect}
+
+
+def _emit_jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, sink: Sink, axes: Any, differentiated: bool
+) -> tuple[list[Any], list[Any]]:
+    moving = [t for t in tangents if not isinstance(t, ad.Zero)]
+    if sink.returned and moving:
+        _, indices = values_and_indices(primals, axes)
+        emit_p.bind(*indices, sink=Sink(host=sink.host), axes=axes, differentiated=True)
+        # On the tangents it is silent, until it is transposed.
+        emit_p.bind(moving[0], *indices, sink=sink, axes=axes, differentiated=True)
+    else:
+        emit_p.bind(*primals, sink=sink, axes=axes, differentiated=differentiated or bool(moving))
+    return [], []
+
+
+def _emit_transpose(_: Any, *args: Any, sink: Sink, axes: Any, differentiated: bool) -> list[None]:
+    _, indices = values_and_indices(args, axes)
+    emit_p.bind(*indices, sink=sink.returned, axes=axes, differentiated=differentiated)
+    return [None] * len(args)
+
+
+def _emit_batch(axis: Any, args: Any, dims: Any, *, axes: Any, **params: Any) -> Any:
+    values, indices = values_and_indices(list(zip(args, dims, strict=True)), axes)
+    emit_p.bind(
+        *(batching.bdim_at_front(x, d, axis.size, axis.explicit_mesh_axis) for x, d in values),
+        *(i if d is None else i.max(d) for i, d in indices),  # Equal across the batch.
+        axes=(*axes, Axis("vmap", axis.size)),
+        **params,
+    )
+    return [], []
+
+
+ad.primitive_jvps[emit_p] = _emit_jvp
+ad.primitive_transposes[emit_p] = _emit_transpose
+batching.fancy_primitive_batchers[emit_p] = _emit_batch
+
+# The position of the `level`-th enclosing scan along its axis; 0 is the innermost.
+index_p = core.Primitive("jhooks_scan_index")
+index_p.multiple_results = True
+
+
+@index_p.def_effectful_abstract_eval
+def _index_type(*, level: int) -> tuple[list[Any], set[core.Effect]]:
+    return [jax.typeof(jax.numpy.int32(0))], {pending_effect}
+
+
+def no_scan(*args: Any, **params: Any) -> Any:
+    raise HookError(
+        "scan_index() has no scan to count: the module is not called in the body of nn.scan, "
+        "nnx.scan or lax.scan, or a custom derivative lies in between. Narrow `at` to modules "
+        "inside the scanned stack, or tell the layers of an unrolled model by current_path()."
+    )
+
+
+index_p.def_impl(no_scan)
+mlir.register_lowering(index_p, no_scan)

@@ -1,0 +1,341 @@
+"""Re-evaluates a program, letting a visitor replace its emits and indices.
+
+A visitor may turn an emit into a `Record`. The rules here carry records out of each kind of
+nested program as extra outputs.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any, Protocol, Self
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.extend import core, source_info_util
+
+from jhooks._jax import compat, trees
+from jhooks._jax.emit import Axis, count_scans, emit_p, index_p
+from jhooks._jax.errors import HookError
+
+
+def static(**options: Any) -> Any:
+    """A dataclass field that is not a leaf."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """The values of one emit, on their way out.
+
+    Attributes:
+        values: Their leading axes are the scans left so far, then the vmaps, outermost first.
+        runs: Under `cond` or `while_loop`, how often the emit ran; otherwise None.
+        leading: The sizes of those leading axes.
+        axes: The scans and vmaps around the emit, innermost first.
+        starts: For each scan left so far, outermost first, how many of its records came earlier.
+        backward: Whether the emit ran in a backward pass.
+    """
+
+    values: Any
+    runs: Any
+    note: Any = static()
+    leading: tuple[int, ...] = static()
+    axes: tuple[Axis, ...] = static()
+    differentiated: bool = static()
+    starts: tuple[int, ...] = static(default=())
+    backward: bool = static(default=False)
+
+
+Result = tuple[list[Any], list[Record]]
+
+
+class Visitor(Protocol):
+    """A pytree, so that it can take arrays into a `shard_map`."""
+
+    @property
+    def cache(self) -> MutableMapping[Any, dict[Any, Any]] | None:
+        """Rewritten jits, by the original's jaxpr."""
+
+    def wants(self, eqn: core.JaxprEqn) -> bool: ...
+
+    def visit(self, eqn: core.JaxprEqn, args: list[Any]) -> Result: ...
+
+    def inside_scan(self) -> Self: ...
+
+
+def evaluate(program: Any, visitor: Visitor, *args: Any) -> Result:
+    jaxpr, consts = compat.open_jaxpr(program)
+    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+    last_use: dict[int, Any] = {id(v): eqn for eqn in jaxpr.eqns for v in eqn.invars}
+    last_use |= dict.fromkeys(map(id, jaxpr.outvars))
+    records: list[Record] = []
+
+    def read(v: Any) -> Any:
+        return v.val if isinstance(v, core.Literal) else env[v]
+
+    for eqn in jaxpr.eqns:
+        operands, scopes = list(map(read, eqn.invars)), eqn.source_info.name_stack
+        name_stack = source_info_util.current_name_stack() + scopes
+        source = source_info_util.user_context(eqn.source_info.traceback, name_stack=name_stack)
+        new: list[Record]
+        with source, eqn.ctx.manager:
+            if not (eqn.effects and visitor.wants(eqn)):
+                outs, new = _bind(eqn, *operands), []
+            elif eqn.primitive in (emit_p, index_p):
+                outs, new = visitor.visit(eqn, operands)
+            else:
+                outs, new = _RULES.get(eqn.primitive.name, _unknown)(eqn, visitor, operands)
+        if new and "transpose(" in str(scopes.extend("_")):
+            new = [dataclasses.replace(record, backward=True) for record in new]
+        records += new
+        env.update(zip(eqn.outvars, outs, strict=True))
+        for v in eqn.invars:  # Outside jit these are real buffers.
+            if last_use[id(v)] is eqn and not isinstance(v, core.Literal):
+                env.pop(v, None)
+    return list(map(read, jaxpr.outvars)), records
+
+
+def can_enter(eqn: core.JaxprEqn) -> bool:
+    """Whether a visitor's arrays can be taken into the programs of `eqn`."""
+    if eqn.primitive.name == "while":
+        return not _is_batched(eqn)
+    return _RULES.get(eqn.primitive.name, _custom) is not _custom
+
+
+def _bind(eqn: core.JaxprEqn, *args: Any, **changes: Any) -> list[Any]:
+    out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params({**eqn.params, **changes}))
+    return list(out) if eqn.primitive.multiple_results else [out]
+
+
+def _stage(fn: Callable[..., Any], avals: Sequence[Any]) -> tuple[Any, Any]:
+    closed, out = jax.make_jaxpr(fn, return_shape=True)(*avals)
+    return closed, jax.tree.structure(out)
+
+
+def _stage_body(program: Any, visitor: Visitor) -> tuple[Callable[..., Result], list[Record]]:
+    """Rewrites `program` once. Returns it as a function, and the types of its records."""
+    avals = [v.aval for v in compat.open_jaxpr(program)[0].invars]
+    closed, tree = _stage(functools.partial(evaluate, program, visitor), avals)
+    _, records = tree.unflatten(closed.out_avals)
+    return lambda *args: tree.unflatten(core.jaxpr_as_fun(closed)(*args)), records
+
+
+def _jit(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
+    params = eqn.params
+    cache = {} if visitor.cache is None else visitor.cache.setdefault(params["jaxpr"], {})
+    key = tuple(value for name, value in params.items() if name != "jaxpr")
+    if key not in cache:
+
+        def body(*args: Any) -> Result:
+            return evaluate(params["jaxpr"], visitor, *args)
+
+        def given(name: str) -> list[Any]:
+            return [s if isinstance(s, jax.sharding.Sharding) else None for s in params[name]]
+
+        body.__name__ = params["name"]
+        jitted = jax.jit(
+            body,
+            in_shardings=tuple(given("in_shardings")),
+            out_shardings=(given("out_shardings"), None),
+            donate_argnums=[i for i, donated in enumerate(params["donated_invars"]) if donated],
+            compiler_options=dict(params["compiler_options_kvs"]) or None,
+        )
+        cache[key] = _stage(jitted, [v.aval for v in eqn.invars])
+    closed, tree = cache[key]
+    return tree.unflatten(core.jaxpr_as_fun(closed)(*args))
+
+
+def _call(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
+    return evaluate(eqn.params["call_jaxpr"], visitor, *args)
+
+
+def _remat(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
+    # Bound directly, because `jax.checkpoint` cannot express one that is already differentiated.
+    body = functools.partial(evaluate, eqn.params["jaxpr"], visitor)
+    closed, tree = _stage(body, [v.aval for v in eqn.invars])
+    jaxpr, consts = compat.without_consts(closed)
+    prevent_cse = eqn.params["prevent_cse"]
+    if isinstance(prevent_cse, tuple):
+        prevent_cse = (False,) * len(consts) + prevent_cse
+    return tree.unflatten(_bind(eqn, *consts, *args, jaxpr=jaxpr, prevent_cse=prevent_cse))
+
+
+def rescan(
+    params: dict[str, Any], args: Sequence[Any], visitor: Callable[[Any], Visitor], extra: Any
+) -> Result:
+    """Runs a scan again, its body rewritten by `visitor(this iteration's slice of extra)`."""
+    num_consts, num_carry = compat.scan_counts(params)
+    consts, rest = args[:num_consts], list(args[num_consts:])
+
+    def body(carry: Any, sliced: Any) -> tuple[Any, Any]:
+        xs, extra = sliced
+        outs, records = evaluate(params["jaxpr"], visitor(extra), *consts, *carry, *xs)
+        return outs[:num_carry], (outs[num_carry:], records)
+
+    options = {name: params[name] for name in ("length", "reverse", "unroll")}
+    carry, (ys, records) = jax.lax.scan(
+        body, rest[:num_carry], (rest[num_carry:], extra), **options
+    )
+    return [*carry, *ys], records
+
+
+def _scan(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
+    outs, records = rescan(eqn.params, args, lambda _: visitor.inside_scan(), None)
+    axis = Axis("scan", eqn.params["length"], eqn.params["reverse"])
+    return outs, [
+        dataclasses.replace(
+            r,
+            leading=(axis.size, *r.leading),
+            starts=(i, *r.starts),
+            # An emit inside a custom derivative has not been told of its scans.
+            axes=r.axes if count_scans(r.axes) > len(r.starts) else (*r.axes, axis),
+        )
+        for i, r in enumerate(records)
+    ]
+
+
+def _ran(records: list[Record]) -> list[Record]:
+    return [
+        dataclasses.replace(r, runs=jnp.ones(r.leading, jnp.int32)) if r.runs is None else r
+        for r in records
+    ]
+
+
+def _did_not_run(types: list[Record]) -> list[Record]:
+    def filler(aval: Any) -> jax.Array:
+        zeros = trees.zeros(aval)
+        if jnp.issubdtype(aval.dtype, jnp.inexact):
+            return zeros + jnp.nan
+        if jnp.issubdtype(aval.dtype, jnp.integer):
+            return zeros + aval.dtype.type(jnp.iinfo(aval.dtype).max)
+        return zeros
+
+    return [
+        dataclasses.replace(
+            r,
+            values=jax.tree.map(filler, r.values),
+            runs=jnp.zeros(r.leading, jnp.int32) if r.runs is None else trees.zeros(r.runs),
+        )
+        for r in types
+    ]
+
+
+def _vary_with(records: list[Record], axes: frozenset[Any]) -> list[Record]:
+    return jax.tree.map(lambda x: compat.vary(x, axes), records)
+
+
+def _cond(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
+    staged = [_stage_body(branch, visitor) for branch in eqn.params["branches"]]
+    axes = compat.varying_axes(args[0])
+
+    def branch(taken: int, *operands: Any) -> Result:
+        outs, own = staged[taken][0](*operands)
+        groups = [_ran(own) if i == taken else _did_not_run(t) for i, (_, t) in enumerate(staged)]
+        return outs, _vary_with([record for group in groups for record in group], axes)
+
+    branches = [functools.partial(branch, i) for i in range(len(staged))]
+    return jax.lax.switch(args[0], branches, *args[1:])
+
+
+def _is_batched(loop: core.JaxprEqn) -> bool:
+    return bool(loop.params["cond_jaxpr"].out_avals[0].shape)
+
+
+def _while(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
+    params = eqn.params
+    if _is_batched(eqn):
+        raise HookError(
+            "Cannot capture inside a while_loop whose condition is batched by vmap: JAX keeps "
+            "running the body on finished examples. Put the capture inside the vmap, as in "
+            "vmap(capture(fn)), or use lax.scan."
+        )
+    first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    test, in_test = _stage_body(params["cond_jaxpr"], visitor)
+    step, types = _stage_body(params["body_jaxpr"], visitor)
+    if in_test:
+        raise HookError(
+            "Cannot capture a module that is called in the condition of a while_loop. Call it "
+            "in the body and carry its result, or leave it out of `at`."
+        )
+    axes = params["cond_jaxpr"].out_avals[0].manual_axis_type.varying
+
+    def latest(old: Record, new: Record) -> Record:
+        def choose(before: Any, after: Any) -> Any:
+            ran = (new.runs > 0).reshape(new.runs.shape + (1,) * (after.ndim - new.runs.ndim))
+            return jnp.where(ran, after, before)
+
+        values = jax.tree.map(choose, old.values, new.values)
+        return dataclasses.replace(new, values=values, runs=old.runs + new.runs)
+
+    def body(state: Result) -> Result:
+        carry, records = step(*args[first:second], *state[0])
+        return carry, list(map(latest, state[1], _ran(records)))
+
+    start = list(args[second:]), _vary_with(_did_not_run(types), axes)
+    return jax.lax.while_loop(lambda state: test(*args[:first], *state[0])[0][0], body, start)
+
+
+def _shard_map(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
+    params = eqn.params
+    axes = tuple(a for a in params["mesh"].axis_names if a in params["newly_manual_axes"])
+
+    def body(visitor: Visitor, *args: Any) -> tuple[tuple[Any, ...], list[Record]]:
+        outs, records = evaluate(params["jaxpr"], visitor, *args)
+        return tuple(outs), jax.tree.map(lambda x: jnp.expand_dims(x, 0), records)
+
+    outs, records = jax.shard_map(
+        body,
+        mesh=params["mesh"],
+        in_specs=(jax.P(), *params["in_specs"]),
+        out_specs=(tuple(params["out_specs"]), jax.P(axes)),
+        axis_names=set(axes),
+        check_vma=params["check_vma"],
+    )(visitor, *args)
+    behind_leading = [
+        jax.tree.map(functools.partial(jnp.moveaxis, source=0, destination=len(r.leading)), r)
+        for r in records
+    ]
+    return list(outs), behind_leading
+
+
+def _custom(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
+    """Keeps the user's derivative for the outputs, and differentiates the records as written."""
+    rewritten, _ = _stage_body(eqn.params["call_jaxpr"], visitor)
+    silent, _ = _stage(lambda *args: rewritten(*args)[0], [v.aval for v in eqn.invars])
+
+    def derivative(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Result, Result]:
+        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+
+        def both(changed: dict[int, Any]) -> Result:
+            args = [changed.get(i, x) for i, x in enumerate(primals)]
+            return _bind(eqn, *args, call_jaxpr=silent), rewritten(*args)[1]
+
+        return jax.jvp(both, ({i: primals[i] for i in moving},), (moving,))
+
+    call = jax.custom_jvp(rewritten)
+    call.defjvp(derivative, symbolic_zeros=True)
+    return call(*args)
+
+
+def _unknown(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
+    raise HookError(
+        f"Cannot capture inside the JAX operation {eqn.primitive.name!r}. Put the capture inside "
+        "that operation or leave its modules out of `at`. If an experimental flag such as "
+        "jax_remat3 is on, turn it off."
+    )
+
+
+_RULES: dict[str, Callable[[core.JaxprEqn, Visitor, list[Any]], Result]] = {
+    "jit": _jit,
+    "closed_call": _call,
+    "eval_jaxpr": _call,
+    "remat2": _remat,
+    "scan": _scan,
+    "cond": _cond,
+    "while": _while,
+    "shard_map": _shard_map,
+    "custom_jvp_call": _custom,
+    "custom_vjp_call": _custom,
+}
