@@ -1,0 +1,161 @@
+"""Every private Flax name that jhooks uses."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from flax import linen as nn
+from flax import nnx
+
+from jhooks._jax.compat import private
+from jhooks._jax.patches import Patches
+
+PRIVATE_NAMES = (
+    # `nn.intercept_methods` reaches one thread, and must be left in the order entered.
+    "flax.linen.module:_global_interceptor_stack",
+    # `nn.jit` has a cache of its own, which ignores where in the model a module is.
+    "flax.linen.transforms:_module_fingerprint",
+    # A lifted transform clones its module without a parent.
+    "flax.linen.transforms:get_module_scopes",
+    # `nn.scan` traces its body once in trial, through this.
+    "flax.core.axes_scan:pe",
+    # A Linen module built inside a hook would otherwise be adopted by the one being run.
+    "flax.linen.module:_context.module_stack",
+    # The one attribute that travels with every copy of an NNX module and is not in its state.
+    "flax.nnx:Module._pytree__nodes",
+    "flax.nnx:Module._pytree__is_pytree",
+    "flax.nnx.graphlib:HashableMapping",
+    # A transform's write-back can overwrite that attribute; it is mended before the next flatten.
+    "flax.nnx.graphlib:_graph_flatten",
+    # `capture` traces in place, so it tells NNX objects that they belong to its trace.
+    "flax.nnx.tracers:TraceState",
+    "flax.nnx:Variable._trace_state",
+    "flax.nnx:Variable._raw_value",
+    "flax.nnx.pytreelib:PytreeState._trace_state",
+)
+
+NodeTable: Any = type(getattr(nnx.Module, "_pytree__nodes", {}))
+NODE_TABLE = "_pytree__nodes"
+RAW_VALUE = "_raw_value"
+
+
+def _wrap(patches: Patches, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replaces a function by `wrapper`, which gets the original as its first argument."""
+    module, attribute = name.split(":")
+    patches.set(private(module), attribute, functools.partial(wrapper, private(name)))
+
+
+class _Interceptors:
+    """Flax's thread-local stack of interceptors, with one more for all threads."""
+
+    def __init__(self, stack: Any, interceptor: Callable[..., Any]) -> None:
+        self._stack, self._interceptor = stack, interceptor
+        self.push, self.pop = stack.push, stack.pop
+
+    def __iter__(self) -> Iterator[Any]:  # Innermost first.
+        return iter([self._interceptor, *self._stack])
+
+    def __len__(self) -> int:
+        return len(self._stack) + 1
+
+
+def intercept_linen(patches: Patches, interceptor: Callable[..., Any]) -> None:
+    stack = private("flax.linen.module:_global_interceptor_stack")
+    proxy = _Interceptors(stack, interceptor)
+    patches.set(private("flax.linen.module"), "_global_interceptor_stack", proxy)
+
+
+def extend_jit_fingerprint(patches: Patches, extra: Callable[[nn.Module], Any]) -> None:
+    name = "flax.linen.transforms:_module_fingerprint"
+    _wrap(patches, name, lambda original, module: (original(module), extra(module)))
+
+
+def _call_before(patches: Patches, name: str, listener: Callable[[Any], None]) -> None:
+    def wrapper(original: Callable[..., Any], first: Any, *args: Any, **kwargs: Any) -> Any:
+        listener(first)
+        return original(first, *args, **kwargs)
+
+    _wrap(patches, name, wrapper)
+
+
+def before_lifting(patches: Patches, listener: Callable[[nn.Module], None]) -> None:
+    _call_before(patches, "flax.linen.transforms:get_module_scopes", listener)
+
+
+def before_flattening(patches: Patches, listener: Callable[[Any], None]) -> None:
+    _call_before(patches, "flax.nnx.graphlib:_graph_flatten", listener)
+
+
+def around_scan_trial(patches: Patches, context: Callable[[], Any]) -> None:
+    partial_eval = private("flax.core.axes_scan:pe")
+
+    class Proxy:
+        def __getattr__(self, name: str) -> Any:
+            found = getattr(partial_eval, name)
+            if not name.startswith("trace_to_jaxpr"):
+                return found
+
+            def trace(*args: Any, **kwargs: Any) -> Any:
+                with context():
+                    return found(*args, **kwargs)
+
+            return trace
+
+    patches.set(private("flax.core.axes_scan"), "pe", Proxy())
+
+
+@contextlib.contextmanager
+def detached_from_linen() -> Iterator[None]:
+    stack = private("flax.linen.module:_context.module_stack")
+    stack.append(None)
+    try:
+        yield
+    finally:
+        stack.pop()
+
+
+def is_lifted(cls: type) -> bool:
+    """Whether `cls` was made by a transform such as `nn.scan`, which calls a clone of its base."""
+    return cls.__module__ == "flax.linen.transforms"
+
+
+def is_intercepted(method: Any) -> bool:
+    """Whether Linen's interceptors see `method`. They miss `nn.nowrap` and plain mixins."""
+    return hasattr(method, "method_handler_wrapped")
+
+
+def data_attributes(node: nnx.Pytree) -> list[tuple[str, Any]]:
+    """The attributes of an NNX object that may hold modules or arrays."""
+    attributes = vars(node)
+    table = attributes.get(NODE_TABLE)
+    if table is not None and node._pytree__is_pytree:
+        table = table._mapping
+        return [(k, v) for k, v in attributes.items() if table.get(k) and k != "_pytree__state"]
+    return [(k, v) for k, v in attributes.items() if not is_internal(k)]
+
+
+def is_internal(name: str) -> bool:
+    return name.startswith(("_pytree", "_graph_node"))
+
+
+def trace_state(node: Any) -> Any:
+    return (node if isinstance(node, nnx.Variable) else node._pytree__state)._trace_state
+
+
+def set_trace_state(node: Any, state: Any) -> None:
+    owner = node if isinstance(node, nnx.Variable) else node._pytree__state
+    object.__setattr__(owner, "_trace_state", state)
+
+
+def current_trace_state() -> Any:
+    return private("flax.nnx.tracers:TraceState")()
+
+
+def unwrap_annotation(value: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """The value inside `nnx.data(value)`, and how to annotate another in the same way."""
+    metadata = getattr(value, "metadata", None) if isinstance(value, dataclasses.Field) else None
+    if metadata and "nnx_value" in metadata:
+        return metadata["nnx_value"], nnx.static if metadata["static"] else nnx.data
+    return value, lambda value: value
