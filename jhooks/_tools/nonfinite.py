@@ -1,0 +1,180 @@
+"""Finds where a NaN or Inf first appears."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jhooks._api.recording import FORWARD, GRADIENTS, Event, Recording
+from jhooks._core.selector import is_under
+from jhooks._flax.targets import ModuleOrClass
+from jhooks._jax import compat, trees
+from jhooks._jax.errors import HookError
+from jhooks._tools.compiled import Call, Compiled
+
+
+@dataclasses.dataclass(frozen=True)
+class NonFinite:
+    """Where the first NaN or Inf appeared. `str()` says it in a sentence.
+
+    Attributes:
+        path: The module that produced it or, if none did, the first that received it. None if
+            only the function's result has it.
+        phase: "forward" or "backward".
+        index: The iteration of the innermost scan around that module, or None.
+        origin: "module" if that module produced it; "input" if it was in the function's arguments;
+            "between" if it arose outside the modules, in code between two or in the loss.
+    """
+
+    path: str | None
+    phase: Literal["forward", "backward"]
+    index: int | None
+    origin: Literal["module", "input", "between"]
+    _message: str = dataclasses.field(repr=False, compare=False)
+
+    def __str__(self) -> str:
+        return self._message
+
+
+class _Moment(NamedTuple):
+    """One execution of an event."""
+
+    time: tuple[int, ...]
+    kind: str
+    path: str
+    name: str
+    indices: tuple[int, ...]
+    is_point: bool
+    is_bad: bool
+
+    def __str__(self) -> str:
+        name = repr(self.name) if self.path else "the root module"
+        return name + (f" (scan iteration {self.indices[-1]})" if self.indices else "")
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Events:
+    events: list[Event]  # Without their records.
+    result_paths: list[str]
+
+
+def _is_bad(x: Any) -> Any:
+    return ~jnp.isfinite(x).all() if trees.is_float(x) else jnp.asarray(False)
+
+
+def _flags(event: Event) -> Any:
+    """Whether the event's value is bad, and whether it ran, in each iteration of its scans."""
+    scans = [i for i, axis in enumerate(event.axes) if axis.kind == "scan"]
+
+    def over_scans(x: jax.Array) -> jax.Array:
+        return x.any(tuple(i for i in range(x.ndim) if i not in scans))
+
+    none = jnp.zeros([event.axes[i].size for i in scans], bool)
+    bad = functools.reduce(jnp.logical_or, map(over_scans, event.record.values), none)
+    return bad, ~none if event.record.runs is None else over_scans(event.record.runs)
+
+
+def _moments(event: Event, bad: np.ndarray, ran: np.ndarray) -> Iterator[_Moment]:
+    for indices in np.ndindex(bad.shape):
+        scans = [axis for axis in event.axes if axis.kind == "scan"]
+        time: list[int] = []
+        for start, axis, i in zip(event.loop_starts, scans, indices, strict=True):
+            time += start, -i if axis.reverse else i
+        if ran[indices]:
+            when = (*time, event.position)
+            is_bad = bool(bad[indices])
+            yield _Moment(when, event.kind, event.path, event.name, indices, event.is_point, is_bad)
+
+
+def _first_cause(moments: list[_Moment]) -> int | None:
+    # A bad argument matters only if it gets through: attention masks hold -inf by design.
+    bad_outputs = {(m.name, m.indices) for m in moments if m.kind == "output" and m.is_bad}
+    for i, moment in enumerate(moments):
+        is_argument = moment.kind in ("input", "kwargs")
+        if moment.is_bad and (not is_argument or (moment.name, moment.indices) in bad_outputs):
+            return i
+    return None
+
+
+def _explain(moments: list[_Moment], first: int, arguments_are_bad: bool) -> NonFinite:
+    moment = moments[first]
+    phase: Any = "backward" if moment.kind in GRADIENTS else "forward"
+    index = moment.indices[-1] if moment.indices else None
+    exit_kind = "output" if phase == "forward" else "grad_input"
+    earlier = [m for m in moments[:first] if m.kind == exit_kind]
+    last = earlier[-1] if earlier else None
+    origin: Any = "between"
+    if moment.kind == exit_kind and not moment.is_point:
+        origin, text = "module", f"{moment} produced NaN or Inf in the {phase} pass"
+        if last and last.path != moment.path and is_under(last.path, moment.path):
+            text += f", in its own code after {last}"
+    elif phase == "forward" and arguments_are_bad and _came_from_outside(moments, first):
+        origin, text = "input", f"the input already had NaN or Inf when it reached {moment}"
+    else:
+        start = last or ("the arguments" if phase == "forward" else "the loss")
+        text = f"NaN or Inf arose between {start} and {moment}, in the {phase} pass"
+    return NonFinite(moment.path, phase, index, origin, text[0].upper() + text[1:] + ".")
+
+
+def _came_from_outside(moments: list[_Moment], first: int) -> bool:
+    """Whether no module around this one was entered with finite arguments."""
+    path = moments[first].path
+    around = [m for m in moments[:first] if m.path != path and is_under(path, m.path)]
+    return not any(m.kind == "input" for m in around) or any(m.is_bad for m in around)
+
+
+def find_nonfinite(
+    fn: Callable[..., Any], target: ModuleOrClass | None = None
+) -> Callable[..., NonFinite | None]:
+    """Returns a function that runs `fn` and says where a NaN or Inf first appears, or gives None.
+
+    It is one compiled run that checks the inputs, outputs and gradients of every module. `fn` may
+    be a whole training step; NNX objects are left as they were.
+
+    Example:
+        >>> model = nnx.Sequential(nnx.Sequential(jnp.negative), nnx.Sequential(jnp.log))
+        >>> print(jhooks.find_nonfinite(model)(jnp.ones(2)))
+        'layers.1' produced NaN or Inf in the forward pass.
+    """
+    recording = Recording(fn, target, "**", "__call__", FORWARD + GRADIENTS, _is_bad)
+
+    def check(args: Any, kwargs: Any) -> Any:
+        result, events, _ = recording.run(args, kwargs)
+        leaves = jax.tree.leaves_with_path(result)
+        bare = [dataclasses.replace(event, record=None) for event in events]  # type: ignore[arg-type]
+        statics = _Events(bare, [trees.dotted(keypath) for keypath, _ in leaves])
+        return statics, list(map(_flags, events)), [_is_bad(leaf) for _, leaf in leaves]
+
+    def check_finite(call: Call, arrays: Any) -> Any:
+        return call.run(check, arrays), [_is_bad(x) for x in arrays[0]]
+
+    compiled = Compiled(check_finite)
+
+    def find(*args: Any, **kwargs: Any) -> NonFinite | None:
+        if compat.current_trace() is not None:
+            raise HookError(
+                "find_nonfinite compiles its own run and returns a Python object. Call it outside "
+                "jit and other transforms, with the transformed function as `fn`."
+            )
+        flags = jax.device_get(compiled(Call(fn, target, args, kwargs)))
+        (statics, seen, result), arguments = flags
+        pairs = zip(statics.events, seen, strict=True)
+        moments = sorted(m for event, (bad, ran) in pairs for m in _moments(event, bad, ran))
+        if (first := _first_cause(moments)) is not None:
+            return _explain(moments, first, any(arguments))
+        if not any(result):
+            return None
+        phase: Any = "backward" if any(m.kind in GRADIENTS for m in moments) else "forward"
+        where = statics.result_paths[result.index(True)]
+        text = (
+            f"NaN or Inf arose between the modules and the result{where and f', at {where!r}'}: "
+            "in the loss, a parameter's gradient or the update."
+        )
+        return NonFinite(None, phase, None, "between", text)
+
+    return find

@@ -1,0 +1,209 @@
+"""Runs one intervention at each of many sites, with one compile."""
+
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jhooks._api.captured import Values
+from jhooks._api.recording import Recording
+from jhooks._core import invoke, registry
+from jhooks._core.hook import Hook, Kind
+from jhooks._core.selector import At
+from jhooks._flax import targets
+from jhooks._flax.targets import ModuleOrClass
+from jhooks._jax import compat, scans, trees
+from jhooks._jax.errors import HookError, accepts, describe
+from jhooks._tools.compiled import Call, Compiled
+
+_SECONDS_BEFORE_PROGRESS = 1.0
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    """The sites of a sweep, numbered path by path and layer by layer."""
+
+    layers: tuple[tuple[str, tuple[int, ...]], ...]  # Each path, and the lengths of its scans.
+    by_class: bool  # Whether the target's class had to stand in for it.
+
+    @functools.cached_property
+    def starts(self) -> list[int]:
+        return np.cumsum([0] + [math.prod(shape) for _, shape in self.layers]).tolist()
+
+    def site_here(self, path: str) -> Any:
+        """Inside a hook on `path`, the number of the site being executed."""
+        i = [known for known, _ in self.layers].index(path)
+        shape = self.layers[i][1][::-1]
+        offsets = (scans.scan_index(n) * math.prod(shape[:n]) for n in range(len(shape)))
+        return self.starts[i] + sum(offsets)
+
+    def by_path(self, results: Any, items: tuple[int, ...]) -> Values:
+        def piece(start: int, stop: int, shape: tuple[int, ...], x: Any) -> Any:
+            count = math.prod(items)
+            return x[start * count : stop * count].reshape(*shape, *items, *x.shape[1:])
+
+        bounds = zip(self.layers, self.starts, self.starts[1:], strict=False)
+        return Values.of(
+            {
+                path: jax.tree.map(functools.partial(piece, start, stop, shape), results)
+                for (path, shape), start, stop in bounds
+            }
+        )
+
+
+def _items(over: Any) -> tuple[Any, tuple[int, ...]]:
+    """`over` as arrays with a leading axis of items, and the shape of that axis."""
+    if over is None:
+        return None, ()
+    try:
+        if isinstance(over, range | list | tuple):
+            stack = np.stack if compat.current_trace() is None else jnp.stack
+            over = jax.tree.map(lambda *leaves: stack(leaves), *over)
+        (count,) = {x.shape[0] for x in jax.tree.leaves(over)}
+    except (AttributeError, IndexError, TypeError, ValueError):
+        count = 0
+    if not count:
+        raise HookError(
+            "`over` must be a non-empty list of items with equal shapes, or arrays whose first "
+            "axis counts the items."
+        )
+    return over, (count,)
+
+
+def _with_progress(batches: np.ndarray) -> Iterator[np.ndarray]:
+    """Yields each batch, and draws a bar on standard error once the sweep proves long."""
+    from rich import console, progress
+
+    start = time.monotonic()
+    for done, batch in enumerate(batches, 1):
+        yield batch
+        if done < len(batches) and time.monotonic() - start > _SECONDS_BEFORE_PROGRESS:
+            yield from progress.track(
+                batches[done:],
+                "sweep",
+                total=len(batches),
+                completed=done,
+                console=console.Console(stderr=True),
+            )
+            return
+
+
+def sweep(
+    fn: Callable[..., Any],
+    target: ModuleOrClass | None,
+    edit: Callable[[Any, Any], Any],
+    *,
+    at: At,
+    over: Any = None,
+    batch_size: int | None = None,
+) -> Callable[..., Values]:
+    """Returns a function that runs `fn` once per site, with `edit` applied at that site alone.
+
+    A site is a selected module, or one layer of it if it is scanned. The result maps each path to
+    `fn`'s results, with a leading axis for each enclosing scan and then one for the items. The
+    runs are vmapped and compiled once. NNX objects are left as they were.
+
+    Args:
+        fn: The function to run. It returns arrays.
+        target: The model, as for `capture`.
+        edit: `edit(output, item)` gives the new output, of the same shape and dtype. It is traced,
+            and may call `current_path` and `scan_index`. Without `over`, `item` is None.
+        at: The modules to edit, as for `register_forward_hook`.
+        over: Items to try at each site: a list or range, or arrays with a leading axis.
+        batch_size: The most runs to make at once, which bounds memory. By default, all.
+
+    Example:
+        >>> model = nnx.Sequential(nnx.Sequential(jnp.square), nnx.Sequential(jnp.square))
+        >>> add = lambda out, item: out + item
+        >>> results = jhooks.sweep(model, model, add, at="layers.*", over=[1.0, 2.0])(jnp.ones(()))
+        >>> {path: value.tolist() for path, value in results.items()}
+        {'layers.0': [4.0, 9.0], 'layers.1': [2.0, 3.0]}
+    """
+    if not (callable(edit) and accepts(edit, 2)):
+        raise HookError(f"`edit` must be a function of (output, item), but got {describe(edit)}.")
+    if batch_size is not None and not (isinstance(batch_size, int | np.integer) and batch_size > 0):
+        raise HookError(f"`batch_size` must be a positive integer or None, not {batch_size!r}.")
+    items, items_shape = _items(over)
+    per_site = math.prod(items_shape)
+    recording = Recording(fn, target, at, "__call__", ["output"], reduce=None)
+
+    def find_sites(args: Any, kwargs: Any) -> _Plan:
+        _, events, hook = recording.run(args, kwargs)
+        layers: dict[str, tuple[int, ...]] = {}
+        for event in events:
+            shape = tuple(axis.size for axis in event.axes if axis.kind == "scan")
+            if not event.is_point and layers.setdefault(event.path, shape) != shape:
+                raise HookError(
+                    f"Cannot sweep {event.path!r}: it is called under scans of lengths "
+                    f"{layers[event.path]} and {shape}. Sweep a function that makes one such call."
+                )
+        if not layers:
+            raise HookError(f"at={hook.selector} matches only points, and sweep edits modules.")
+        return _Plan(tuple(layers.items()), isinstance(hook.target, targets.ClassTarget))
+
+    def plan_sweep(call: Call, arrays: Any) -> _Plan:
+        return call.run(find_sites, arrays)
+
+    def edited(plan: _Plan, site: Any, item: Any, args: Any, kwargs: Any) -> Any:
+        def hook(module: Any, _: Any, output: Any) -> Any:
+            here = plan.site_here(recording.path_of(invoke.running("sweep"))) == site
+            return _choose(here, edit(output, item), output, edit)
+
+        selector = targets.selector(at)
+        where = recording.resolve(selector)[-1 if plan.by_class else 0]
+        with registry.using([Hook(Kind.FORWARD, hook, where, selector, "__call__", host=False)]):
+            return fn(*args, **kwargs)
+
+    def run_batch(call: Call, arrays: Any, plan: _Plan, items: Any, runs: Any) -> Any:
+        return jax.vmap(functools.partial(run_one, call, arrays, plan, items))(runs)
+
+    def run_one(call: Call, arrays: Any, plan: _Plan, items: Any, run: Any) -> Any:
+        item = jax.tree.map(lambda x: x[run % per_site], items)
+        return call.run(functools.partial(edited, plan, run // per_site, item), arrays)
+
+    def run_all(call: Call, arrays: Any, plan: _Plan, items: Any) -> Values:
+        runs = jnp.arange(plan.starts[-1] * per_site)
+        one = functools.partial(run_one, call, arrays, plan, items)
+        in_batches = batch_size and batch_size < len(runs)
+        results = (
+            jax.lax.map(one, runs, batch_size=batch_size) if in_batches else jax.vmap(one)(runs)
+        )
+        return plan.by_path(results, items_shape)
+
+    planner, batch, whole = Compiled(plan_sweep), Compiled(run_batch), Compiled(run_all)
+
+    def swept(*args: Any, **kwargs: Any) -> Values:
+        call = Call(fn, target, args, kwargs)
+        plan = planner.trace(call)
+        count = plan.starts[-1] * per_site
+        if not batch_size or batch_size >= count or compat.current_trace() is not None:
+            return whole(call, plan, items)
+        # The last batch repeats the last run, so that every batch has the one compiled shape.
+        padded = np.arange(math.ceil(count / batch_size) * batch_size).clip(max=count - 1)
+        batches = _with_progress(padded.reshape(-1, batch_size))
+        parts = [jax.device_get(batch(call, plan, items, runs)) for runs in batches]
+        results = jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
+        return jax.device_put(plan.by_path(results, items_shape))
+
+    return swept
+
+
+def _choose(here: Any, new: Any, old: Any, edit: Any) -> Any:
+    if new is None:
+        return old
+    (news, new_skeleton), (olds, skeleton) = trees.split(new), trees.split(old)
+    got, want = ([f"{jax.typeof(x).dtype}{list(x.shape)}" for x in xs] for xs in (news, olds))
+    if new_skeleton.treedef != skeleton.treedef or got != want:
+        raise HookError(
+            f"The edit {describe(edit)} on {invoke.current_path()!r} returned {got}, but expected "
+            f"{want} in the output's structure. All sites share one program, so keep the type."
+        )
+    chosen = [x if x is y else jnp.where(here, x, y) for x, y in zip(news, olds, strict=True)]
+    return trees.refill(old, skeleton, chosen)

@@ -1,0 +1,162 @@
+"""Builds one description of a model in Linen, NNX or PyTorch."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import linen as nn
+from flax import nnx
+
+import jhooks
+
+
+class Spec:
+    """A module whose call is `fn(module, *args)`. Members are parameters or other specs."""
+
+    def __init__(self, fn, **members):
+        self.fn = fn
+        self.children = {k: v for k, v in members.items() if isinstance(v, Spec)}
+        self.params = {k: np.float32(v) for k, v in members.items() if k not in self.children}
+
+    def values(self):
+        below = {name: child.values() for name, child in self.children.items()}
+        own = {name: jnp.asarray(value) for name, value in self.params.items()}
+        return own | {name: values for name, values in below.items() if values}
+
+
+def scale(w=3.0):
+    return Spec(lambda m, x: m.p("w") * x, w=w)
+
+
+def chain(**children):
+    def run(module, x):
+        for name in children:
+            x = getattr(module, name)(x)
+        return x
+
+    return Spec(run, **children)
+
+
+def dense(seed, size=3):
+    w = np.random.default_rng(seed).normal(size=(size, size)) / 2
+    return Spec(lambda m, x: x @ m.p("w"), w=w)
+
+
+class Linen(nn.Module):
+    spec: Spec
+
+    def setup(self):
+        for name, value in self.spec.params.items():
+            setattr(self, name, self.param(name, lambda _, value=value: jnp.asarray(value)))
+        for name, child in self.spec.children.items():
+            setattr(self, name, Linen(child))
+
+    @nn.nowrap
+    def p(self, name):
+        return getattr(self, name)
+
+    def __call__(self, *args, **kwargs):
+        return self.spec.fn(self, *args, **kwargs)
+
+
+class Nnx(nnx.Module):
+    def __init__(self, spec):
+        self.spec = spec
+        for name, value in spec.params.items():
+            setattr(self, name, nnx.Param(jnp.asarray(value)))
+        for name, child in spec.children.items():
+            setattr(self, name, Nnx(child))
+
+    def p(self, name):
+        return getattr(self, name)[...]
+
+    def __call__(self, *args, **kwargs):
+        return self.spec.fn(self, *args, **kwargs)
+
+
+class Net:
+    """`forward(params, *args)` runs the model, with parameters in a plain nested dict."""
+
+    def __init__(self, library, spec):
+        self.library, self.params = library, spec.values()
+        self.model = Linen(spec) if library == "linen" else Nnx(spec)
+        self.cls = type(self.model)
+        self.jitted = jax.jit(self.forward)
+
+    def forward(self, params, *args, **kwargs):
+        if self.library == "linen":
+            return self.model.apply({"params": params}, *args, **kwargs)
+        return nnx.merge(nnx.graphdef(self.model), params)(*args, **kwargs)
+
+    def __call__(self, *args, **kwargs):
+        return self.forward(self.params, *args, **kwargs)
+
+    @property
+    def saved(self):
+        """The keyword arguments that `state_dict` and `load_state_dict` need."""
+        return {"variables": {"params": self.params}} if self.library == "linen" else {}
+
+    def on(self, kind, hook, **options):
+        return getattr(jhooks, f"register_{kind}_hook")(self.model, hook, **options)
+
+
+def in_torch(torch, spec):
+    class Module(torch.nn.Module):
+        def __init__(self, spec):
+            super().__init__()
+            self.spec = spec
+            for name, value in spec.params.items():
+                setattr(self, name, torch.nn.Parameter(torch.tensor(value)))
+            for name, child in spec.children.items():
+                setattr(self, name, Module(child))
+
+        def p(self, name):
+            return getattr(self, name)
+
+        def forward(self, *args, **kwargs):
+            return self.spec.fn(self, *args, **kwargs)
+
+    return Module(spec)
+
+
+def warm(fn, *args):
+    """Jits and compiles `fn`, so that a hook added afterwards meets a stale program."""
+    jitted = jax.jit(fn)
+    jitted(*args)
+    return lambda: jitted(*args)
+
+
+def close(got, want, tolerance=1e-5):
+    got, want = jax.tree.leaves(got), jax.tree.leaves(want)
+    assert len(got) == len(want) > 0
+    for a, b in zip(got, want, strict=True):
+        assert np.shape(a) == np.shape(b)
+        a, b = (np.asarray(x, np.result_type(np.complex128)) for x in (a, b))
+        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)
+
+
+def plain(tree):
+    """Nested Python numbers, for comparing with `==`."""
+    return jax.tree.map(lambda x: np.asarray(x).tolist(), tree)
+
+
+class Log(list):
+    """Collects what host hooks see."""
+
+    def hook(self, label=None):
+        def record(module, *values):
+            self.append(label if label is not None else plain(values))
+
+        return record
+
+    def read(self):
+        jhooks.flush()
+        seen = self[:]
+        self.clear()
+        return seen
+
+
+def mesh(explicit=False):
+    """Up to four devices along the axis "d"."""
+    count = max(n for n in (1, 2, 4) if n <= jax.device_count())
+    kind = jax.sharding.AxisType.Explicit if explicit else jax.sharding.AxisType.Auto
+    return jax.make_mesh((count,), ("d",), (kind,), devices=jax.devices()[:count])
