@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jhooks._core.handle import RemovableHandle
-from jhooks._core.hook import Hook, Kind
+from jhooks._core.hook import STATE_KINDS, Hook, Kind
 from jhooks._core.selector import At
 from jhooks._flax import targets
 from jhooks._flax.targets import ModuleOrClass
@@ -14,6 +14,8 @@ from jhooks._jax.errors import HookError, warn
 def register(
     kind: Kind, target: Any, fn: Callable[..., Any], at: At, method: str | None, **options: Any
 ) -> RemovableHandle:
+    if kind not in STATE_KINDS:
+        targets.check_method_name(method)
     selector = targets.selector(at)
     hook = Hook(kind, fn, targets.resolve(target, selector, method), selector, method, **options)
     if targets.is_nnx(target) and selector.misses():

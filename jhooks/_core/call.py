@@ -26,6 +26,9 @@ def call(
     if not matches:
         return body(*args, **kwargs)
 
+    for match in matches:
+        match.hook.matched = True
+
     def run(match: Match, *rest: Any) -> Any:
         given = (args, kwargs, *rest) if match.hook.with_kwargs else (args, *rest)
         if match.hook.host:

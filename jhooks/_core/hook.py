@@ -46,6 +46,9 @@ class Kind(enum.Enum):
     __hash__ = object.__hash__  # Enum's own runs in Python, and kinds key every lookup.
 
 
+STATE_KINDS = (Kind.SAVE_PRE, Kind.SAVE_POST, Kind.LOAD_PRE, Kind.LOAD_POST)
+
+
 class Target:
     """What a hook is registered on. This base class stands for everything: a global hook."""
 

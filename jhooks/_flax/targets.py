@@ -92,8 +92,6 @@ def selector(at: At) -> Selector:
 
 def resolve(target: Any, at: Selector, method: str | None) -> Target:
     """The target of a hook on `method`, or of a state hook if that is None."""
-    if method is not None:
-        check_method_name(method)
     if not isinstance(target, type | Module):
         raise not_a_module(target)
     cls = _module_class(target if isinstance(target, type) else type(target))

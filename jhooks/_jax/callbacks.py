@@ -13,6 +13,7 @@ from jax.interpreters import mlir
 
 from jhooks._jax import compat, scans, trees
 from jhooks._jax.emit import HostEffect, Sink, emit, emit_p, host_effect, values_and_indices
+from jhooks._jax.errors import HookError
 
 
 class _Thread(threading.local):
@@ -120,6 +121,11 @@ def _call_once(fn: Callable[..., None], axes: Any, *args: Any) -> list[Any]:
         jax.lax.cond(first, lambda: _callback_p.bind(*args, fn=fn), list)
 
     if others := set(mesh.axis_names) - set(mesh.manual_axes):
+        if not compat.can_order_in_partial_shard_map():
+            raise HookError(
+                "A host hook inside a shard_map over only some axes of its mesh needs jax 0.12.1 "
+                "or newer. Upgrade, or use jhooks.capture."
+            )
         on_first_device = jax.shard_map(
             on_first_device, in_specs=jax.P(), out_specs=None, axis_names=others, check_vma=False
         )

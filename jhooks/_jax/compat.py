@@ -217,6 +217,16 @@ def lower_callback(
     ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({effect: token})))
 
 
+def uses_remat3() -> bool:
+    """Whether `jax.checkpoint` is the experimental one, which hides the effects inside it."""
+    return bool(getattr(jax.config, "jax_remat3", False))
+
+
+def can_order_in_partial_shard_map() -> bool:
+    """On the oldest supported JAX, an ordered effect there aborts the process inside XLA."""
+    return jax.__version_info__ >= (0, 12, 1)
+
+
 def varying_axes(x: Any) -> frozenset[Any]:
     """The `shard_map` axes over which `x` differs from device to device."""
     manual = getattr(jax.typeof(x), "manual_axis_type", None)

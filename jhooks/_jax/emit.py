@@ -12,6 +12,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from jhooks._jax import compat
 from jhooks._jax.errors import HookError
 
 # True during a trace whose program is thrown away. As a context, it keeps caches apart.
@@ -61,6 +62,11 @@ emit_p.multiple_results = True
 
 
 def emit(values: Sequence[Any], sink: Sink) -> None:
+    if compat.uses_remat3():
+        raise HookError(
+            "capture and host hooks do not support the experimental jax_remat3, under which they "
+            "would miss or repeat values. Turn that flag off."
+        )
     if not trial.value:
         emit_p.bind(*values, sink=sink, axes=(), differentiated=False)
 

@@ -322,8 +322,7 @@ def _custom(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
 def _unknown(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
     raise HookError(
         f"Cannot capture inside the JAX operation {eqn.primitive.name!r}. Put the capture inside "
-        "that operation or leave its modules out of `at`. If an experimental flag such as "
-        "jax_remat3 is on, turn it off."
+        "that operation or leave its modules out of `at`."
     )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.extend import core
@@ -77,7 +78,7 @@ def _tap_forward(rule: Rule, xs: list[Any], residuals: Any) -> tuple[list[Any], 
 def _tap_backward(rule: Rule, saved: Any, cotangents: list[Any]) -> tuple[Grads, None]:
     perturbed, residuals = saved
     grads = [
-        None if isinstance(g, SymbolicZero) or not p else g
+        None if isinstance(g, SymbolicZero) or not p else jnp.asarray(g)
         for g, p in zip(cotangents, perturbed.flags, strict=True)
     ]
     return rule(residuals, perturbed.flags, grads), None

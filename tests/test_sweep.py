@@ -1,0 +1,165 @@
+"""`scan_index` and `sweep`."""
+
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+from flax import nnx
+from nets import Linen, Net, Nnx, Spec, chain, close, dense, plain, scale, warm
+
+import jhooks
+from jhooks import HookError, scan_index, sweep
+
+WEIGHTS = jnp.array([2.0, 3.0, 5.0])
+
+
+class Step(Linen):
+    def __call__(self, x, _):
+        return super().__call__(x), None
+
+
+@pytest.fixture(params=["nn.scan", "nnx.scan", "lax.scan linen", "lax.scan nnx"])
+def stack(request):
+    """Returns a target, and a function through three layers that multiply by `WEIGHTS`."""
+
+    def build(remat):
+        if request.param == "nn.scan":
+            layer = nn.remat(Step) if remat else Step
+            model = nn.scan(layer, variable_axes={"params": 0}, split_rngs={"params": True})(scale())
+            return model, lambda x: model.apply({"params": {"w": WEIGHTS}}, x, None)[0]
+        if request.param == "nnx.scan":
+            model, call = Nnx(scale(WEIGHTS)), lambda m, x: m(x)
+            run = nnx.scan(nnx.remat(call) if remat else call, in_axes=(0, nnx.Carry), out_axes=nnx.Carry)
+            return model, lambda x: run(nnx.clone(model), x)
+        net = Net(request.param.split()[1], scale())
+        f = jax.checkpoint(net.forward) if remat else net.forward
+        return net.model, lambda x: jax.lax.scan(lambda x, w: (f({"w": w}, x), None), x, WEIGHTS)[0]
+
+    return build
+
+
+@pytest.mark.parametrize("remat", [False, True])
+@pytest.mark.parametrize("wrap", [lambda f: f, jhooks.with_scan_index], ids=["", "wrapped"])
+def test_scan_index_steers_one_layer_in_each_direction(stack, remat, wrap):
+    model, forward = stack(remat)
+    step = warm(wrap(jax.value_and_grad(forward)), 1.0)
+    with jhooks.register_forward_hook(model, lambda m, a, out: out + 100 * (scan_index() == 1)):
+        assert plain(step()) == ((6 + 100) * 5, 30)
+    with jhooks.register_full_backward_hook(model, lambda m, gi, go: (gi[0] + (scan_index() == 2),)):
+        assert plain(step()) == (30, (5 + 1) * 6)
+
+
+def test_scan_index_in_a_backward_hook_that_ends_with_its_trace(stack):
+    model, forward = stack(remat=True)
+
+    def loss(x, layer):
+        hook = lambda m, go: (go[0] + (scan_index() == layer),)  # noqa: E731
+        with jhooks.register_full_backward_pre_hook(model, hook):
+            return forward(x)
+
+    grads = jax.jit(jax.vmap(jax.grad(loss), (None, 0)))(1.0, jnp.arange(3))
+    assert grads.tolist() == [32, 36, 60]
+
+
+def test_scan_index_counts_the_innermost_scan_and_works_under_capture(library):
+    net = Net(library, scale())
+    inner = lambda x: jax.lax.scan(lambda x, _: (net(x), None), x, length=2)[0]  # noqa: E731
+    outer = lambda x: jax.lax.scan(lambda x, _: (jax.jit(inner)(x), None), x, length=3)[0]  # noqa: E731
+    net.on("forward", lambda m, args, out: 1.0 * scan_index())
+    assert jhooks.capture(outer)(1.0)[1]["output"][""].tolist() == [[0, 1]] * 3
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_scan_index_elsewhere_is_an_error(library, transform):
+    pytest.raises(HookError, scan_index).match("outside a hook")
+    net = Net(library, scale())
+    net.on("forward", lambda m, args, out: out + scan_index())
+    pytest.raises(HookError, transform(lambda x: net(x)), 1.0).match("no scan")
+
+
+def zero_unit(out, unit):
+    return out.at[unit].set(0)
+
+
+@pytest.mark.parametrize("batch_size", [None, 4])
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit], ids=["", "jit"])
+def test_a_sweep_equals_a_loop_of_hooks_with_one_compile(library, batch_size, outer, compiles):
+    net, x = Net(library, chain(z=dense(0), a=dense(1), m=dense(2))), jnp.arange(3.0)
+    fn = lambda params, x: {"y": net.forward(params, x)}  # noqa: E731
+    swept = outer(sweep(fn, net.model, zero_unit, at="*", over=range(3), batch_size=batch_size))
+    compiles.clear()
+    swept(net.params, x)
+    results = swept(net.params, x)
+    assert len(compiles) == 1
+    assert list(results) == ["z", "a", "m"]
+    for path, unit in [(path, unit) for path in results for unit in range(3)]:
+        with net.on("forward", lambda m, a, out, unit=unit: zero_unit(out, unit), at=path):
+            close(results[path]["y"][unit], net(x))
+
+
+@pytest.mark.parametrize("remat", [False, True])
+def test_a_sweep_over_a_scanned_stack_has_an_axis_for_layers(stack, remat, compiles):
+    model, forward = stack(remat)
+    swept = sweep(forward, model, lambda out, item: out + item, at="", over=np.float32([1, 2]))
+    compiles.clear()
+    results = swept(np.float32(1))
+    assert len(compiles) == 1
+    assert results[""].tolist() == [[45, 60], [35, 40], [31, 32]]
+    tell = sweep(jax.grad(forward), model, lambda out, _: out * (1 + scan_index()), at="")
+    assert tell(np.float32(1))[""].tolist() == [30, 60, 90]
+
+
+def test_nested_scans_each_give_an_axis(library):
+    net = Net(library, scale(2.0))
+    inner = lambda x: jax.lax.scan(lambda x, _: (net(x), None), x, length=3)[0]  # noqa: E731
+    outer = lambda x: jax.lax.scan(lambda x, _: (inner(x), None), x, length=2)[0]  # noqa: E731
+    results = sweep(outer, net.model, lambda out, _: out + 1, at="")(jnp.zeros(()))
+    assert results[""].tolist() == [[32, 16, 8], [4, 2, 1]]
+
+
+def test_a_module_called_twice_is_edited_at_both_calls(library):
+    net = Net(library, chain(fc=scale()))
+    results = sweep(lambda x: net(net(x)), None, lambda out, _: out + 1, at="fc")(jnp.ones(()))
+    assert dict(results) == {"fc": 13}
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, nnx.jit], ids=["", "nnx.jit"])
+def test_an_nnx_model_passed_as_an_argument_is_read_afresh(outer):
+    model = Nnx(chain(a=scale(), b=scale()))
+    swept = outer(sweep(nnx.jit(lambda m, x: m(x)), model, lambda out, _: out + 1, at="*"))
+    assert dict(swept(model, jnp.ones(()))) == {"a": 12, "b": 10}
+    model.b.w[...] = jnp.float32(10)
+    assert dict(swept(model, jnp.ones(()))) == {"a": 40, "b": 31}
+
+
+def test_batch_size_bounds_memory(library):
+    net, x = Net(library, chain(a=dense(0, 64), b=dense(1, 64))), jnp.ones((256, 64))
+
+    def memory(batch_size):
+        options = {"at": "a", "over": range(64), "batch_size": batch_size}
+        swept = sweep(lambda x: jnp.tanh(net(x)).max(), net.model, zero_unit, **options)
+        return jax.jit(swept).lower(x).compile().memory_analysis().temp_size_in_bytes
+
+    assert memory(4) < memory(None) / 8
+
+
+@pytest.mark.parametrize(("seconds", "shown"), [(0, False), (5, True)])
+def test_a_long_sweep_shows_progress(library, seconds, shown, capsys, monkeypatch):
+    net, clock = Net(library, scale()), iter(range(10**6))
+    swept = sweep(net, net.model, jnp.add, at="", over=[1.0, 2.0, 3.0], batch_size=1)
+    monkeypatch.setattr(time, "monotonic", lambda: seconds * next(clock))
+    assert swept(jnp.ones(()))[""].tolist() == [4, 5, 6]
+    assert ("100%" in capsys.readouterr().err) == shown
+
+
+def test_mistakes(library):
+    net, x = Net(library, Spec(lambda m, x: m.fc(x), fc=scale())), jnp.ones(2)
+    pytest.raises(HookError, sweep(net, net.model, jnp.add, at="fx"), x).match("closest.*'fc'")
+    shrink = sweep(net, net.model, lambda out, _: out[:1], at="fc")
+    pytest.raises(HookError, shrink, x).match(r"on 'fc' returned \['float32\[1\]'\]")
+    for options, message in [({"over": []}, "`over`"), ({"batch_size": 0}, "`batch_size`")]:
+        pytest.raises(HookError, sweep, net, net.model, jnp.add, at="fc", **options).match(message)
+    pytest.raises(HookError, sweep, net, net.model, lambda out: out, at="fc").match("`edit`")
