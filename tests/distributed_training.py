@@ -12,7 +12,9 @@ import jhooks
 
 def train(library, mesh):
     def place(x, *spec):
-        return jax.make_array_from_callback(x.shape, jax.NamedSharding(mesh, jax.P(*spec)), x.__getitem__)
+        return jax.make_array_from_callback(
+            x.shape, jax.NamedSharding(mesh, jax.P(*spec)), x.__getitem__
+        )
 
     def shard(x):  # The hidden layer's width is split between the devices.
         if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
@@ -26,8 +28,12 @@ def train(library, mesh):
     (state, _), _ = step(state, x, 2)
     with (
         jhooks.register_forward_hook(cls, lambda m, args, out: out**2, at="fc"),
-        jhooks.register_full_backward_hook(cls, lambda m, gi, go: (gi[0].clip(-0.1, 0.1),), at="out"),
-        jhooks.register_forward_hook(cls, lambda m, args, out: seen.append(out), at="fc", host=True),
+        jhooks.register_full_backward_hook(
+            cls, lambda m, gi, go: (gi[0].clip(-0.1, 0.1),), at="out"
+        ),
+        jhooks.register_forward_hook(
+            cls, lambda m, args, out: seen.append(out), at="fc", host=True
+        ),
     ):
         for _ in range(3):
             (state, loss), got = step(state, x, 2)
@@ -40,6 +46,8 @@ if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 2 // int(count))
     if int(count) > 1:
         address = f"127.0.0.1:{port}"
-        jax.distributed.initialize(address, int(count), int(index), coordinator_bind_address=address)
+        jax.distributed.initialize(
+            address, int(count), int(index), coordinator_bind_address=address
+        )
     mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
     np.savez(f"{folder}/{count}-{index}.npz", **train("linen", mesh), **train("nnx", mesh))

@@ -36,7 +36,9 @@ def test_every_kind_comes_in_the_order_computed(library):
 
 
 def test_values_keep_their_structure_and_their_static_leaves(library):
-    net = Net(library, Spec(lambda m, d, *, k, mode: (d["x"] * k, {"n": d["n"], "unused": k * d["x"]})))
+    net = Net(
+        library, Spec(lambda m, d, *, k, mode: (d["x"] * k, {"n": d["n"], "unused": k * d["x"]}))
+    )
     loss = lambda x: net({"x": x, "n": jnp.int32(7)}, k=2 * x, mode="fast")[0]  # noqa: E731
     _, got = captured(jax.grad(loss), 3.0, values=ALL)
     assert {kind: values[""] for kind, values in got.items()} == {
@@ -166,7 +168,10 @@ def test_a_branch_not_taken_gives_nan_and_no_runs(library, x):
 def test_under_vmap_both_branches_run(library):
     net = Net(library, scale())
     choose = lambda x: jax.lax.cond(x > 0, net, lambda x: x, x)  # noqa: E731
-    assert captured(jax.vmap(choose), jnp.array([1.0, -1.0])) == ([3, -1], {"output": {"": [3, -3]}})
+    assert captured(jax.vmap(choose), jnp.array([1.0, -1.0])) == (
+        [3, -1],
+        {"output": {"": [3, -3]}},
+    )
 
 
 def test_a_while_loop_gives_its_last_iteration_and_their_count(library):
@@ -241,7 +246,9 @@ ARRANGEMENTS = {
 
 @pytest.mark.parametrize("arrange", ARRANGEMENTS.values(), ids=ARRANGEMENTS)
 @pytest.mark.parametrize(
-    ("library", "jit"), [("linen", jax.jit), ("nnx", nnx.jit), ("nnx", jax.jit)], ids=["linen", "nnx.jit", "nnx"]
+    ("library", "jit"),
+    [("linen", jax.jit), ("nnx", nnx.jit), ("nnx", jax.jit)],
+    ids=["linen", "nnx.jit", "nnx"],
 )
 def test_training_with_capture_gives_the_same_state(library, jit, arrange, compiles):
     reference, run = Training(library), Training(library)
@@ -322,7 +329,9 @@ def test_a_reduced_capture_costs_what_editing_the_model_would(library, remat):
         return (x**2).mean(), outputs
 
     def by_hand(params, x):
-        (grads, norms), outputs = jax.grad(edited_loss, (0, 1), has_aux=True)(params, jnp.zeros(16), x)
+        (grads, norms), outputs = jax.grad(edited_loss, (0, 1), has_aux=True)(
+            params, jnp.zeros(16), x
+        )
         return grads, (outputs, norms)
 
     step = capture(jax.grad(loss), at="", values=["output", "grad_output"], reduce=jnp.linalg.norm)
@@ -407,7 +416,10 @@ def test_captures_nest(library):
     net = Net(library, TWO)
     inner = capture(lambda xs: scan(net, xs), at="z")
     (_, first), second = jax.jit(capture(inner, at="a"))(jnp.ones(2))
-    assert plain([dict(got["output"]) for got in (first, second)]) == [{"z": [2, 2]}, {"a": [10, 10]}]
+    assert plain([dict(got["output"]) for got in (first, second)]) == [
+        {"z": [2, 2]},
+        {"a": [10, 10]},
+    ]
 
 
 @pytest.mark.parametrize("with_target", [False, True])

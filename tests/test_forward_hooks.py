@@ -124,7 +124,9 @@ def test_global_hooks_can_edit_and_take_keywords(library):
     double = lambda m, args, kw: ((2 * args[0], args[1]), kw)  # noqa: E731
     with (
         jhooks.register_module_forward_pre_hook(double, with_kwargs=True),
-        jhooks.register_module_forward_hook(lambda m, a, kw, out: out - 9 * kw["c"], with_kwargs=True),
+        jhooks.register_module_forward_hook(
+            lambda m, a, kw, out: out - 9 * kw["c"], with_kwargs=True
+        ),
     ):
         assert forward() == -5
     assert forward() == 3

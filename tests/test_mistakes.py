@@ -34,7 +34,10 @@ def refused(message, register, *args, **kwargs):
     ("target", "fix"),
     [
         (lambda: {"params": {}}, "model that these parameters belong to"),
-        (lambda: TrainState.create(apply_fn=nn.Dense(1).apply, params={}, tx=optax.sgd(1)), "apply_fn"),
+        (
+            lambda: TrainState.create(apply_fn=nn.Dense(1).apply, params={}, tx=optax.sgd(1)),
+            "apply_fn",
+        ),
         (lambda: types.SimpleNamespace(module=nn.Dense(1)), r"pass its `\.module`"),
         (lambda: nn.Dense(1).apply, "name the method"),
         (lambda: dict, "the class dict"),
@@ -77,7 +80,9 @@ def test_at_matching_nothing_in_an_nnx_instance_is_an_error(at):
     refused(message, Net("nnx", MODEL).on, "forward", negate, at=at)
 
 
-@pytest.mark.parametrize(("library", "by_class"), [("linen", False), ("linen", True), ("nnx", True)])
+@pytest.mark.parametrize(
+    ("library", "by_class"), [("linen", False), ("linen", True), ("nnx", True)]
+)
 def test_at_matching_nothing_otherwise_warns_once_after_the_first_call(library, by_class):
     net = Net(library, MODEL)
     forward = warm(net, 1.0)
@@ -170,7 +175,10 @@ def faulty_hooks():
         "list": (lambda m, args, out: kept.append(out), "keeps a tracer"),
         "global": (lambda m, args, out: ACTIVATIONS.update(x=out), "keeps a tracer"),
         "self": (Recorder().keep, "keeps a tracer"),
-        "partial": (functools.partial(lambda d, m, args, out: d.update(x=out), {}), "keeps a tracer"),
+        "partial": (
+            functools.partial(lambda d, m, args, out: d.update(x=out), {}),
+            "keeps a tracer",
+        ),
         "returns": (keeps_and_returns, "keeps a tracer"),
         "prints": (lambda m, args, out: print(out.mean()), "runs only while tracing"),
         "counts": (Recorder().count, "runs only while tracing"),

@@ -29,7 +29,12 @@ def test_the_first_module_to_produce_it_is_named_in_one_compile(library, compile
 
 def test_in_the_backward_pass(library):
     net = Net(library, chain(a=scale(), bad=ROOT, c=scale()))
-    assert facts(find_nonfinite(jax.grad(net))(jnp.zeros(()))) == ("bad", "backward", None, "module")
+    assert facts(find_nonfinite(jax.grad(net))(jnp.zeros(()))) == (
+        "bad",
+        "backward",
+        None,
+        "module",
+    )
 
 
 @pytest.mark.parametrize("remat", [lambda f: f, jax.checkpoint], ids=["", "remat"])

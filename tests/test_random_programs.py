@@ -74,7 +74,9 @@ def edit(kind, number):
 def observe(log, number):
     def hook(module, *values):
         leaves = jax.tree.leaves(values, is_leaf=lambda x: x is None)
-        arrays = [np.asarray(getattr(x, "detach", lambda x=x: x)()) for x in leaves if x is not None]
+        arrays = [
+            np.asarray(getattr(x, "detach", lambda x=x: x)()) for x in leaves if x is not None
+        ]
         log.append(((number, id(module.spec), [x is None for x in leaves]), arrays))
 
     return hook

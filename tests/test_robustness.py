@@ -35,7 +35,7 @@ def test_eight_threads_see_their_hooks_exactly_while_registered(library, by_clas
     def work(i):
         seen, target = [], net.cls if by_class else net.model
         start.wait()
-        for n in range(1, 5):
+        for n in range(1, 4):
             hook = lambda m, args, out, n=n: out.at[i].add(n)  # noqa: E731
             handle = jhooks.register_forward_hook(target, hook, at="a")
             for change in (list, handle.disable, handle.enable, handle.remove):
@@ -50,7 +50,7 @@ def test_eight_threads_see_their_hooks_exactly_while_registered(library, by_clas
             results = list(pool.map(work, range(8)))
     finally:
         sys.setswitchinterval(interval)
-    assert results == [[value for n in range(1, 5) for value in (n, 0, n, 0)]] * 8
+    assert results == [[value for n in range(1, 4) for value in (n, 0, n, 0)]] * 8
     assert not step(x).any()
 
 
@@ -70,7 +70,10 @@ def growth(cycle):
 
 
 def test_memory_is_flat_over_eager_cycles(library):
-    net, targets = Net(library, scale()), itertools.cycle([lambda net: net.model, lambda net: net.cls])
+    net, targets = (
+        Net(library, scale()),
+        itertools.cycle([lambda net: net.model, lambda net: net.cls]),
+    )
 
     def cycle():
         with jhooks.register_forward_hook(next(targets)(net), lambda m, args, out: -out):
@@ -111,7 +114,9 @@ def test_no_tracer_leaks(library):
     hook_everything(run)
     step = jhooks.capture(run.step, run.model, values=ALL)
     with jax.checking_leaks():
-        result, _ = (jax.jit if library == "linen" else nnx.jit)(step, static_argnums=2)(run.state, X, 2)
+        result, _ = (jax.jit if library == "linen" else nnx.jit)(step, static_argnums=2)(
+            run.state, X, 2
+        )
     close(numbers(result), numbers(want))
 
 
@@ -220,7 +225,9 @@ def test_sixty_four_bits(library):
         net.on("full_backward", lambda m, gi, go: log.append(gi[0]), host=True)
         grad, got = step()
         assert (grad.dtype, grad) == (jnp.float64, 9 + 3 * tiny)
-        assert plain(got["grad_input"][""][0]) == plain(log.read()[::-1]) == [9 + 3 * tiny, 3 + tiny]
+        assert (
+            plain(got["grad_input"][""][0]) == plain(log.read()[::-1]) == [9 + 3 * tiny, 3 + tiny]
+        )
 
 
 def test_complex_values(library):

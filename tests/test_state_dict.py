@@ -140,7 +140,9 @@ def test_tied_weights_are_saved_once_and_load_by_any_name():
 def test_a_tied_linen_module_is_saved_once():
     shared = nn.Dense(3, use_bias=False)
     model = nn.Sequential([shared, shared])
-    assert list(state_dict(model, variables=model.init(jax.random.key(0), X))) == ["layers_0.kernel"]
+    assert list(state_dict(model, variables=model.init(jax.random.key(0), X))) == [
+        "layers_0.kernel"
+    ]
 
 
 def test_one_name_in_two_linen_collections():

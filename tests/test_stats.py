@@ -78,5 +78,5 @@ def test_a_traced_capture_prints_its_types(library):
 
 def test_a_capture_renders_in_a_notebook(capture):
     page = capture(jnp.ones(2), at="fc")._repr_html_()
-    assert "Captured" in page
+    assert "Values" in page
     assert "&#x27;fc&#x27;" in page

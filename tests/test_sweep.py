@@ -13,12 +13,17 @@ from nets import Linen, Net, Nnx, Spec, chain, close, dense, plain, scale, warm
 import jhooks
 from jhooks import HookError, scan_index, sweep
 
+LAYER = scale()
 WEIGHTS = jnp.array([2.0, 3.0, 5.0])
 
 
-class Step(Linen):
-    def __call__(self, x, _):
-        return super().__call__(x), None
+def scanned_child(remat):
+    def step(module, x, _):
+        return module.layer(x), None
+
+    lift = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}, "length": 3}
+    run = nn.scan(nn.remat(step) if remat else step, **lift)
+    return Spec(lambda m, x: run(m, x, None)[0], layer=LAYER)
 
 
 @pytest.fixture(params=["nn.scan", "nnx.scan", "lax.scan linen", "lax.scan nnx"])
@@ -27,12 +32,13 @@ def stack(request):
 
     def build(remat):
         if request.param == "nn.scan":
-            layer = nn.remat(Step) if remat else Step
-            model = nn.scan(layer, variable_axes={"params": 0}, split_rngs={"params": True})(scale())
-            return model, lambda x: model.apply({"params": {"w": WEIGHTS}}, x, None)[0]
+            model = Linen(scanned_child(remat))
+            return Linen(LAYER), lambda x: model.apply({"params": {"layer": {"w": WEIGHTS}}}, x)
         if request.param == "nnx.scan":
             model, call = Nnx(scale(WEIGHTS)), lambda m, x: m(x)
-            run = nnx.scan(nnx.remat(call) if remat else call, in_axes=(0, nnx.Carry), out_axes=nnx.Carry)
+            run = nnx.scan(
+                nnx.remat(call) if remat else call, in_axes=(0, nnx.Carry), out_axes=nnx.Carry
+            )
             return model, lambda x: run(nnx.clone(model), x)
         net = Net(request.param.split()[1], scale())
         f = jax.checkpoint(net.forward) if remat else net.forward
@@ -48,7 +54,9 @@ def test_scan_index_steers_one_layer_in_each_direction(stack, remat, wrap):
     step = warm(wrap(jax.value_and_grad(forward)), 1.0)
     with jhooks.register_forward_hook(model, lambda m, a, out: out + 100 * (scan_index() == 1)):
         assert plain(step()) == ((6 + 100) * 5, 30)
-    with jhooks.register_full_backward_hook(model, lambda m, gi, go: (gi[0] + (scan_index() == 2),)):
+    with jhooks.register_full_backward_hook(
+        model, lambda m, gi, go: (gi[0] + (scan_index() == 2),)
+    ):
         assert plain(step()) == (30, (5 + 1) * 6)
 
 

@@ -252,7 +252,9 @@ def expected_at_b(meaning):
 
     zeros = jnp.zeros((1 if meaning == "once" else 2, *X.shape))
     grads, values = jax.grad(loss, has_aux=True)((zeros, zeros))
-    want = dict(zip(["input", "output", "grad_input", "grad_output"], [*values, *grads], strict=True))
+    want = dict(
+        zip(["input", "output", "grad_input", "grad_output"], [*values, *grads], strict=True)
+    )
     return {kind: x[0] if meaning == "once" else x for kind, x in want.items()}
 
 

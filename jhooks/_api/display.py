@@ -90,4 +90,4 @@ def html(values: Mapping[str, Any]) -> str:
     import treescope
 
     with treescope.active_autovisualizer.set_scoped(treescope.ArrayAutovisualizer()):
-        return str(treescope.render_to_html(values, compressed=False))
+        return str(treescope.render_to_html(dict(values), compressed=False))

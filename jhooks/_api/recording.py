@@ -125,7 +125,7 @@ class Recording:
                 with registry.using(hooks):
                     result = self.fn(*args, **kwargs)
                 arrays, statics["result"] = trees.split(result, is_leaf=loan.holds)
-                statics["changes"], changed = loan.changes()
+                statics["changes"], changed = loan.take_changes()
                 return arrays, changed
 
         program, shapes = jax.make_jaxpr(traced, return_shape=True)()

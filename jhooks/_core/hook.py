@@ -107,6 +107,10 @@ class Hook:
         """Global hooks first; in each group the prepended newest first, then the rest."""
         return not self.target.is_global, -self.id if self.prepend else self.id
 
+    def is_due_in(self, method: str) -> bool:
+        """Whether a model's `method` should reach this hook. A mere helper need not."""
+        return self.method is not None and method in (self.method, "__call__")
+
     def check(self) -> None:
         parameters = self.kind.parameters
         if self.with_kwargs:

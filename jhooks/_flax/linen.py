@@ -182,7 +182,7 @@ def _intercept(body: Callable[..., Any], args: Any, kwargs: Any, context: Any) -
         seen.append((path_of(module), module))
         output = call(_Site(module, context.orig_method.func), view, body, args, kwargs)
         if visited is None:
-            view.report_misses(seen, lambda hook: hook.method is not None)
+            view.report_misses(seen, lambda hook: hook.is_due_in(context.method_name))
         return output
     finally:
         thread.lifted, thread.visited = lifted, visited

@@ -145,10 +145,9 @@ def _survey(
             if hook.id not in old.considered:
                 hooks.setdefault(hook.id, (hook.id, paths[0], paths[1]))
     if module is outermost.model:
-        # Not for any method: a constructor may call one before the submodules exist.
         view.report_misses(
             [(path, m) for path, m in modules if not isinstance(m, _CONTAINERS)],
-            lambda hook: hook.method is not None and method in (hook.method, "__call__"),
+            lambda hook: hook.is_due_in(method),
         )
     places = [(m, Place(path, tuple(h.values()), considered)) for m, path, h in found.values()]
     outermost.places = outermost.places | {id(m): place for m, place in places}

@@ -78,22 +78,24 @@ class Loan:
     def holds(self, x: Any) -> bool:
         return id(x) in self._states
 
-    def changes(self) -> tuple[Changes, list[list[Any]]]:
-        """Inside `lent`, what has changed so far."""
+    def take_changes(self) -> tuple[Changes, list[list[Any]]]:
+        """At the end of `lent`, takes the new arrays out of the objects, so that none leaks."""
         before = {(id(node), name): list(map(id, a)) for (node, name), a, _ in self._before}
         changed = [
             (cell, arrays, skeleton)
             for cell, arrays, skeleton in _contents(_nodes(self.roots))
             if before.get((id(cell[0]), cell[1])) != list(map(id, arrays))
         ]
+        for cell, _, _ in changed:
+            object.__setattr__(*cell, None)
         return Changes([(c, s) for c, _, s in changed]), [arrays for _, arrays, _ in changed]
 
     @contextlib.contextmanager
     def lent(self, arrays: Sequence[Sequence[Any]] | None = None) -> Iterator[None]:
         """Makes the objects mutable in the current trace.
 
-        Afterwards they hold its tracers, until `Changes.write` or `revert`. With `arrays`, they
-        hold those for the duration and are then reverted.
+        Follow it with `Changes.write` or `revert`. With `arrays`, the objects hold those for the
+        duration and are then reverted.
         """
         inside = compat.current_trace_state()
         try:
@@ -119,4 +121,6 @@ class Loan:
             vars(node).update(attributes)
             for name in vars(node).keys() - attributes.keys():
                 del vars(node)[name]
+        for node in self._nodes:
+            compat.set_trace_state(node, self._states[id(node)])
         self._cells.write(self.arrays)

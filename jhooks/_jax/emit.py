@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
@@ -127,7 +128,7 @@ index_p.multiple_results = True
 
 @index_p.def_effectful_abstract_eval
 def _index_type(*, level: int) -> tuple[list[Any], set[core.Effect]]:
-    return [jax.typeof(jax.numpy.int32(0))], {pending_effect}
+    return [jax.typeof(np.zeros((), np.int32))], {pending_effect}
 
 
 def no_scan(*args: Any, **params: Any) -> Any:

@@ -1,5 +1,6 @@
 """Runs one intervention at each of many sites, with one compile."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -81,18 +82,14 @@ def _with_progress(batches: np.ndarray) -> Iterator[np.ndarray]:
     """Yields each batch, and draws a bar on standard error once the sweep proves long."""
     from rich import console, progress
 
-    start = time.monotonic()
-    for done, batch in enumerate(batches, 1):
-        yield batch
-        if done < len(batches) and time.monotonic() - start > _SECONDS_BEFORE_PROGRESS:
-            yield from progress.track(
-                batches[done:],
-                "sweep",
-                total=len(batches),
-                completed=done,
-                console=console.Console(stderr=True),
-            )
-            return
+    start, bar = time.monotonic(), progress.Progress(console=console.Console(stderr=True))
+    task = bar.add_task("sweep", total=len(batches))
+    with contextlib.ExitStack() as shown:
+        for batch in batches:
+            if not bar.live.is_started and time.monotonic() - start > _SECONDS_BEFORE_PROGRESS:
+                shown.enter_context(bar)
+            yield batch
+            bar.advance(task)
 
 
 def sweep(
