@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 from flax import linen as nn
@@ -72,20 +72,24 @@ def extend_jit_fingerprint(patches: Patches, extra: Callable[[nn.Module], Any]) 
     _wrap(patches, name, lambda original, module: (original(module), extra(module)))
 
 
-def _call_before(patches: Patches, name: str, listener: Callable[[Any], None]) -> None:
-    def wrapper(original: Callable[..., Any], first: Any, *args: Any, **kwargs: Any) -> Any:
-        listener(first)
-        return original(first, *args, **kwargs)
-
-    _wrap(patches, name, wrapper)
-
-
 def before_lifting(patches: Patches, listener: Callable[[nn.Module], None]) -> None:
-    _call_before(patches, "flax.linen.transforms:get_module_scopes", listener)
+    def get_module_scopes(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        listener(module)
+        return original(module, *args, **kwargs)
+
+    _wrap(patches, "flax.linen.transforms:get_module_scopes", get_module_scopes)
 
 
-def before_flattening(patches: Patches, listener: Callable[[Any], None]) -> None:
-    _call_before(patches, "flax.nnx.graphlib:_graph_flatten", listener)
+def before_flattening(patches: Patches, ids: Container[int], listener: Callable[[Any], None]) -> None:
+    """Calls `listener` on the objects with those `ids`. It is on the path of every `nnx.jit`."""
+    original = private("flax.nnx.graphlib:_graph_flatten")
+
+    def flatten(*args: Any) -> Any:
+        if id(args[0]) in ids:
+            listener(args[0])
+        return original(*args)
+
+    patches.set(private("flax.nnx.graphlib"), "_graph_flatten", flatten)
 
 
 def around_scan_trial(patches: Patches, context: Callable[[], Any]) -> None:

@@ -268,5 +268,4 @@ def install(patches: Patches) -> None:
     for cls in dict.fromkeys(subclasses(nnx.Module)):
         _patch_class(patches, cls)
     patches.set(nnx.Module, "__init_subclass__", classmethod(init_subclass))
-    patches.set(nnx.Module, "__delattr__", nnx_marks.delete_attribute)
-    compat.before_flattening(patches, nnx_marks.mend)
+    nnx_marks.install(patches)

@@ -10,11 +10,11 @@ from jhooks._core.selector import join
 from jhooks._flax import compat
 from jhooks._jax import trees
 
-_NODES = (nnx.Pytree, nnx.Variable)
+_NODES = frozenset({nnx.Pytree, nnx.Variable})
 
 
 def is_node(x: Any) -> bool:
-    return isinstance(x, _NODES)
+    return not _NODES.isdisjoint(type(x).__mro__)
 
 
 def _key(item: tuple[str, Any]) -> tuple[bool, Any]:

@@ -10,12 +10,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 
 from jhooks._flax import compat, nnx_graph
 from jhooks._jax import closures, trees
 
 Cell = tuple[Any, str]  # An object, and the name of an attribute that holds arrays.
+_ONE_ARRAY = trees.split(np.zeros(()))[1]
 
 
 def _nodes(roots: Iterable[Any]) -> list[Any]:
@@ -36,7 +38,9 @@ def _contents(nodes: Iterable[Any]) -> Iterator[tuple[Cell, list[Any], trees.Ske
         else:
             attributes = sorted(compat.data_attributes(node), key=lambda item: item[0])
         for name, value in attributes:
-            if not nnx_graph.is_node(value):
+            if isinstance(value, jax.Array):
+                yield (node, name), [value], _ONE_ARRAY
+            elif not nnx_graph.is_node(value):
                 arrays, skeleton = trees.split(value)
                 if arrays:
                     yield (node, name), arrays, skeleton
@@ -72,8 +76,19 @@ class Loan:
         return [arrays for _, arrays, _ in self._before]
 
     def structure(self) -> Any:
-        """Everything about the objects but their arrays, for a cache key."""
-        return nnx.graphdef(self.roots, graph=True) if self.roots else None
+        """Everything about the objects but their arrays, for a cache key: a cheap graphdef."""
+        positions = {id(node): (i,) for i, node in enumerate(self._nodes)}
+
+        def describe(node: Any) -> Any:
+            if isinstance(node, nnx.Variable):
+                value = node.get_raw_value()
+                static = None if isinstance(value, jax.Array) else trees.split(value)[1]
+                return type(node), tuple(node.get_metadata().items()), static
+            leaves, treedef = jax.tree.flatten(vars(node), nnx_graph.is_node)
+            statics = [None if trees.is_array(x) else positions.get(id(x), x) for x in leaves]
+            return type(node), treedef, tuple(statics)
+
+        return tuple(map(describe, self._nodes))
 
     def holds(self, x: Any) -> bool:
         return id(x) in self._states

@@ -18,6 +18,7 @@ from flax import nnx
 from jhooks._core import registry
 from jhooks._flax import compat
 from jhooks._flax.compat import NODE_TABLE
+from jhooks._jax.patches import Patches
 
 
 class Place(NamedTuple):
@@ -87,7 +88,7 @@ def _set(module: nnx.Module, own: dict[int, str], place: Place | None) -> None:
         vars(module)[NODE_TABLE] = Mark(table.plain, own, place) if own or place else table.plain
 
 
-def mend(module: Any) -> None:
+def _mend(module: Any) -> None:
     if wish := _wishes.get(id(module)):
         with registry.lock:
             _set(module, wish.own, wish.places[-1] if wish.places else wish.inherited)
@@ -103,7 +104,7 @@ def _wish(module: nnx.Module) -> _Wish:
 
 
 def _settle(module: nnx.Module, wish: _Wish) -> None:
-    mend(module)
+    _mend(module)
     if not (wish.users or wish.places):
         del _wishes[id(module)]
 
@@ -112,7 +113,7 @@ def add(module: nnx.Module, hook: int, path: str) -> None:
     wish = _wish(module)
     wish.users[hook] += 1
     wish.own = wish.own | {hook: path}
-    mend(module)
+    _mend(module)
 
 
 def discard(module: nnx.Module, hook: int) -> None:
@@ -131,7 +132,7 @@ def placed(places: Sequence[tuple[nnx.Module, Place]]) -> Iterator[None]:
     with registry.lock:
         for module, place in places:
             _wish(module).places.append(place)
-            mend(module)
+            _mend(module)
     try:
         yield
     finally:
@@ -157,9 +158,14 @@ def inherited_place(module: nnx.Module) -> Place | None:
     return table.place if isinstance(table, Mark) else None
 
 
-def delete_attribute(module: nnx.Module, name: str) -> None:
+def _delete_attribute(module: nnx.Module, name: str) -> None:
     """`del module.name`, which on its own would drop the mark."""
     table = vars(module).get(NODE_TABLE)
     super(nnx.Module, module).__delattr__(name)
     if isinstance(table, Mark):
         _set(module, table.own, table.place)
+
+
+def install(patches: Patches) -> None:
+    patches.set(nnx.Module, "__delattr__", _delete_attribute)
+    compat.before_flattening(patches, _wishes, _mend)

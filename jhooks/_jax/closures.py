@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import core
 
 from jhooks._jax import compat, trees
@@ -30,6 +31,8 @@ def _global_names(code: types.CodeType) -> Iterator[str]:
 
 
 def _referents(x: Any) -> list[Any]:
+    if isinstance(x, jax.Array | np.ndarray):
+        return []
     if isinstance(x, types.FunctionType):
         found = [*(x.__closure__ or ()), x.__defaults__, x.__kwdefaults__, x.__dict__]
         package = x.__globals__.get("__name__", "").partition(".")[0]
@@ -47,7 +50,7 @@ def _referents(x: Any) -> list[Any]:
         with contextlib.suppress(RuntimeError):  # Another thread is changing it.
             items = x.values() if isinstance(x, dict) else x
             return list(itertools.islice(reversed(items), _MAX_ITEMS))
-    elif not trees.is_array(x):
+    else:
         children, _ = jax.tree.flatten(x, is_leaf=lambda child: child is not x)
         return [getattr(x, "__dict__", None), *children]
     return []

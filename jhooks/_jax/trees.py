@@ -9,17 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
 
-_opaque: tuple[type, ...] = ()
+_opaque: set[type] = set()
 
 
 def declare_opaque(*types: type) -> None:
     """Names types whose identity matters, so that they are never taken apart and rebuilt."""
-    global _opaque
-    _opaque += types
+    _opaque.update(types)
 
 
 def is_opaque(x: object) -> bool:
-    return isinstance(x, _opaque)
+    return not _opaque.isdisjoint(type(x).__mro__)  # Far faster than Flax's `isinstance`.
 
 
 def is_array(x: object) -> bool:

@@ -38,25 +38,32 @@ class _Plan:
     def starts(self) -> list[int]:
         return np.cumsum([0] + [math.prod(shape) for _, shape in self.layers]).tolist()
 
+    def halves(self) -> list["_Plan"]:
+        """The earlier and the later paths. The later runs then share all the work before them."""
+        middle = len(self.layers) // 2
+        parts = self.layers[:middle], self.layers[middle:]
+        return [_Plan(part, self.by_class) for part in parts if part]
+
     def site_here(self, path: str) -> Any:
-        """Inside a hook on `path`, the number of the site being executed."""
-        i = [known for known, _ in self.layers].index(path)
+        """Inside a hook on `path`, the number of the site being executed, or None."""
+        paths = [known for known, _ in self.layers]
+        if path not in paths:
+            return None
+        i = paths.index(path)
         shape = self.layers[i][1][::-1]
         offsets = (scans.scan_index(n) * math.prod(shape[:n]) for n in range(len(shape)))
         return self.starts[i] + sum(offsets)
 
-    def by_path(self, results: Any, items: tuple[int, ...]) -> Values:
+    def by_path(self, results: Any, items: tuple[int, ...]) -> dict[str, Any]:
         def piece(start: int, stop: int, shape: tuple[int, ...], x: Any) -> Any:
             count = math.prod(items)
             return x[start * count : stop * count].reshape(*shape, *items, *x.shape[1:])
 
         bounds = zip(self.layers, self.starts, self.starts[1:], strict=False)
-        return Values.of(
-            {
-                path: jax.tree.map(functools.partial(piece, start, stop, shape), results)
-                for (path, shape), start, stop in bounds
-            }
-        )
+        return {
+            path: jax.tree.map(functools.partial(piece, start, stop, shape), results)
+            for (path, shape), start, stop in bounds
+        }
 
 
 def _items(over: Any) -> tuple[Any, tuple[int, ...]]:
@@ -150,8 +157,8 @@ def sweep(
 
     def edited(plan: _Plan, site: Any, item: Any, args: Any, kwargs: Any) -> Any:
         def hook(module: Any, _: Any, output: Any) -> Any:
-            here = plan.site_here(recording.path_of(invoke.running("sweep"))) == site
-            return _choose(here, edit(output, item), output, edit)
+            here = plan.site_here(recording.path_of(invoke.running("sweep")))
+            return None if here is None else _choose(here == site, edit(output, item), output, edit)
 
         selector = targets.selector(at)
         where = recording.resolve(selector)[-1 if plan.by_class else 0]
@@ -165,29 +172,35 @@ def sweep(
         item = jax.tree.map(lambda x: x[run % per_site], items)
         return call.run(functools.partial(edited, plan, run // per_site, item), arrays)
 
-    def run_all(call: Call, arrays: Any, plan: _Plan, items: Any) -> Values:
-        runs = jnp.arange(plan.starts[-1] * per_site)
-        one = functools.partial(run_one, call, arrays, plan, items)
-        in_batches = batch_size and batch_size < len(runs)
-        results = (
-            jax.lax.map(one, runs, batch_size=batch_size) if in_batches else jax.vmap(one)(runs)
-        )
-        return plan.by_path(results, items_shape)
+    def is_one_batch(plan: _Plan) -> bool:
+        return not batch_size or batch_size >= plan.starts[-1] * per_site
+
+    def run_all(call: Call, arrays: Any, items: Any) -> Values:
+        plan = jax.eval_shape(functools.partial(plan_sweep, call), arrays)
+        results: dict[str, Any] = {}
+        for part in plan.halves() if is_one_batch(plan) else [plan]:
+            runs = jnp.arange(part.starts[-1] * per_site)
+            one = functools.partial(run_one, call, arrays, part, items)
+            if is_one_batch(part):
+                results |= part.by_path(jax.vmap(one)(runs), items_shape)
+            else:
+                results |= part.by_path(jax.lax.map(one, runs, batch_size=batch_size), items_shape)
+        return Values.of(results)
 
     planner, batch, whole = Compiled(plan_sweep), Compiled(run_batch), Compiled(run_all)
 
     def swept(*args: Any, **kwargs: Any) -> Values:
         call = Call(fn, target, args, kwargs)
-        plan = planner.trace(call)
+        is_traced = compat.current_trace() is not None
+        if not batch_size or is_traced or is_one_batch(plan := planner.trace(call)):
+            return whole(call, items)
         count = plan.starts[-1] * per_site
-        if not batch_size or batch_size >= count or compat.current_trace() is not None:
-            return whole(call, plan, items)
         # The last batch repeats the last run, so that every batch has the one compiled shape.
         padded = np.arange(math.ceil(count / batch_size) * batch_size).clip(max=count - 1)
         batches = _with_progress(padded.reshape(-1, batch_size))
         parts = [jax.device_get(batch(call, plan, items, runs)) for runs in batches]
         results = jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
-        return jax.device_put(plan.by_path(results, items_shape))
+        return jax.device_put(Values.of(plan.by_path(results, items_shape)))
 
     return swept
 

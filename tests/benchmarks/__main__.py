@@ -1,0 +1,34 @@
+"""Prints the table in docs/performance.md. Run it as `python tests/benchmarks`."""
+
+import argparse
+import importlib
+import os
+import sys
+
+WORK = ["training", "patching", "overhead"]
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--work", nargs="+", choices=WORK, default=WORK)
+parser.add_argument("--depths", nargs="+", type=int, default=[4, 40])
+parser.add_argument("--rounds", type=int, default=21)
+options = parser.parse_args()
+
+# One core, chosen before XLA and PyTorch size their thread pools.
+os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+os.environ["JAX_PLATFORMS"] = "cpu"
+importlib.import_module("torch").set_num_threads(1)
+
+columns = {}
+for depth in options.depths:
+    for library in ("Linen", "NNX"):
+        model = importlib.import_module("transformer").Model(library.lower(), depth)
+        column = columns[f"{library}, {depth} layers"] = {}
+        for work in options.work:
+            column |= importlib.import_module(work).run(model, options.rounds)
+        print(library, depth, column, file=sys.stderr)
+
+print("| Measure |", " | ".join(columns), "|")
+print("|---|" + "--:|" * len(columns))
+for row in column:
+    cells = (f"{c[row]:.2f}" if isinstance(c[row], float) else str(c[row]) for c in columns.values())
+    print(f"| {row} |", " | ".join(cells), "|")

@@ -1,0 +1,68 @@
+import contextlib
+import gc
+import statistics
+import time
+
+import jax
+
+compiles = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, *_, **__: compiles.append(1) if "backend_compile" in event else None
+)
+
+
+def once(fn):
+    """The process CPU time of a call, in seconds, and how many compiles it made."""
+    count, start = len(compiles), time.process_time()
+    jax.block_until_ready(fn())
+    jax.effects_barrier()
+    return time.process_time() - start, len(compiles) - count
+
+
+class Race:
+    """Times several functions in turn, round after round, so that they meet the same noise.
+
+    A contender is a function, or a pair of an untimed context manager factory and a function.
+    """
+
+    def __init__(self, rounds, **contenders):
+        self.times, self.cold = {name: [] for name in contenders}, {}
+        names = list(contenders)
+        for i in range(-2, rounds):
+            for name in names[i % len(names) :] + names[: i % len(names)]:
+                entry = contenders[name]
+                around, fn = entry if isinstance(entry, tuple) else (contextlib.nullcontext, entry)
+                with around(), _no_collection():
+                    seconds, count = once(fn)
+                self.cold.setdefault(name, (seconds, count))
+                if i >= 0:
+                    self.times[name].append(seconds)
+
+    def ratio(self, name, base):
+        pairs = zip(self.times[name], self.times[base], strict=True)
+        return statistics.median(a / b for a, b in pairs)
+
+    def milliseconds(self, name):
+        return 1000 * statistics.median(self.times[name])
+
+
+@contextlib.contextmanager
+def _no_collection():
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def enabled(handle):
+    """A context manager factory in which a hook, otherwise disabled, is on."""
+    handle.disable()
+
+    @contextlib.contextmanager
+    def around():
+        handle.enable()
+        yield
+        handle.disable()
+
+    return around
