@@ -67,7 +67,9 @@ def steering(model: Gpt2, tokenizer: Tokenizer, length: int) -> None:
         print("  steered:", generate())
 
 
-def patching(model: Gpt2, clean: jax.Array, corrupt: jax.Array, answers: Sequence[int]) -> jax.Array:
+def patching(
+    model: Gpt2, clean: jax.Array, corrupt: jax.Array, answers: Sequence[int]
+) -> jax.Array:
     """The right answer's lead when one block's output at one position is the clean run's."""
     restored = residuals(model, clean)
 
@@ -108,7 +110,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     steering(model, tokenizer, options.tokens)
     clean, corrupt = encode(tokenizer, CLEAN), encode(tokenizer, CORRUPT)
     leads = patching(model, clean, corrupt, [tokenizer.encode(a).ids[0] for a in ANSWERS])
-    words = [[tokenizer.decode([i]).strip() for i in pair] for pair in zip(corrupt, clean, strict=True)]
+    words = [
+        [tokenizer.decode([i]).strip() for i in pair] for pair in zip(corrupt, clean, strict=True)
+    ]
     heat_map(leads, [a if a == b else f"{a} → {b}" for a, b in words], options.out)
     print(f"Patching: {leads.size} runs, drawn in {options.out}")
 

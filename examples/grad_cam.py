@@ -110,7 +110,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photo", nargs="?", help="by default, Matplotlib's of Grace Hopper")
     parser.add_argument("--weights", default="timm/resnet18.a1_in1k", help="a model name or folder")
-    parser.add_argument("--labels", type=int, nargs="+", help="ImageNet classes; by default the top two")
+    parser.add_argument(
+        "--labels", type=int, nargs="+", help="ImageNet classes; by default the top two"
+    )
     parser.add_argument("--size", type=int, default=288)
     parser.add_argument("--out", default="grad_cam.png")
     options = parser.parse_args(argv)

@@ -78,7 +78,10 @@ def forward_hooks() -> None:
 
     model = Sum()
     print("Forward 1, no hooks:", model(1, 2, c=3))
-    with jhooks.register_forward_pre_hook(model, before), jhooks.register_forward_hook(model, after):
+    with (
+        jhooks.register_forward_pre_hook(model, before),
+        jhooks.register_forward_hook(model, after),
+    ):
         print("Forward 2 and 3, hooks:", model(1, 2, c=3))
     print("Forward 4, removed:", model(1, 2, c=3))
 

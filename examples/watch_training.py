@@ -34,7 +34,9 @@ class Classifier(nnx.Module):
         return self.head(x)
 
 
-def train_step(model: Classifier, optimizer: nnx.Optimizer, x: jax.Array, y: jax.Array) -> jax.Array:
+def train_step(
+    model: Classifier, optimizer: nnx.Optimizer, x: jax.Array, y: jax.Array
+) -> jax.Array:
     def loss(model: Classifier) -> jax.Array:
         return optax.softmax_cross_entropy_with_integer_labels(model(x), y).mean()
 

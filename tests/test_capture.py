@@ -69,9 +69,12 @@ def test_calls_are_numbered_alike_for_values_and_gradients(library, wrap):
 def test_the_bare_name_of_a_repeated_call_raises(library):
     net = Net(library, chain(fc=scale()))
     _, got = capture(lambda x: net(net(x)))(1.0)
-    pytest.raises(KeyError, lambda: got["output"]["fc"]).match("'fc#0', 'fc#1'")
-    pytest.raises(KeyError, lambda: got["output"]["fx"]).match("closest paths")
-    pytest.raises(KeyError, lambda: got["input"]).match("not among the `values`")
+    with pytest.raises(KeyError, match="'fc#0', 'fc#1'"):
+        (lambda: got["output"]["fc"])()
+    with pytest.raises(KeyError, match="closest paths"):
+        (lambda: got["output"]["fx"])()
+    with pytest.raises(KeyError, match="not among the `values`"):
+        (lambda: got["input"])()
     assert "fc" not in got["output"]
 
 
@@ -79,7 +82,8 @@ def test_a_gradient_that_could_belong_to_either_call_is_an_error(library):
     net = Net(library, scale())
     f = jax.jit(lambda x: net(x))
     step = capture(jax.grad(lambda x: f(x) + jax.lax.stop_gradient(f(x))), values="grad_output")
-    pytest.raises(HookError, step, 1.0).match("which call")
+    with pytest.raises(HookError, match="which call"):
+        step(1.0)
 
 
 def test_a_second_backward_pass_gets_a_key_of_its_own(library):
@@ -181,9 +185,11 @@ def test_a_while_loop_gives_its_last_iteration_and_their_count(library):
     _, got = jax.jit(jax.vmap(capture(loop)))(xs)
     np.testing.assert_array_equal(got["output"][""], [27, 27, np.nan])
     assert got.runs["output"][""].tolist() == [3, 1, 0]
-    pytest.raises(HookError, capture(jax.vmap(loop)), xs).match(r"vmap\(capture\(fn\)\)")
+    with pytest.raises(HookError, match=r"vmap\(capture\(fn\)\)"):
+        capture(jax.vmap(loop))(xs)
     in_condition = lambda x: jax.lax.while_loop(lambda x: net(x) < 20, jnp.exp, x)  # noqa: E731
-    pytest.raises(HookError, capture(in_condition), 1.0).match("condition of a while_loop")
+    with pytest.raises(HookError, match="condition of a while_loop"):
+        capture(in_condition)(1.0)
 
 
 def test_gradients_taken_inside_a_while_loop(library):
@@ -428,14 +434,20 @@ def test_a_selector_that_matches_nothing_raises_at_each_call(library, with_targe
     net = Net(library, TWO)
     step = capture(jax.jit(lambda x: net(x)), net.model if with_target else None, at=at)
     for _ in range(2):
-        pytest.raises(HookError, step, 1.0).match("'zz' matches no module.*closest paths are 'z'")
+        with pytest.raises(HookError, match="'zz' matches no module.*closest paths are 'z'"):
+            step(1.0)
 
 
 def test_other_mistakes_name_the_fix(library):
     net = Net(library, TWO)
-    pytest.raises(HookError, capture, net, values=["outputs"]).match("'outputs'.*Choose from")
-    pytest.raises(HookError, capture, net, net.params).match("Expected a Flax module")
-    pytest.raises(HookError, capture, net, reduce="mean").match("function of one array")
-    pytest.raises(HookError, capture(net, values=ALL), 1.0).match(r"capture\(jax.grad\(loss\)")
-    pytest.raises(HookError, capture(jnp.sin, net.model), 1.0).match("no module")
+    with pytest.raises(HookError, match="'outputs'.*Choose from"):
+        capture(net, values=["outputs"])
+    with pytest.raises(HookError, match="Expected a Flax module"):
+        capture(net, net.params)
+    with pytest.raises(HookError, match="function of one array"):
+        capture(net, reduce="mean")
+    with pytest.raises(HookError, match=r"capture\(jax.grad\(loss\)"):
+        capture(net, values=ALL)(1.0)
+    with pytest.raises(HookError, match="no module"):
+        capture(jnp.sin, net.model)(1.0)
     assert jhooks.list_hooks() == []

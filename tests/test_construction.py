@@ -62,7 +62,8 @@ def test_a_submodule_can_be_replaced(library, build):
     with jhooks.register_module_module_registration_hook(widen):
         assert build()["out.kernel"].shape == (4, 5)
     with jhooks.register_module_module_registration_hook(lambda *_: "text"):
-        pytest.raises(jhooks.HookError, build).match("expected a module")
+        with pytest.raises(jhooks.HookError, match="expected a module"):
+            build()
 
 
 def test_a_linen_module_from_setup_can_be_replaced_by_another_class():

@@ -60,7 +60,9 @@ def test_quickstart_outside_the_checkout(source, optional, tmp_path):
     script = pathlib.Path(shutil.copy(ROOT / "examples/quickstart.py", tmp_path))
     script.write_text(script.read_text() + f"assert {str(tmp_path)!r} in jhooks.__file__\n")
     env = os.environ | {"PYTHONPATH": str(tmp_path / "site"), "JAX_PLATFORMS": "cpu"}
-    check_quickstart(subprocess.check_output([sys.executable, script], cwd=tmp_path, env=env, text=True))
+    check_quickstart(
+        subprocess.check_output([sys.executable, script], cwd=tmp_path, env=env, text=True)
+    )
 
 
 def test_tutorial(capsys):
@@ -137,12 +139,18 @@ def test_gpt2_matches_pytorch_with_its_own_hooks(example, torch, optional, capsy
             out[0][range(count), range(count)] = restored
 
         with block.register_forward_hook(patch):
-            last = reference(torch.tensor([corrupt.tolist()] * count), logits_to_keep=1).logits[:, 0]
+            last = reference(torch.tensor([corrupt.tolist()] * count), logits_to_keep=1).logits[
+                :, 0
+            ]
         want.append(last[:, answers[0]] - last[:, answers[1]])
-    np.testing.assert_allclose(gpt2.patching(model, clean, corrupt, answers), np.stack(want), atol=2e-3)
+    np.testing.assert_allclose(
+        gpt2.patching(model, clean, corrupt, answers), np.stack(want), atol=2e-3
+    )
 
     gpt2.steering(model, tokenizer, 15)
-    plain, steered = (line.split(":")[1].strip() for line in capsys.readouterr().out.splitlines()[1:])
+    plain, steered = (
+        line.split(":")[1].strip() for line in capsys.readouterr().out.splitlines()[1:]
+    )
     assert plain != steered
 
 
@@ -175,7 +183,9 @@ def torch_resnet18(torch):
             self.downsample = nn.Sequential(*shortcut)
 
         def forward(self, x):
-            return (self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())) + self.downsample(x)).relu()
+            return (
+                self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())) + self.downsample(x)
+            ).relu()
 
     layers = {"conv1": nn.Conv2d(3, 64, 7, 2, 3, bias=False), "bn1": nn.BatchNorm2d(64)}
     layers |= {"relu": nn.ReLU(), "pool": nn.MaxPool2d(3, 2, 1)}

@@ -132,7 +132,8 @@ def test_a_hook_registered_in_a_trace_ends_with_it(library, how, outer, compiles
         return y
 
     if how == "raised":
-        pytest.raises(KeyError, outer(traced), x)
+        with pytest.raises(KeyError):
+            outer(traced)(x)
     else:
         assert jax.tree.leaves(outer(traced)(x))[0] == 4
     compiles.clear()

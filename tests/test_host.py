@@ -62,7 +62,8 @@ def test_shard_map_fires_once_with_an_axis_for_the_devices(library, how):
     f = jax.shard_map(lambda x: net(x), mesh=devices, **specs)
     net.on("forward", lambda m, args, out: log.append(out), host=True)
     if len(devices.shape) > 1 and jax.__version_info__ < (0, 12, 1):
-        pytest.raises(jhooks.HookError, jax.jit(f), jnp.arange(8.0)).match("needs jax 0.12.1")
+        with pytest.raises(jhooks.HookError, match="needs jax 0.12.1"):
+            jax.jit(f)(jnp.arange(8.0))
         return
     (f if how == "eager" else jax.jit(f))(jnp.arange(8.0))
     close(log.read(), 3 * np.arange(8).reshape(devices.shape["d"], -1))

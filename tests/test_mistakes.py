@@ -141,13 +141,15 @@ def test_a_wrong_gradient(library, kind, result, message, is_global):
 
 def test_a_gradient_of_the_wrong_structure():
     loss = lambda x: jhooks.hook_grad({"a": x}, lambda g: {"b": g["a"]})["a"]  # noqa: E731
-    pytest.raises(HookError, jax.grad(loss), 1.0).match("changed the structure")
+    with pytest.raises(HookError, match="changed the structure"):
+        jax.grad(loss)(1.0)
 
 
 def test_a_kwargs_pre_hook_that_returns_no_pair(library):
     net = Net(library, scale())
     net.on("forward_pre", lambda m, args, kwargs: args, with_kwargs=True)
-    pytest.raises(HookError, net, 1.0).match("must return None or a tuple")
+    with pytest.raises(HookError, match="must return None or a tuple"):
+        net(1.0)
 
 
 ACTIVATIONS = {}
@@ -243,11 +245,14 @@ def test_registering_the_same_code_again_and_again_warns_once(library):
 
 
 def test_other_misuse():
-    pytest.raises(HookError, jhooks.current_path).match("outside a hook")
-    pytest.raises(HookError, jhooks.named_modules, nn.Dense(1)).match("example arguments")
+    with pytest.raises(HookError, match="outside a hook"):
+        jhooks.current_path()
+    with pytest.raises(HookError, match="example arguments"):
+        jhooks.named_modules(nn.Dense(1))
     handle = jhooks.register_module_forward_hook(negate)
     handle.remove()
-    pytest.raises(HookError, handle.enable).match("has been removed")
+    with pytest.raises(HookError, match="has been removed"):
+        handle.enable()
 
 
 def private_names():

@@ -100,4 +100,5 @@ def test_a_closed_over_nnx_model_is_read_afresh():
 
 
 def test_under_jit_it_is_an_error():
-    pytest.raises(jhooks.HookError, jax.jit(find_nonfinite(NnxMlp())), X).match("outside jit")
+    with pytest.raises(jhooks.HookError, match="outside jit"):
+        jax.jit(find_nonfinite(NnxMlp()))(X)

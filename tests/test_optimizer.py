@@ -125,13 +125,16 @@ def test_extra_arguments_pass_through():
 def test_mistakes():
     tx = hooked_optimizer(optax.sgd(1.0))
     step = warm(tx.update, {"params": GRADS}, tx.init(GRADS))
-    pytest.raises(HookError, hooked_optimizer, optax.sgd).match("Optax transformation")
+    with pytest.raises(HookError, match="Optax transformation"):
+        hooked_optimizer(optax.sgd)
     with pytest.raises(HookError, match="hooked_optimizer.*Wrap it first"):
         jhooks.register_step_pre_hook(optax.sgd(1.0), scaled(2))
     with jhooks.register_step_pre_hook(tx, lambda *args: args):
-        pytest.raises(HookError, step).match("structure of `grads`")
+        with pytest.raises(HookError, match="structure of `grads`"):
+            step()
     with jhooks.register_step_post_hook(tx, scaled(jnp.ones(2))):
-        pytest.raises(HookError, step).match("on 'w' changed the size")
+        with pytest.raises(HookError, match="on 'w' changed the size"):
+            step()
     with jhooks.register_param_grad_hook(tx, jnp.negative, at="v"):
         with pytest.warns(jhooks.HookWarning, match="closest paths are 'w'"):
             step()

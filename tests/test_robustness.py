@@ -152,7 +152,8 @@ def test_an_error_leaves_everything_usable(library, error, where, inside_capture
     with pytest.raises(error):
         (fn if inside_capture else jit(fn, static_argnums=2))(run.state, X, 2)
     assert len(jhooks.list_hooks()) == (1 if where in ("reduce", "fn") else 2)
-    pytest.raises(jhooks.HookError, jhooks.current_path)
+    with pytest.raises(jhooks.HookError):
+        jhooks.current_path()
     handle.remove(), jhooks.remove_all_hooks()
     assert nnx.Linear.__call__ is unpatched
     close(numbers(run.state), before)
@@ -314,3 +315,19 @@ def test_two_processes_get_the_numbers_of_one(tmp_path):
         assert alone.pop(f"{library} host").shape == (3, 8, 4)
         assert second.pop(f"{library} host").size == 0
     close(second, alone)
+
+
+def test_a_garbage_collection_during_registration_does_not_deadlock():
+    script = """
+import gc, threading, jhooks
+keep = jhooks.register_hook("x", abs)
+for threshold in range(1, 200):
+    gc.collect(0)
+    cycle = [threading.local()]
+    cycle.append(cycle)
+    del cycle
+    gc.set_threshold(threshold)
+    jhooks.register_hook("x", abs).remove()
+    gc.set_threshold(700)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, env=ENV, timeout=120)

@@ -206,7 +206,8 @@ def test_one_error_lists_everything_and_nothing_changes(library):
     for part in ["Missing key(s): 'fc.bias'", "Unexpected key(s): 'extra'", "'norm.var' is a str"]:
         assert part in str(caught.value)
     caught.match(r"'out.kernel': got shape \(2, 4\), but the model has \(4, 2\).*transposed")
-    pytest.raises(HookError, load_state_dict, model, state, **saved, strict=False)
+    with pytest.raises(HookError):
+        load_state_dict(model, state, **saved, strict=False)
     assert_same(state_dict(model, **saved), before)
     assert all(state[key] is given[key] for key in given.keys() | state.keys())
 
@@ -223,16 +224,21 @@ def test_one_error_lists_everything_and_nothing_changes(library):
 def test_the_error_points_out_a_likely_cause(library, rename, cause):
     model, saved = mlp(library, 0)
     state = {rename(key): value for key, value in state_dict(model, **saved).items()}
-    pytest.raises(HookError, load_state_dict, model, state, **saved).match(cause)
+    with pytest.raises(HookError, match=cause):
+        load_state_dict(model, state, **saved)
 
 
 def test_misuse():
     (linen, saved), (model, _) = mlp("linen", 0), mlp("nnx", 0)
     params = saved["variables"]["params"]
-    pytest.raises(HookError, state_dict, linen).match("Pass `variables=`")
-    pytest.raises(HookError, state_dict, linen, variables=params).match("not collections")
-    pytest.raises(HookError, state_dict, model, **saved).match("Leave out `variables`")
-    pytest.raises(HookError, load_state_dict, model, "file.npz").match("dict of arrays")
+    with pytest.raises(HookError, match="Pass `variables=`"):
+        state_dict(linen)
+    with pytest.raises(HookError, match="not collections"):
+        state_dict(linen, variables=params)
+    with pytest.raises(HookError, match="Leave out `variables`"):
+        state_dict(model, **saved)
+    with pytest.raises(HookError, match="dict of arrays"):
+        load_state_dict(model, "file.npz")
 
 
 def transcript(register, save, load):
@@ -280,7 +286,8 @@ def test_a_load_pre_hook_opens_an_old_checkpoint(library):
     with net.on("load_state_dict_pre", rename, at="b"):
         assert load(net.model, state, net.saved)["b.c.w"] == 9
     assert "b.old.w" in state
-    pytest.raises(HookError, load, net.model, state, net.saved)
+    with pytest.raises(HookError):
+        load(net.model, state, net.saved)
 
 
 def test_a_load_post_hook_sees_the_new_values_and_can_forgive_keys(library):
@@ -321,14 +328,16 @@ def test_a_failing_hook_leaves_the_model_as_it_was(library, kind, hook, error):
     net = Net(library, PARENT)
     before = state_dict(net.model, **net.saved)
     net.on(kind, hook, at="b")
-    pytest.raises(error, load, net.model, dict.fromkeys(before, 0), net.saved)
+    with pytest.raises(error):
+        load(net.model, dict.fromkeys(before, 0), net.saved)
     assert_same(state_dict(net.model, **net.saved), before)
 
 
 def test_a_save_post_hook_must_return_none(library):
     net = Net(library, PARENT)
     net.on("state_dict_post", lambda m, state, *_: state)
-    pytest.raises(HookError, state_dict, net.model, **net.saved).match("must return None")
+    with pytest.raises(HookError, match="must return None"):
+        state_dict(net.model, **net.saved)
 
 
 def test_compact_modules_are_selected_by_path_and_warn_when_selected_by_class():

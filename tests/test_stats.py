@@ -50,7 +50,8 @@ def test_scalars_feed_tensorboard(capture, optional, tmp_path):
 
 
 def test_scalars_of_whole_activations_are_refused(capture):
-    pytest.raises(jhooks.HookError, capture(jnp.ones(1000)).scalars).match("reduce=jhooks.stats")
+    with pytest.raises(jhooks.HookError, match="reduce=jhooks.stats"):
+        capture(jnp.ones(1000)).scalars()
 
 
 def rows(got):

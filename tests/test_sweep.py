@@ -82,10 +82,12 @@ def test_scan_index_counts_the_innermost_scan_and_works_under_capture(library):
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_scan_index_elsewhere_is_an_error(library, transform):
-    pytest.raises(HookError, scan_index).match("outside a hook")
+    with pytest.raises(HookError, match="outside a hook"):
+        scan_index()
     net = Net(library, scale())
     net.on("forward", lambda m, args, out: out + scan_index())
-    pytest.raises(HookError, transform(lambda x: net(x)), 1.0).match("no scan")
+    with pytest.raises(HookError, match="no scan"):
+        transform(lambda x: net(x))(1.0)
 
 
 def zero_unit(out, unit):
@@ -165,9 +167,13 @@ def test_a_long_sweep_shows_progress(library, seconds, shown, capsys, monkeypatc
 
 def test_mistakes(library):
     net, x = Net(library, Spec(lambda m, x: m.fc(x), fc=scale())), jnp.ones(2)
-    pytest.raises(HookError, sweep(net, net.model, jnp.add, at="fx"), x).match("closest.*'fc'")
+    with pytest.raises(HookError, match="closest.*'fc'"):
+        sweep(net, net.model, jnp.add, at="fx")(x)
     shrink = sweep(net, net.model, lambda out, _: out[:1], at="fc")
-    pytest.raises(HookError, shrink, x).match(r"on 'fc' returned \['float32\[1\]'\]")
+    with pytest.raises(HookError, match=r"on 'fc' returned \['float32\[1\]'\]"):
+        shrink(x)
     for options, message in [({"over": []}, "`over`"), ({"batch_size": 0}, "`batch_size`")]:
-        pytest.raises(HookError, sweep, net, net.model, jnp.add, at="fc", **options).match(message)
-    pytest.raises(HookError, sweep, net, net.model, lambda out: out, at="fc").match("`edit`")
+        with pytest.raises(HookError, match=message):
+            sweep(net, net.model, jnp.add, at="fc", **options)
+    with pytest.raises(HookError, match="`edit`"):
+        sweep(net, net.model, lambda out: out, at="fc")

@@ -80,7 +80,9 @@ def before_lifting(patches: Patches, listener: Callable[[nn.Module], None]) -> N
     _wrap(patches, "flax.linen.transforms:get_module_scopes", get_module_scopes)
 
 
-def before_flattening(patches: Patches, ids: Container[int], listener: Callable[[Any], None]) -> None:
+def before_flattening(
+    patches: Patches, ids: Container[int], listener: Callable[[Any], None]
+) -> None:
     """Calls `listener` on the objects with those `ids`. It is on the path of every `nnx.jit`."""
     original = private("flax.nnx.graphlib:_graph_flatten")
 

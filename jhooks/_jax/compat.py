@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import importlib.metadata
 import pkgutil
 import sys
@@ -105,9 +106,20 @@ def watch_effects() -> Callable[[], bool]:
     return lambda: any(getattr(eqn, "effects", None) for eqn in equations[start:])
 
 
+def _innermost_frames() -> list[FrameType]:
+    # Python 3.11 deadlocks if a collection during this call frees a `threading.local`.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return list(sys._current_frames().values())
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
 def any_thread_is_tracing() -> bool:
     frame: FrameType | None
-    for frame in sys._current_frames().values():
+    for frame in _innermost_frames():
         while frame is not None:
             if frame.f_globals.get("__name__") in _TRACING_MODULES:
                 return True

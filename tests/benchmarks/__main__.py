@@ -30,5 +30,7 @@ for depth in options.depths:
 print("| Measure |", " | ".join(columns), "|")
 print("|---|" + "--:|" * len(columns))
 for row in column:
-    cells = (f"{c[row]:.2f}" if isinstance(c[row], float) else str(c[row]) for c in columns.values())
+    cells = (
+        f"{c[row]:.2f}" if isinstance(c[row], float) else str(c[row]) for c in columns.values()
+    )
     print(f"| {row} |", " | ".join(cells), "|")

@@ -60,7 +60,9 @@ def unrelated(model, rounds):
         before = Race(2 * rounds, plain=calls[name])
         with Live():
             race = Race(4 * rounds, hooked=calls[name])
-        race.times["plain"] = before.times["plain"] + Race(2 * rounds, plain=calls[name]).times["plain"]
+        race.times["plain"] = (
+            before.times["plain"] + Race(2 * rounds, plain=calls[name]).times["plain"]
+        )
         return race
 
     return {

@@ -26,7 +26,9 @@ def in_torch_with_hooks(depth, layers, batched):
     @torch.no_grad()
     def sweep():
         if batched:
-            return [run(i, torch.arange(12), torch.arange(12), tokens.expand(12, -1)) for i in layers]
+            return [
+                run(i, torch.arange(12), torch.arange(12), tokens.expand(12, -1)) for i in layers
+            ]
         return [run(i, 0, position, tokens) for i in layers for position in range(12)]
 
     return sweep

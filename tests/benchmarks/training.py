@@ -108,7 +108,9 @@ def torch_step(depth, hooks, compiled=False):
 
     def step():
         optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(forward(tokens).flatten(0, 1), tokens.flatten()).backward()
+        torch.nn.functional.cross_entropy(
+            forward(tokens).flatten(0, 1), tokens.flatten()
+        ).backward()
         optimizer.step()
 
     return step
