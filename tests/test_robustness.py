@@ -294,6 +294,18 @@ def test_nnx_capture(registered):
     assert (NnxMlp.__call__, nnx.Linear.__call__) == unpatched
 
 
+def test_a_wrapper_that_someone_else_puts_back_does_not_double_later_hooks():
+    class Model(nnx.Module):
+        def __call__(self, x):
+            return x
+
+    model, add_one = Model(), lambda m, args, out: out + 1
+    handle = jhooks.register_forward_hook(Model, add_one)
+    nnx.capture(lambda m: handle.remove(), nnx.Intermediate, method_outputs=nnx.Intermediate)(model)
+    with jhooks.register_forward_hook(Model, add_one):
+        assert model(0) == 1
+
+
 def test_two_processes_get_the_numbers_of_one(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -320,14 +332,13 @@ def test_two_processes_get_the_numbers_of_one(tmp_path):
 def test_a_garbage_collection_during_registration_does_not_deadlock():
     script = """
 import gc, threading, jhooks
-keep = jhooks.register_hook("x", abs)
-for threshold in range(1, 200):
-    gc.collect(0)
+def litter():
     cycle = [threading.local()]
     cycle.append(cycle)
-    del cycle
+keep = jhooks.register_hook("x", abs)
+gc.callbacks.append(lambda phase, _: phase == "stop" and litter())
+for threshold in range(1, 60):
     gc.set_threshold(threshold)
     jhooks.register_hook("x", abs).remove()
-    gc.set_threshold(700)
 """
     subprocess.run([sys.executable, "-c", script], check=True, env=ENV, timeout=120)

@@ -229,14 +229,14 @@ def _wrapper(cls: Any, name: str, original: Any, is_inherited: bool) -> Callable
             body = getattr(super(cls, self), name)
         else:
             body = original.__get__(self, type(self))
-        outer = getattr(type(self), name, None)
-        # Only the version that the class resolves to fires hooks, so `super()` does not.
-        if getattr(outer, "_jhooks_owner", None) is not cls:
+        # Only the version that the class resolves to fires hooks, so `super()` does not. The token
+        # recognises it also beneath someone else's `functools.wraps`, such as `nnx.capture`'s.
+        if getattr(getattr(type(self), name, None), "_jhooks_token", None) is not token:
             return body(*args, **kwargs)
         return _intercept(self, name, body, args, kwargs)
 
     functools.update_wrapper(method, original)
-    method._jhooks_owner = cls  # type: ignore[attr-defined]
+    token = method._jhooks_token = object()  # type: ignore[attr-defined]
     return method
 
 

@@ -18,6 +18,8 @@ from jhooks._flax import nnx_graph, nnx_marks, targets
 from jhooks._jax import trees
 from jhooks._jax.errors import HookError
 
+_USUAL_COLLECTIONS = frozenset({"params", "batch_stats", "cache", "intermediates", "perturbations"})
+
 
 @dataclasses.dataclass(eq=False)
 class Slot:
@@ -159,20 +161,14 @@ def _linen_tree(model: nn.Module, variables: Any, with_modules: bool) -> Tree:
         raise HookError("A Linen model holds no arrays. Pass `variables=`, as `init` returns them.")
     copy = _copy(variables)
     are_collections = all(isinstance(level, dict) for level in copy.values())
-    if not are_collections or ("params" not in copy and _has_parameter_names(copy)):
+    if not are_collections or (copy and _USUAL_COLLECTIONS.isdisjoint(copy)):
         raise HookError(
-            f"`variables` has the keys {list(copy)}, which are not collections. Pass "
-            "`variables={'params': params}`."
+            f"`variables` has the keys {list(copy)}, which are not collections that Flax defines. "
+            "Pass `variables={'params': params}`, or if they are your own, add `'params': {}`."
         )
     module = model.bind(copy) if with_modules else None
     wrap = flax.core.freeze if isinstance(variables, flax.core.FrozenDict) else _copy
     return Tree(_linen_node(module, "", copy), lambda: wrap(copy))
-
-
-def _has_parameter_names(tree: dict[str, Any]) -> bool:
-    """Whether `tree` looks like the inside of "params". Without a call, only names can tell."""
-    names = {path[-1] for path in flax.traverse_util.flatten_dict(tree)}
-    return bool(names & {"kernel", "embedding"})
 
 
 def plain_value(x: Any) -> Any:
