@@ -310,3 +310,37 @@ def test_jacrev_runs_the_hook_on_each_row(library):
     jacobian = warm(jax.jacrev(net), jnp.ones(2))
     net.on("full_backward", lambda m, gi, go: (gi[0] ** 2 + go[0],), at="a")
     close(jacobian(), 10 * np.eye(2))
+
+
+def test_a_module_may_change_the_lists_and_dicts_that_it_is_given(library):
+    def push(module, x, skips, losses):
+        skips.append(2 * x)
+        losses[len(losses)] = 5 * x
+        return x
+
+    def body(module, x):
+        skips, losses = [], {}
+        x = module.push(module.push(x, skips, losses), skips, losses)
+        return module.pop(x, skips) + sum(skips) + sum(losses.values())
+
+    net = Net(library, Spec(body, push=Spec(push), pop=Spec(lambda m, x, skips: x * skips.pop())))
+    step = warm(jax.value_and_grad(net), 1.0)
+    net.on("full_backward", lambda m, gi, go: gi, at="*")
+    assert plain(step()) == (2 + 2 + 10, 4 + 2 + 10)
+
+
+def test_concrete_arguments_and_outputs_stay_concrete(library):
+    net = Net(library, Spec(lambda m, x, rate: (x * rate if rate > 0 else x, rate)))
+
+    def loss(x):
+        y, rate = net(x, np.float32(2))
+        return y * float(rate)
+
+    assert observed(net, loss, 1.0) == (4, [((4, 0), (2, None))])
+
+
+def test_a_backward_hook_that_changes_its_nnx_module_is_an_error():
+    net = Net("nnx", scale())
+    net.on("full_backward_pre", lambda m, go: m.w.set_value(go[0]))
+    with pytest.raises(jhooks.HookError, match="changed its module's state"):
+        jax.jit(jax.grad(net.forward))(net.params, 1.0)

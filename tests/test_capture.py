@@ -1,8 +1,10 @@
+import concurrent.futures
 import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import linen as nn
 from flax import nnx
@@ -451,3 +453,27 @@ def test_other_mistakes_name_the_fix(library):
     with pytest.raises(HookError, match="no module"):
         capture(jnp.sin, net.model)(1.0)
     assert jhooks.list_hooks() == []
+
+
+def test_an_optax_state_shaped_like_the_nnx_model():
+    model, tx = Nnx(TWO), optax.sgd(1.0, momentum=0.5)
+
+    @jax.jit
+    def step(model, state):
+        updates, state = tx.update(jax.grad(lambda m: m(1.0))(model), state)
+        return optax.apply_updates(model, updates), state
+
+    (updated, _), got = capture(step, model, at="z")(model, tx.init(model))
+    assert (got["output"]["z"], updated.z.w[...]) == (2, -3)
+
+
+def test_another_thread_can_use_an_nnx_model_during_its_capture():
+    model, forward = Nnx(TWO), nnx.jit(lambda m, x: m(x))
+
+    def fn(x):
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            assert pool.submit(lambda: float(forward(model, 1.0))).result() == 10
+        return model(x)
+
+    assert capture(fn, model, at="z")(1.0)[1]["output"]["z"] == 2
+    assert model(1.0) == 10

@@ -254,3 +254,35 @@ def test_hooks_change_no_name_state_or_checkpoint(library):
     net.on("full_backward", lambda m, gi, go: gi, at="**")
     jax.grad(net)(1.0)
     assert checkpoint() == before
+
+
+def test_a_step_that_toggles_a_hook_itself_compiles_once(library, compiles):
+    net = Net(library, scale())
+    handle = jhooks.register_forward_hook(net.cls, add(1))
+
+    @jax.jit
+    def step(x):
+        handle.disable()
+        unhooked = net(x)
+        handle.enable()
+        return unhooked, net(x)
+
+    compiles.clear()
+    assert [plain(step(1.0)) for _ in range(3)] == [(3, 4)] * 3
+    assert len(compiles) == 1
+
+
+def test_a_step_that_suspends_a_hook_still_notices_the_next(library):
+    net = Net(library, scale())
+    handle = jhooks.register_forward_hook(net.cls, add(1))
+
+    @jax.jit
+    def step(x):
+        handle.disable()
+        y = net(x)
+        handle.enable()
+        return y
+
+    assert step(1.0) == 3
+    jhooks.register_forward_hook(net.cls, add(10))
+    assert step(1.0) == 13

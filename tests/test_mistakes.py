@@ -274,3 +274,23 @@ def test_a_private_name_is_there_and_its_absence_would_be_an_error(name, monkeyp
         monkeypatch.delattr(owner, attribute)
     message = f"needs .*{attribute}.* jax {jax.__version__} and flax"
     refused(message, jhooks.register_module_forward_hook, negate)
+
+
+def test_a_method_bound_earlier_warns_when_only_its_children_were_seen():
+    class Model(nnx.Module):
+        def __init__(self):
+            self.inner = Nnx(scale())
+
+        def encode(self, x):
+            return self.inner(x)
+
+    step = jax.jit(Model().encode)
+    with pytest.warns(HookWarning, match="bound method taken before"):
+        with jhooks.register_forward_hook(Model, negate, method="encode"):
+            step(1.0)
+
+
+def test_a_hook_that_ends_with_its_trace_unused_warns(library):
+    net = Net(library, scale())
+    with pytest.warns(HookWarning, match="register it outside"):
+        jax.jit(lambda: net.on("forward", negate) and None)()

@@ -1,3 +1,5 @@
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -102,3 +104,15 @@ def test_a_closed_over_nnx_model_is_read_afresh():
 def test_under_jit_it_is_an_error():
     with pytest.raises(jhooks.HookError, match="outside jit"):
         jax.jit(find_nonfinite(NnxMlp()))(X)
+
+
+def test_a_function_that_uses_forward_mode(library):
+    net = Net(library, chain(a=scale(), bad=LOG))
+    for fn in (jax.jacfwd(net), jax.grad(jax.jacfwd(net))):
+        assert facts(find_nonfinite(fn)(-jnp.ones(()))) == ("bad", "forward", None, "module")
+
+
+def test_an_nnx_model_with_an_unhashable_config():
+    model = NnxMlp()
+    model.config = types.SimpleNamespace(width=4)
+    assert find_nonfinite(model)(X) is None

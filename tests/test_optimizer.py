@@ -135,6 +135,9 @@ def test_mistakes():
     with jhooks.register_step_post_hook(tx, scaled(jnp.ones(2))):
         with pytest.raises(HookError, match="on 'w' changed the size"):
             step()
+    with jhooks.register_step_pre_hook(tx, lambda g, *_: jax.tree.map(jnp.bfloat16, g)):
+        with pytest.raises(HookError, match="on 'w' changed the type"):
+            step()
     with jhooks.register_param_grad_hook(tx, jnp.negative, at="v"):
         with pytest.warns(jhooks.HookWarning, match="closest paths are 'w'"):
             step()

@@ -357,3 +357,50 @@ def test_list_hooks_describes_each_hook(library):
     assert repr(handle).endswith(": matched, disabled>")
     jhooks.remove_all_hooks()
     assert jhooks.list_hooks() == []
+
+
+@pytest.mark.parametrize("overrides", [False, True])
+def test_a_subclass_of_a_lifted_class_is_hooked_once(overrides):
+    class Inheriting(nn.remat(Double)):
+        pass
+
+    class Overriding(nn.remat(Double)):
+        def __call__(self, x):
+            return super().__call__(x)
+
+    cls = Overriding if overrides else Inheriting
+    for model in (cls(), nn.Sequential([cls()])):
+        for target in (cls, Double):
+            with jhooks.register_forward_hook(target, add_one):
+                assert model.apply({}, 1.0) == 3
+
+
+def test_a_linen_module_built_in_a_hook_is_not_adopted():
+    def probe(module, args):
+        return nn.Sequential([jnp.negative]).apply({}, args[0])
+
+    jhooks.register_forward_pre_hook(TwoBlocks(), probe)
+    assert plain(TwoBlocks().apply({}, 1.0)) == (-2, -2)
+
+
+def test_a_callable_subclass_of_nnx_list_is_hooked():
+    class Layers(nnx.List):
+        def __call__(self, x):
+            return self[0](x)
+
+    model = Layers([nnx.Sequential(jnp.square)])
+    assert paths_reached(warm(lambda x: model(x), 1.0), model, at="**") == ["0", ""]
+
+
+def test_an_nnx_model_may_stack_its_layers_and_return_copies_of_itself():
+    layer = scale()
+
+    def body(m, x):
+        stack = jax.tree.map(lambda *ws: jnp.stack(ws), m.a, m.b)
+        x = jax.lax.scan(lambda x, layer: (layer(x), None), x, stack)[0]
+        return jax.tree.map(jnp.negative, m), m.head(x)
+
+    model = Nnx(Spec(body, a=layer, b=layer, head=scale()))
+    jhooks.register_forward_hook(Nnx, add_one, at="head")
+    _, ys = jax.lax.scan(lambda model, _: model(1.0), model, length=2)
+    assert ys.tolist() == [28, -26]

@@ -87,7 +87,7 @@ def _run_on_step(hook: Hook, first: Any, state: Any, params: Any) -> Any:
     for (keypath, old), new in zip(
         jax.tree.leaves_with_path(first), jax.tree.leaves(result), strict=True
     ):
-        if jax.numpy.shape(new) != jax.numpy.shape(old):
+        if trees.is_array(old):
             gradients.check_array(new, jax.typeof(old), f"{hook.name} on {_paths(keypath)[0]!r}")
     return result
 

@@ -14,6 +14,7 @@ from jhooks._core.invoke import Running
 from jhooks._core.selector import At, Selector
 from jhooks._flax import targets
 from jhooks._flax.nnx_loan import Loan
+from jhooks._flax.nnx_marks import MARKED
 from jhooks._jax import collect, emit, rewrite, scans, trees
 from jhooks._jax.errors import HookError, describe
 from jhooks._jax.rewrite import Record
@@ -86,6 +87,7 @@ class Recording:
         self._selectors = targets.selector(at), targets.selector(at)
         self._caches: dict[int, weakref.WeakKeyDictionary[Any, Any]]
         self._caches = {i: weakref.WeakKeyDictionary() for i in self._ids}
+        self._by_class = False
         targets.check_method_name(method)
         self._hooks()  # To refuse a bad target now.
 
@@ -117,6 +119,19 @@ class Recording:
     ) -> tuple[Any, list[Event], Hook]:
         """Returns the function's result, what was recorded, and the hook that met the modules."""
         hooks = self._hooks()
+        if not self._by_class:
+            try:
+                return self._run(hooks, args, kwargs, needs_gradients)
+            except (TypeError, ValueError) as error:
+                # The function maps over the marked target and an unmarked copy, as Optax does.
+                if not (targets.is_nnx(self.target) and MARKED in str(error)):
+                    raise
+                self._by_class = True
+        return self._run(hooks[1:], args, kwargs, needs_gradients)
+
+    def _run(
+        self, hooks: list[Hook], args: Any, kwargs: Any, needs_gradients: bool
+    ) -> tuple[Any, list[Event], Hook]:
         loan = Loan(self.fn, (args, kwargs, self.target))
         statics: dict[str, Any] = {}
 

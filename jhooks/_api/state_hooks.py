@@ -31,7 +31,8 @@ class Traversal:
 
         def find(node: Node, above: list[tuple[str, Any]]) -> None:
             lineage = [*above, (node.path, node.module)]
-            self._matches[node.path] = view.select(lineage, wanted) + node.marked_hooks(view)
+            marked = [match for match in node.marked_hooks(view) if wanted(match.hook)]
+            self._matches[node.path] = view.select(lineage, wanted) + marked
             for child in node.children.values():
                 find(child, lineage)
 

@@ -37,15 +37,17 @@ class Backward:
         # A hook local to this trace may bring in a value that is vmapped over.
         self._closed_over = closures.live_tracers([h.fn for h in registry.local().enabled()])
         others = [*jax.tree.leaves((args, kwargs)), *self._site.arrays(), *self._closed_over]
-        floats = self._taps.inputs(floats, others)
-        self._inputs = Layout.of("grad_input", skeleton, floats, slots=True)
-        return trees.refill(args, skeleton, floats)
+        tapped = self._taps.inputs(floats, others)
+        self._inputs = Layout.of("grad_input", skeleton, tapped, slots=True)
+        self._args = trees.Refill(args, skeleton, taps.keep_constants(floats, tapped))
+        return self._args.tree
 
     def tap_output(self, output: Any) -> Any:
+        self._args.write_back()  # The module may have changed a list or dict that it was given.
         is_tuple = isinstance(output, tuple)
         slots = output if is_tuple else (output,)
-        floats, skeleton = trees.split(slots, trees.is_float)
-        floats = taps.spread(floats, self._closed_over)
+        originals, skeleton = trees.split(slots, trees.is_float)
+        floats = taps.spread(originals, self._closed_over)
         inputs, outputs = self._inputs, Layout.of("grad_output", skeleton, floats, slots=True)
         pre = [self._prepare(match, outputs) for match in self._pre]
         full = [self._prepare(match, inputs, outputs) for match in self._full]
@@ -61,7 +63,8 @@ class Backward:
             rebuild,
         )
         residuals = arrays, [consts for _, consts in pre], [consts for _, consts in full]
-        slots = trees.refill(slots, skeleton, self._taps.outputs(floats, rules, residuals))
+        tapped = taps.keep_constants(originals, self._taps.outputs(floats, rules, residuals))
+        slots = trees.Refill(slots, skeleton, tapped).tree
         return slots if is_tuple else slots[0]
 
     def _prepare(self, match: Match, *layouts: Layout) -> tuple[Step, list[Any]]:
@@ -78,7 +81,14 @@ class Backward:
             return layouts[0].parse(invoke.plainly(match, self._site.module, *build(grads)), who)
 
         def later(module: Any, *grads: Grads) -> Grads | None:
-            return layouts[0].parse(invoke.traced(match, module, *build(grads)), who)
+            before = jax.tree.leaves(module)
+            result = invoke.traced(match, module, *build(grads))
+            if not trees.same(jax.tree.leaves(module), before):
+                raise HookError(
+                    f"{who} changed its module's state, but a backward pass cannot hand that to "
+                    "the model. Get the gradient out with jhooks.capture, and update from there."
+                )
+            return layouts[0].parse(result, who)
 
         return gradients.prepare(who, match.hook.fn, now, later, *layouts)
 

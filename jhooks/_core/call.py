@@ -12,10 +12,10 @@ from jhooks._jax.errors import HookError, warn
 
 
 def in_order(matches: list[Match], kind: Kind) -> list[Match]:
-    chosen = [match for match in matches if match.hook.kind is kind]
-    for match in chosen:
+    """The matches of one kind, as they will run. All the hooks now count as having matched."""
+    for match in matches:
         match.hook.matched = True
-    return sorted(chosen, key=lambda match: match.hook.order)
+    return sorted((m for m in matches if m.hook.kind is kind), key=lambda match: match.hook.order)
 
 
 def call(
@@ -25,9 +25,6 @@ def call(
     matches = site.matches(view)
     if not matches:
         return body(*args, **kwargs)
-
-    for match in matches:
-        match.hook.matched = True
 
     def run(match: Match, *rest: Any) -> Any:
         given = (args, kwargs, *rest) if match.hook.with_kwargs else (args, *rest)

@@ -69,8 +69,7 @@ class Layout:
             if isinstance(want, int):
                 grads[want] = check_array(got, self.avals[want], who)
                 continue
-            structure: Any
-            children, structure = jax.tree.flatten(want, lambda x, want=want: x is not want)  # type: ignore[misc]
+            children, structure = trees.children(want)
             try:
                 pairs += zip(structure.flatten_up_to(got), children, strict=True)
             except ValueError:

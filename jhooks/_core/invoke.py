@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -111,8 +110,7 @@ def traced(match: Match, *args: Any, state: Callable[[], list[Any]] = list) -> A
 
     kept_before, before, added_effect = kept(), contents(), compat.watch_effects()
     result = plainly(match, *args)
-    after = contents()
-    edited = len(before) != len(after) or any(map(operator.is_not, before, after))
+    edited = not trees.same(contents(), before)
     if not kept().keys() <= kept_before.keys():
         complain("keeps a tracer, which has no value once its transform returns.")
     elif result is not None or edited or added_effect():

@@ -14,14 +14,15 @@ from jhooks._jax.closures import Grads
 
 def tap(x: Any, matches: Sequence[Match], recorders: Sequence[Recorder] = ()) -> Any:
     """Returns `x`, whose gradient goes through the hooks of `matches` and then to `recorders`."""
-    floats, skeleton = trees.split(x, trees.is_float)
-    if not floats:
+    originals, skeleton = trees.split(x, trees.is_float)
+    if not closures.tracers_in(originals):
         return x
-    floats = taps.spread(floats, closures.live_tracers([match.hook.fn for match in matches]))
+    floats = taps.spread(originals, closures.live_tracers([match.hook.fn for match in matches]))
     layout = Layout.of("the gradient", skeleton, floats, slots=False)
     prepared = [_prepare(match, layout) for match in matches]
     rule = _Rule([m.hook.status for m in matches], [s for s, _ in prepared], recorders, layout)
-    return trees.refill(x, skeleton, taps.tap(floats, rule, [consts for _, consts in prepared]))
+    tapped = taps.tap(floats, rule, [consts for _, consts in prepared])
+    return trees.Refill(x, skeleton, taps.keep_constants(originals, tapped)).tree
 
 
 def _prepare(match: Match, layout: Layout) -> tuple[Step, list[Any]]:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -154,8 +155,14 @@ def add(hook: Hook) -> Table:
     table.add(hook)
 
     def expire() -> None:
+        is_unused = not (hook.matched or hook.status.removed or hook.warned_unmatched)
         hook.status.trace_ended = True
         table.remove(hook)
+        if is_unused and not sys.exception():
+            warn(
+                f"{hook.name} was registered inside a transform such as jit, and has ended with "
+                "it without ever matching. To keep a hook, register it outside."
+            )
 
     if trace is not None:
         compat.on_trace_end(trace, expire)

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Container, Iterator
+import threading
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 from flax import linen as nn
@@ -29,8 +30,8 @@ PRIVATE_NAMES = (
     "flax.nnx.graphlib:HashableMapping",
     # A transform's write-back can overwrite that attribute; it is mended before the next flatten.
     "flax.nnx.graphlib:_graph_flatten",
-    # `capture` traces in place, so it tells NNX objects that they belong to its trace.
-    "flax.nnx.tracers:TraceState",
+    # `capture` traces in place, so NNX must let objects from outside be mutated in its trace.
+    "flax.nnx.tracers:TraceState.is_valid",
     "flax.nnx:Variable._trace_state",
     "flax.nnx:Variable._raw_value",
     "flax.nnx.pytreelib:PytreeState._trace_state",
@@ -112,12 +113,17 @@ def around_scan_trial(patches: Patches, context: Callable[[], Any]) -> None:
     patches.set(private("flax.core.axes_scan"), "pe", Proxy())
 
 
-@contextlib.contextmanager
-def detached_from_linen() -> Iterator[None]:
-    stack = private("flax.linen.module:_context.module_stack")
-    stack.append(None)
+@functools.cache
+def _linen_context() -> Any:
+    return private("flax.linen.module:_context")
+
+
+def as_linen_parent(parent: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `fn` such that the Linen modules it builds are adopted by `parent`, or by none."""
+    stack = _linen_context().module_stack
+    stack.append(parent)
     try:
-        yield
+        return fn(*args, **kwargs)
     finally:
         stack.pop()
 
@@ -125,6 +131,16 @@ def detached_from_linen() -> Iterator[None]:
 def is_lifted(cls: type) -> bool:
     """Whether `cls` was made by a transform such as `nn.scan`, which calls a clone of its base."""
     return cls.__module__ == "flax.linen.transforms"
+
+
+def extends_lifted(cls: type, base: type) -> bool:
+    """Whether `cls` is a user's subclass of a lifted `base`, whose clones forget the subclass."""
+    return (
+        cls is not base
+        and not is_lifted(cls)
+        and issubclass(cls, base)
+        and any(map(is_lifted, cls.__mro__))
+    )
 
 
 def is_intercepted(method: Any) -> bool:
@@ -157,6 +173,38 @@ def set_trace_state(node: Any, state: Any) -> None:
 
 def current_trace_state() -> Any:
     return private("flax.nnx.tracers:TraceState")()
+
+
+class _Loans(threading.local):
+    open: tuple[tuple[Any, dict[int, Any]], ...] = ()  # Traces, each with the states valid in it.
+
+
+def _install_loans(patches: Patches) -> None:
+    cls = private("flax.nnx.tracers:TraceState")
+    original = cls.is_valid
+
+    def is_valid(self: Any) -> bool:
+        lent = (original(trace) for trace, states in _loans.open if id(self) in states)
+        return original(self) or any(lent)
+
+    patches.set(cls, "is_valid", is_valid)
+
+
+_loans = _Loans()
+_loan_patches = Patches(_install_loans)
+
+
+@contextlib.contextmanager
+def valid_in_this_trace(states: Iterable[Any]) -> Iterator[None]:
+    """Lets this thread mutate the owners of those trace states. Other threads see no change."""
+    before = _loans.open
+    _loan_patches.acquire()
+    try:
+        _loans.open = (*before, (current_trace_state(), {id(state): state for state in states}))
+        yield
+    finally:
+        _loans.open = before
+        _loan_patches.release()
 
 
 def unwrap_annotation(value: Any) -> tuple[Any, Callable[[Any], Any]]:

@@ -77,8 +77,8 @@ def _adopt(module: nn.Module, bind: Callable[[nn.Module], None]) -> None:
         key = linen.unlifted(type(parent)), linen.path_of(module)
         made = _replacements.setdefault(hook, {})
         if linen.in_init(module):
-            with compat.detached_from_linen():
-                result = _run(hook, key[1], parent, module.name or "", module, nn.Module)
+            given = hook, key[1], parent, module.name or "", module, nn.Module
+            result = compat.as_linen_parent(None, _run, *given)
             made.pop(key, None)
             if result is not None and result is not module:
                 made[key] = result

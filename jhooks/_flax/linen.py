@@ -101,10 +101,15 @@ def lineage(module: nn.Module) -> list[tuple[str, nn.Module]]:
     while isinstance(parent := chain[-1].parent, nn.Module):
         chain.append(parent)
     found = [(path_of(m), m) for m in reversed(chain)]
-    if top := found[0][0]:  # A clone that a lifted transform made.
-        outside = [(path_of(m), m) for ref in _thread.lifted if (m := ref()) is not None]
-        found[:0] = [(path, m) for path, m in outside if path != top and is_under(top, path)]
-    return found
+    top, clone = found[0]  # It has no parent if a lifted transform made it.
+    outside = [(path_of(m), m) for ref in _thread.lifted if (m := ref()) is not None]
+    if (
+        outside
+        and outside[-1][0] == top
+        and compat.extends_lifted(type(outside[-1][1]), type(clone))
+    ):
+        found[0] = outside[-1]
+    return [(path, m) for path, m in outside if path != top and is_under(top, path)] + found
 
 
 def _note_lifting(module: nn.Module) -> None:
@@ -143,15 +148,19 @@ class _Site:
     module: Any
     fn: Callable[..., Any]
 
-    def _is_hooked_by(self, hook: Hook) -> bool:
-        """True for the class's own version of the method, and so not for a call of `super()`."""
-        method = getattr(type(self.module), hook.method or "", None)
-        while method is not None and method is not self.fn:
-            method = getattr(method, "__wrapped__", None)
-        return method is not None
-
     def matches(self, view: View) -> list[Match]:
-        return view.select(lineage(self.module), self._is_hooked_by) if view.methods else []
+        if not view.methods:
+            return []
+        modules = lineage(self.module)
+
+        def is_called(hook: Hook) -> bool:
+            """True for the class's own version of the method, and so not for one of `super()`."""
+            method = getattr(type(modules[-1][1]), hook.method or "", None)
+            while method is not None and method is not self.fn:
+                method = getattr(method, "__wrapped__", None)
+            return method is not None
+
+        return view.select(modules, is_called)
 
     def _variables(self) -> Any:
         return self.module.variables if self.module.scope else {}
@@ -180,7 +189,10 @@ def _intercept(body: Callable[..., Any], args: Any, kwargs: Any, context: Any) -
             return body(*args, **kwargs)
         thread.visited = seen = [] if visited is None else visited
         seen.append((path_of(module), module))
-        output = call(_Site(module, context.orig_method.func), view, body, args, kwargs)
+        # The module adopts the submodules that its body builds, but not those that a hook does.
+        site = _Site(module, context.orig_method.func)
+        adopting = functools.partial(compat.as_linen_parent, module, body)
+        output = compat.as_linen_parent(None, call, site, view, adopting, args, kwargs)
         if visited is None:
             view.report_misses(seen, lambda hook: hook.is_due_in(context.method_name))
         return output

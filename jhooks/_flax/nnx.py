@@ -20,7 +20,7 @@ from jhooks._flax.nnx_marks import Place
 from jhooks._jax import trees
 from jhooks._jax.patches import Patches
 
-_CONTAINERS = (nnx.List, nnx.Dict)
+_NNX_ITSELF = frozenset(nnx.List.__mro__ + nnx.Dict.__mro__)
 
 
 def _is_method(name: str, value: Any) -> bool:
@@ -36,8 +36,7 @@ def has_method(cls: type, name: str | None) -> bool:
         return True
     for base in cls.__mro__:
         if name in vars(base):
-            is_own = base not in nnx.Module.__mro__ and not issubclass(cls, _CONTAINERS)
-            return is_own and _is_method(name, vars(base)[name])
+            return base not in _NNX_ITSELF and _is_method(name, vars(base)[name])
     return False
 
 
@@ -146,7 +145,7 @@ def _survey(
                 hooks.setdefault(hook.id, (hook.id, paths[0], paths[1]))
     if module is outermost.model:
         view.report_misses(
-            [(path, m) for path, m in modules if not isinstance(m, _CONTAINERS)],
+            [(path, m) for path, m in modules if type(m) not in _NNX_ITSELF],
             lambda hook: hook.is_due_in(method),
         )
     places = [(m, Place(path, tuple(h.values()), considered)) for m, path, h in found.values()]
@@ -203,7 +202,7 @@ class _Site:
 def _intercept(
     module: nnx.Module, method: str, body: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
-    view = registry.consult(counts=method in registry.view().methods)
+    view = registry.consult(counts=method == "__call__" or method in registry.view().methods)
     if not view.methods:
         return body(*args, **kwargs)
     considered = view.class_hooks(nnx.Module)
@@ -217,7 +216,10 @@ def _intercept(
         is_lost = considered and not _covers(outermost.place_of(module), considered)
         if is_lost and (places := _survey(module, method, view, outermost)):
             with nnx_marks.placed(places):
-                return call(site, view, body, args, kwargs)
+                output = call(site, view, body, args, kwargs)
+            if enclosing is None:
+                nnx_marks.unplace_copies(output)
+            return output
         return call(site, view, body, args, kwargs)
     finally:
         _thread.outermost, outermost.places = enclosing, known
@@ -241,11 +243,9 @@ def _wrapper(cls: Any, name: str, original: Any, is_inherited: bool) -> Callable
 
 
 def _patch_class(patches: Patches, cls: type) -> None:
-    if issubclass(cls, _CONTAINERS):
-        return
     methods: dict[str, tuple[type, Any]] = {}
     for base in reversed(cls.__mro__):
-        if base not in nnx.Module.__mro__:
+        if base not in _NNX_ITSELF:
             methods |= {name: (base, value) for name, value in vars(base).items()}
     for name, (base, value) in methods.items():
         is_ours = base is cls or not issubclass(base, nnx.Module)  # Or from a plain mixin.

@@ -44,7 +44,7 @@ def walk(
             yield from walk(child, join(path, name), above)
 
 
-def named_modules(model: nnx.Module) -> list[tuple[str, Any]]:
+def named_modules(model: nnx.Pytree) -> list[tuple[str, Any]]:
     first: dict[int, tuple[str, Any]] = {}
     for *_, (path, module) in walk(model):
         first.setdefault(id(module), (path, module))

@@ -1,8 +1,8 @@
 """Lets a traced function use NNX objects in place.
 
 NNX's transforms copy their arguments and write the changes back. That would miss the objects a
-function closes over, and would lose the identity of a hook's target. A loan instead tells the
-objects that they belong to the new trace, and afterwards undoes everything that happened to them.
+function closes over, and would lose the identity of a hook's target. A loan instead lets this
+thread mutate the objects inside the new trace, and afterwards takes the tracers out of them.
 """
 
 import contextlib
@@ -69,6 +69,7 @@ class Loan:
         self._cells = Changes([(cell, skeleton) for cell, _, skeleton in self._before])
         self._attributes = [(n, dict(vars(n))) for n in self._nodes if isinstance(n, nnx.Pytree)]
         self._states = {id(node): compat.trace_state(node) for node in self._nodes}
+        self._mutable = [state for state in self._states.values() if state.is_valid()]
         self._here = compat.current_trace_state()
 
     @property
@@ -114,12 +115,12 @@ class Loan:
         """
         inside = compat.current_trace_state()
         try:
-            for node in self._nodes:
-                if arrays is not None or self._states[id(node)] == self._here:
-                    compat.set_trace_state(node, inside)
             if arrays is not None:
                 self._cells.write(arrays)
-            yield
+            with compat.valid_in_this_trace(
+                self._mutable if arrays is None else self._states.values()
+            ):
+                yield
         except BaseException:
             self.revert()
             raise
@@ -136,6 +137,4 @@ class Loan:
             vars(node).update(attributes)
             for name in vars(node).keys() - attributes.keys():
                 del vars(node)[name]
-        for node in self._nodes:
-            compat.set_trace_state(node, self._states[id(node)])
         self._cells.write(self.arrays)

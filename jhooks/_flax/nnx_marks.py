@@ -13,12 +13,15 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 from flax import nnx
 
 from jhooks._core import registry
-from jhooks._flax import compat
+from jhooks._flax import compat, nnx_graph
 from jhooks._flax.compat import NODE_TABLE
 from jhooks._jax.patches import Patches
+
+MARKED = "hooked by jhooks"  # JAX quotes this when two structures differ by a mark.
 
 
 class Place(NamedTuple):
@@ -41,9 +44,14 @@ class Mark(compat.NodeTable):
         own = {hook: path for hook, path in self.own.items() if hook in ids}
         return own, place if place and any(hook in ids for hook in place.considered) else None
 
+    def _meaning(self) -> tuple[Any, ...]:
+        own, place = self.live()
+        # Not its path: layers that no hook reaches stay alike, so a model can still stack them.
+        return own, place and (place.hooks, place.considered)
+
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Mark):
-            return self.plain == other.plain and self.live() == other.live()
+            return self.plain == other.plain and self._meaning() == other._meaning()
         return self.plain == other and self.live() == ({}, None)
 
     def __hash__(self) -> int:
@@ -58,9 +66,14 @@ class Mark(compat.NodeTable):
     def __repr__(self) -> str:
         if self.live() == ({}, None):
             return repr(self.plain)
+        way_out = (
+            "register the hook on the model's class"
+            if self.live()[0]
+            else "combine the modules outside the model's methods, or narrow `at`"
+        )
         return (
-            f"<{self.plain!r} hooked by jhooks: a hooked model's structure differs from that of "
-            "an unhooked one. To keep them alike, register the hook on the model's class>"
+            f"<{self.plain!r} {MARKED}: a hooked module's structure differs from that of any "
+            f"other. To keep them alike, {way_out}>"
         )
 
 
@@ -141,6 +154,14 @@ def placed(places: Sequence[tuple[nnx.Module, Place]]) -> Iterator[None]:
                 wish = _wish(module)
                 wish.places.remove(place)
                 _settle(module, wish)
+
+
+def unplace_copies(tree: Any) -> None:
+    """Clears the places of the modules in a call's result, which must not outlive the call."""
+    for root in jax.tree.leaves(tree, nnx_graph.is_node):
+        for _, module in nnx_graph.named_modules(root) if isinstance(root, nnx.Pytree) else ():
+            if id(module) not in _wishes:
+                _set(module, own_hooks(module), None)
 
 
 def own_hooks(module: nnx.Module) -> dict[int, str]:

@@ -31,10 +31,6 @@ class ClassTarget(Target):
         self.label = "the model" if cls is object else f"class {cls.__name__}"
 
 
-def is_linen(x: Any) -> bool:
-    return isinstance(x, nn.Module)
-
-
 def is_nnx(x: Any) -> bool:
     return isinstance(x, nnx.Module)
 

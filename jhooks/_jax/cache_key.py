@@ -32,9 +32,11 @@ class SharedKey:
         """Adds or drops `member` around a block that makes the matching change to the hooks."""
         # A trace that overlaps the block sees a mixture of old and new hooks. One that starts
         # now is filed under a key never used again; one under way costs the old set its key.
+        if compat.staging_traces():  # One that makes the change itself would do so again.
+            self.claim()
         _shared.set_global(_fresh())
         try:
-            if compat.any_thread_is_tracing():
+            if compat.another_thread_is_tracing():
                 self._retire()
             yield
             self._members ^= {member}

@@ -14,11 +14,11 @@ import numpy as np
 from jax.extend import core
 
 from jhooks._jax import compat, trees
+from jhooks._jax.errors import LIBRARIES
 
 _MAX_OBJECTS = 2000
 _MAX_ITEMS = 64  # Of a long container only the end is read, which is where hooks append.
 _ATOMS = (type, types.ModuleType, str, bytes, int, float, type(None))
-_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy")
 
 Grads = list[Any]  # One array, or None, for each floating-point leaf of some value.
 
@@ -36,7 +36,7 @@ def _referents(x: Any) -> list[Any]:
     if isinstance(x, types.FunctionType):
         found = [*(x.__closure__ or ()), x.__defaults__, x.__kwdefaults__, x.__dict__]
         package = x.__globals__.get("__name__", "").partition(".")[0]
-        if package not in (*_LIBRARIES, "jhooks"):
+        if package not in LIBRARIES:
             found += [x.__globals__.get(name) for name in _global_names(x.__code__)]
         return found
     if isinstance(x, types.CellType):
@@ -80,24 +80,18 @@ def _snapshot(objects: Sequence[Any]) -> Callable[[], None]:
     """Returns a function that puts the containers among `objects` back as they are now."""
 
     def read(x: Any) -> list[Any]:
-        if isinstance(x, types.CellType):
-            return _referents(x)
-        return [*x, *x.values()] if isinstance(x, dict) else list(x)
+        return _referents(x) if isinstance(x, types.CellType) else trees.contents(x)
 
     saved = [(x, read(x)) for x in objects if isinstance(x, dict | list | deque | types.CellType)]
 
     def restore() -> None:
         for x, old in saved:
-            if list(map(id, read(x))) == list(map(id, old)):
+            if trees.same(read(x), old):
                 continue
             if isinstance(x, types.CellType):
                 x.cell_contents = old[0] if old else None
-            elif isinstance(x, dict):
-                x.clear()
-                x.update(zip(old[: len(old) // 2], old[len(old) // 2 :], strict=True))
             else:
-                x.clear()
-                x.extend(old)
+                trees.set_contents(x, old)
 
     return restore
 

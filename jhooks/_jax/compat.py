@@ -106,20 +106,20 @@ def watch_effects() -> Callable[[], bool]:
     return lambda: any(getattr(eqn, "effects", None) for eqn in equations[start:])
 
 
-def _innermost_frames() -> list[FrameType]:
+def _other_threads_frames() -> list[FrameType]:
     # Python 3.11 deadlocks if a collection during this call frees a `threading.local`.
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        return list(sys._current_frames().values())
+        return [f for thread, f in sys._current_frames().items() if thread != threading.get_ident()]
     finally:
         if was_collecting:
             gc.enable()
 
 
-def any_thread_is_tracing() -> bool:
+def another_thread_is_tracing() -> bool:
     frame: FrameType | None
-    for frame in _innermost_frames():
+    for frame in _other_threads_frames():
         while frame is not None:
             if frame.f_globals.get("__name__") in _TRACING_MODULES:
                 return True

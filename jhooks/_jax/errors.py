@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-_LIBRARIES = ("jhooks", "jax", "flax", "optax", "contextlib")
+LIBRARIES = ("jhooks", "jax", "flax", "optax", "numpy", "contextlib")  # Not the user's code.
 
 
 class HookError(RuntimeError):
@@ -27,7 +27,7 @@ def warn(message: str, category: type[Warning] = HookWarning) -> None:
     """Warns at the nearest line of the user's own code."""
     level = 1
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in LIBRARIES:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
 

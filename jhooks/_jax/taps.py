@@ -92,6 +92,12 @@ def _gated(tapped: Sequence[Any], originals: Sequence[Any]) -> list[Any]:
     return [_tie_p.bind(y, x, gate=True) for y, x in zip(tapped, originals, strict=True)]
 
 
+def keep_constants(originals: Sequence[Any], tapped: Sequence[Any]) -> list[Any]:
+    """Drops the taps on concrete values. They have no gradient, and code may branch on them."""
+    pairs = zip(originals, tapped, strict=True)
+    return [y if isinstance(x, jax.core.Tracer) else x for x, y in pairs]
+
+
 def tap(xs: Sequence[Any], rule: Callable[[Any, Grads], Grads], residuals: list[Any]) -> list[Any]:
     """Returns `xs`. When a gradient reaches them, `rule(residuals, grads)` replaces it."""
 

@@ -1,6 +1,8 @@
 """Separates the arrays of a pytree from everything else in it."""
 
+import collections
 import dataclasses
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -78,13 +80,60 @@ def export(tree: Any) -> tuple[list[Any], Skeleton]:
     return arrays, skeleton.blank(lambda x: not is_opaque(x) and type(x).__hash__ is not None)
 
 
-def _reordered(old: Any, new: Any) -> Any:
-    def restore(old: Any, new: Any) -> Any:
-        return {k: _reordered(old[k], new[k]) for k in old} if type(old) is dict else new
-
-    return jax.tree.map(restore, old, new, is_leaf=lambda x: type(x) is dict or is_opaque(x))
+def children(tree: Any) -> tuple[list[Any], Any]:
+    """Flattens one level. Of a leaf, the one child is the leaf itself."""
+    return jax.tree.flatten(tree, lambda x: x is not tree or is_opaque(x))
 
 
-def refill(tree: Any, skeleton: Skeleton, values: Sequence[Any]) -> Any:
-    """`tree` with new values. Its dicts keep their order, which JAX alone would sort."""
-    return _reordered(tree, skeleton.fill(values)) if values else tree
+class Refill:
+    """`tree` with new values for the leaves that `skeleton` lacks, and otherwise the same.
+
+    Unlike `skeleton.fill`, it keeps the order of dicts, and each container in which nothing
+    changes. Changes made later to the containers that it had to copy can be written back.
+    """
+
+    def __init__(self, tree: Any, skeleton: Skeleton, values: Sequence[Any]) -> None:
+        self._taken, self._values = iter(skeleton.taken), iter(values)
+        self._pairs: list[tuple[Any, Any, list[Any]]] = []
+        self.tree = self._rebuild(tree)
+
+    def _rebuild(self, old: Any) -> Any:
+        olds, treedef = children(old)
+        if len(olds) == 1 and olds[0] is old:
+            new = next(self._values) if next(self._taken) else old
+        else:
+            news = [child if child is None else self._rebuild(child) for child in olds]
+            new = old if same(news, olds) else treedef.unflatten(news)
+            if new is not old and type(old) is dict:
+                new = {key: new[key] for key in old}
+        if new is not old:
+            self._pairs.append((old, new, contents(new)))
+        return new
+
+    def write_back(self) -> None:
+        originals = {id(new): old for old, new, _ in self._pairs}
+        for old, new, before in self._pairs:
+            if not same(now := contents(new), before):
+                set_contents(old, [originals.get(id(x), x) for x in now])
+
+
+def same(xs: Sequence[Any], ys: Sequence[Any]) -> bool:
+    return len(xs) == len(ys) and all(map(operator.is_, xs, ys))
+
+
+def contents(x: Any) -> list[Any]:
+    """What a mutable container holds: its items, or its keys and then its values."""
+    if isinstance(x, list | collections.deque):
+        return list(x)
+    mapping = x if isinstance(x, dict) else {} if is_array(x) else getattr(x, "__dict__", {})
+    return [*mapping, *mapping.values()]
+
+
+def set_contents(x: Any, items: list[Any]) -> None:
+    if isinstance(x, list | collections.deque):
+        x.clear()
+        x.extend(items)
+    else:
+        mapping, half = x if isinstance(x, dict) else vars(x), len(items) // 2
+        mapping.clear()
+        mapping.update(zip(items[:half], items[half:], strict=True))

@@ -1,5 +1,6 @@
 """`jax.jit` for the tools, which compile a function that the user did not write for it."""
 
+import dataclasses
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,14 @@ import jax
 from jhooks._flax import targets
 from jhooks._flax.nnx_loan import Loan
 from jhooks._jax import trees
+
+
+@dataclasses.dataclass(frozen=True)
+class _Key:
+    """Compared whole but hashed in part, as JAX treats the static fields of a pytree."""
+
+    treedef: Any
+    statics: Any = dataclasses.field(hash=False)
 
 
 class Call:
@@ -25,7 +34,8 @@ class Call:
         positions = {id(root): i for i, root in enumerate(self._loan.roots)}
         rest = tuple((type(x), positions.get(id(x), x)) for x in self._skeleton.rest)
         where = positions[id(target)] if targets.is_nnx(target) else None
-        self.key = self._skeleton.treedef, self._skeleton.taken, rest, where, self._loan.structure()
+        statics = self._skeleton.taken, rest, where, self._loan.structure()
+        self.key = _Key(self._skeleton.treedef, statics)
 
     def run(self, body: Callable[[Any, Any], Any], arrays: Any) -> Any:
         """Inside a trace, calls `body(args, kwargs)` with `arrays` in place of the real ones."""

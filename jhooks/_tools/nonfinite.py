@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -141,7 +142,24 @@ def find_nonfinite(
         >>> print(jhooks.find_nonfinite(model)(jnp.ones(2)))
         'layers.1' produced NaN or Inf in the forward pass.
     """
-    recording = Recording(fn, target, "**", "__call__", FORWARD + GRADIENTS, _is_bad)
+    both = _finder(fn, target, FORWARD + GRADIENTS)
+    forward_only = _finder(fn, target, FORWARD)
+
+    def find(*args: Any, **kwargs: Any) -> NonFinite | None:
+        try:
+            return both(*args, **kwargs)
+        except (TypeError, NotImplementedError) as error:
+            if not re.search("custom_vjp|custom_lin", str(error)):
+                raise
+        return forward_only(*args, **kwargs)  # Forward mode cannot pass a gradient tap.
+
+    return find
+
+
+def _finder(
+    fn: Callable[..., Any], target: ModuleOrClass | None, kinds: tuple[str, ...]
+) -> Callable[..., NonFinite | None]:
+    recording = Recording(fn, target, "**", "__call__", kinds, _is_bad)
 
     def check(args: Any, kwargs: Any) -> Any:
         result, events, _ = recording.run(args, kwargs)

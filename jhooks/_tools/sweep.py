@@ -216,4 +216,4 @@ def _choose(here: Any, new: Any, old: Any, edit: Any) -> Any:
             f"{want} in the output's structure. All sites share one program, so keep the type."
         )
     chosen = [x if x is y else jnp.where(here, x, y) for x, y in zip(news, olds, strict=True)]
-    return trees.refill(old, skeleton, chosen)
+    return trees.Refill(old, skeleton, chosen).tree
