@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import functools
 import gc
 import pickle
@@ -404,3 +405,38 @@ def test_an_nnx_model_may_stack_its_layers_and_return_copies_of_itself():
     jhooks.register_forward_hook(Nnx, add_one, at="head")
     _, ys = jax.lax.scan(lambda model, _: model(1.0), model, length=2)
     assert ys.tolist() == [28, -26]
+
+
+def test_functions_that_an_nnx_class_merely_holds_are_left_alone():
+    def identity(x):
+        return x
+
+    jhooks.register_module_forward_hook(add_one)
+
+    @dataclasses.dataclass
+    class Model(nnx.Module):
+        activation: object = identity
+
+        def version():
+            return 7
+
+        def __call__(self, x):
+            return self.activation(x)
+
+    assert (Model().activation, Model.version(), Model()(1)) == (identity, 7, 2)
+
+
+@pytest.mark.parametrize("by", [lambda model: model, type], ids=["instance", "class"])
+def test_an_nnx_module_that_is_no_pytree(by):
+    class Model(nnx.Module, pytree=False):
+        def __init__(self):
+            self.layers = [Nnx(scale()), Nnx(scale())]
+
+        def __call__(self, x):
+            return self.layers[1](self.layers[0](x))
+
+    model, step = Model(), nnx.jit(jax.grad(lambda x, model: model(x)))
+    step(1.0, model)
+    jhooks.register_full_backward_hook(by(model), lambda m, gi, go: (gi[0] + 1,), at="layers.1")
+    assert step(1.0, model) == 12
+    assert jhooks.capture(step, model)(1.0, model)[1]["output"]["layers.0"] == 3

@@ -93,9 +93,9 @@ class _SharedTable(Table):
 
     def claim(self) -> None:
         with lock:
-            new = (
-                [hook for hook in self.enabled() if not hook.compiled] if self._key.claim() else []
-            )
+            if not self._key.claim():
+                return
+            new = [hook for hook in self.enabled() if not hook.compiled]
             for hook in new:
                 hook.compiled = True
             by_code = {getattr(hook.fn, "__code__", type(hook.fn)): hook for hook in new}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -27,8 +28,8 @@ def _is_method(name: str, value: Any) -> bool:
     """Whether a class attribute is a model's method, rather than part of NNX or Python."""
     if compat.is_internal(name) or (name.startswith("__") and name != "__call__"):
         return False
-    binds = hasattr(type(value), "__get__") and not isinstance(value, staticmethod)
-    return binds and callable(value)
+    is_unbound = isinstance(value, staticmethod | functools.partial)
+    return callable(value) and hasattr(type(value), "__get__") and not is_unbound
 
 
 def has_method(cls: type, name: str | None) -> bool:
@@ -226,7 +227,10 @@ def _intercept(
 
 
 def _wrapper(cls: Any, name: str, original: Any, is_inherited: bool) -> Callable[..., Any]:
-    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def method(*given: Any, **kwargs: Any) -> Any:
+        if not (given and isinstance(given[0], cls)):  # A plain function, reached by the class.
+            return original(*given, **kwargs)
+        self, args = given[0], given[1:]
         if is_inherited:
             body = getattr(super(cls, self), name)
         else:
@@ -249,7 +253,8 @@ def _patch_class(patches: Patches, cls: type) -> None:
             methods |= {name: (base, value) for name, value in vars(base).items()}
     for name, (base, value) in methods.items():
         is_ours = base is cls or not issubclass(base, nnx.Module)  # Or from a plain mixin.
-        if is_ours and _is_method(name, value):
+        # An annotated function is the default of a dataclass field.
+        if is_ours and _is_method(name, value) and name not in inspect.get_annotations(base):
             patches.set(cls, name, _wrapper(cls, name, value, is_inherited=base is not cls))
 
 
