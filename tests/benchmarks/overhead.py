@@ -1,5 +1,6 @@
 """What hooks cost in Python: tracing, calls beside an unrelated hook, and registration."""
 
+import contextlib
 import functools
 
 import jax
@@ -40,34 +41,28 @@ def unrelated(model, rounds):
     token = jnp.zeros((1, 1), int)  # So small that the call is all overhead.
     other = nn.Conv if model.library == "linen" else nnx.Conv
     jit = jax.jit if model.library == "linen" else nnx.jit
-    calls = {
-        "Eager call": repeat(1, model.apply, model.params, token),
-        "Warm dispatch": repeat(5, jit(lambda p, x: model.apply(p, x)), model.params, token),
-    }
+    eager = repeat(1, model.apply, model.params, token)
+    warm = repeat(5, jit(lambda p, x: model.apply(p, x)), model.params, token)
 
-    class Live:
-        def __enter__(self):
-            jhooks.register_forward_hook(other, unchanged)
+    @contextlib.contextmanager
+    def registered(on):
+        handle = jhooks.register_forward_hook(other, unchanged)
+        if not on:
+            handle.disable()
+        yield
+        jhooks.remove_all_hooks()
 
-        def __exit__(self, *_):
-            jhooks.remove_all_hooks()
-
-    def with_hook(name):
-        if name == "Eager call":
-            return Race(4 * rounds, plain=calls[name], hooked=(Live, calls[name]))
-        # One registration throughout, since each new one would compile. A disabled hook keeps
-        # jhooks' patches in place, so the unhooked times come before and after instead.
-        before = Race(2 * rounds, plain=calls[name])
-        with Live():
-            race = Race(4 * rounds, hooked=calls[name])
-        race.times["plain"] = (
-            before.times["plain"] + Race(2 * rounds, plain=calls[name]).times["plain"]
-        )
-        return race
-
+    live = Race(4 * rounds, none=eager, on=(lambda: registered(True), eager))
+    # A new registration in each round would compile, so dispatch is measured in two stages.
+    first = Race(4 * rounds, none=warm, off=(lambda: registered(False), warm))
+    handle = jhooks.register_forward_hook(other, unchanged)
+    second = Race(4 * rounds, off=warm, on=(enabled(handle), warm))
+    jhooks.remove_all_hooks()
     return {
-        f"{name}, an unrelated hook / none": with_hook(name).ratio("hooked", "plain")
-        for name in calls
+        "Eager call, an unrelated hook / none": live.ratio("on", "none"),
+        "Warm dispatch, an unrelated hook / none": (
+            first.ratio("off", "none") * second.ratio("on", "off")
+        ),
     }
 
 
