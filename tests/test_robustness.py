@@ -58,6 +58,8 @@ def growth(cycle):
     """How many more memory blocks and arrays are held after 10,000 cycles than before."""
 
     def held():
+        # Python's attribute cache is bounded, but holds a few thousand names as it fills.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         gc.collect()
         return np.array([sys.getallocatedblocks(), len(jax.live_arrays())])
 
@@ -80,7 +82,7 @@ def test_memory_is_flat_over_eager_cycles(library):
             assert net(1.0) == -3
 
     blocks, arrays = growth(cycle)
-    assert blocks < 1000  # One leaked object in each cycle would be 10,000.
+    assert blocks < 500  # One leaked object in each cycle would be 10,000.
     assert arrays <= 0
 
 
@@ -96,7 +98,7 @@ def test_memory_is_flat_over_toggled_and_captured_steps(library):
         assert float(step(1.0)[0]) == want
 
     blocks, arrays = growth(cycle)
-    assert blocks < 1000
+    assert blocks < 500
     assert arrays <= 0
 
 
