@@ -286,3 +286,23 @@ def test_a_step_that_suspends_a_hook_still_notices_the_next(library):
     assert step(1.0) == 3
     jhooks.register_forward_hook(net.cls, add(10))
     assert step(1.0) == 13
+
+
+@pytest.mark.parametrize("change", ["add", "disable"])
+def test_a_change_in_the_middle_of_a_call_is_not_taken_for_a_bad_path(library, change):
+    def register():
+        return jhooks.register_forward_hook(net.cls, add(1), at="a")
+
+    def body(module, x):
+        while pending:
+            pending.pop()()
+        return module.a(x)
+
+    net = Net(library, Spec(body, a=scale()))
+    jhooks.register_forward_hook(net.cls, add(0))
+    handle = register() if change == "disable" else None
+    pending = [handle.disable if handle else register]
+    net(1.0)  # A HookWarning would be an error here.
+    if handle:
+        handle.enable()
+    assert net(1.0) == 4

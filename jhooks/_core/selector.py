@@ -126,7 +126,7 @@ class Selector:
         return [entry for entry in missed if isinstance(entry.given, str)]
 
     def explain_miss(self, what: str) -> str:
-        miss = self.misses()[0]
+        miss = (self.misses() or self._entries)[0]  # Another thread may just have matched it.
         hint = closest(normalise(str(miss)), self.seen)
         return f"at={miss} matches no {what}. {hint}".strip()
 

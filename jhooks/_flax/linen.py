@@ -193,7 +193,7 @@ def _intercept(body: Callable[..., Any], args: Any, kwargs: Any, context: Any) -
         site = _Site(module, context.orig_method.func)
         adopting = functools.partial(compat.as_linen_parent, module, body)
         output = compat.as_linen_parent(None, call, site, view, adopting, args, kwargs)
-        if visited is None:
+        if visited is None and registry.view() is view:  # Else some hooks saw only part of it.
             view.report_misses(seen, lambda hook: hook.is_due_in(context.method_name))
         return output
     finally:

@@ -90,6 +90,7 @@ class _Outermost:
     model: nnx.Module
     considered: frozenset[int]
     places: dict[int, Place]
+    is_whole: bool  # False if a hook was added during a call, so that `model` is only a part.
 
     @functools.cached_property
     def paths(self) -> dict[tuple[int, str], str]:
@@ -144,7 +145,7 @@ def _survey(
         for hook, *paths in view.select(lineage, functools.partial(_can_hook, type(m))):
             if hook.id not in old.considered:
                 hooks.setdefault(hook.id, (hook.id, paths[0], paths[1]))
-    if module is outermost.model:
+    if module is outermost.model and outermost.is_whole:
         view.report_misses(
             [(path, m) for path, m in modules if type(m) not in _NNX_ITSELF],
             lambda hook: hook.is_due_in(method),
@@ -209,7 +210,9 @@ def _intercept(
     considered = view.class_hooks(nnx.Module)
     enclosing = outermost = _thread.outermost
     if outermost is None or not _covers(outermost, considered):
-        outermost = _Outermost(module, considered, enclosing.places if enclosing else {})
+        outermost = _Outermost(
+            module, considered, enclosing.places if enclosing else {}, is_whole=not enclosing
+        )
     known = outermost.places
     try:
         _thread.outermost = outermost
