@@ -1,0 +1,84 @@
+"""Hooks and capture under random nestings of transforms, against the program unrolled by hand.
+
+JHOOKS_PROGRAMS sets how many programs run, half in Linen and half in NNX. It may be a range of
+seeds, as in 1000:2000.
+"""
+
+import collections
+import functools
+import os
+import re
+
+import jax
+import numpy as np
+import pytest
+from nested import Program, X, edit, spec, transformed
+from nets import Net, close
+from unrolled import Unrolled
+
+import jhooks
+
+SEEDS = range(*map(int, os.environ.get("JHOOKS_PROGRAMS", "60").split(":")))
+QUICK = {"xla_backend_optimization_level": 0}
+
+
+def register(net, hook, observe):
+    if hook.kind == "tensor":
+        fn = observe if hook.host else functools.partial(edit, "tensor")
+        return jhooks.register_hook("point", fn, host=hook.host)
+
+    def fn(module, *values):
+        return observe(*values) if hook.host else edit(hook.kind, *values)
+
+    if hook.path is None:
+        return getattr(jhooks, f"register_module_{hook.kind}_hook")(fn, host=hook.host)
+    if hook.by_class:
+        module = functools.reduce(lambda s, name: s.children[name], hook.path[::2], net.model.spec)
+        target, at = net.cls, lambda path, m: m.spec is module
+    else:
+        target, at = net.model, hook.path
+    return getattr(jhooks, f"register_{hook.kind}_hook")(target, fn, at=at, host=hook.host)
+
+
+def rows(calls):
+    """Every vector seen, one array for each argument. Sorted, since vmap changes the order."""
+    columns = zip(*calls, strict=True)
+    return [np.sort(np.concatenate([np.reshape(x, (-1, 2)) for x in xs]), 0) for xs in columns]
+
+
+@pytest.mark.filterwarnings("ignore:.*has been registered 10 times")
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_nesting_gives_the_values_of_its_unrolled_form(seed):
+    program, library = Program.random(seed), ("linen", "nnx")[seed % 2]
+    print(library, program)
+    net, oracle = Net(library, spec(program.model, library)), Unrolled(program)
+    net.params = jax.device_get(net.params)
+    want, seen = oracle(net.params, X), collections.defaultdict(list)
+
+    f = net.forward
+    for name in reversed(program.outer):
+        f = functools.partial(transformed, name, f)
+    if program.captured:
+        f = jhooks.capture(f, net.model, values=program.captured)
+    step = jax.jit(f, compiler_options=QUICK)
+    step.trace(net.params, X)  # So that the hooks meet warm caches.
+
+    def observe(i, *values):
+        seen[i, jhooks.current_path()].append(jax.tree.leaves(values))
+
+    for i, hook in enumerate(program.hooks):
+        register(net, hook, functools.partial(observe, i))
+    result = step(net.params, X)
+    jhooks.flush()
+    if program.captured:
+        result, got = result
+        for kind, values in got.items():
+            for name, value in values.items():
+                seen[kind, re.sub("[#@].*", "", name)].append(jax.tree.leaves(value))
+
+    close(result, want, 1e-3)
+    assert seen.keys() == oracle.seen.keys()
+    for key, calls in seen.items():
+        close(rows(calls), rows(oracle.seen[key]), 1e-3)
+    if seed % 50 == 0:
+        jax.clear_caches()  # A long run would otherwise keep every program.
