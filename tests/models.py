@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import linen as nn
-from flax import nnx
+from flax import linen as nn, nnx
 from flax.training import train_state
 
 X = np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)

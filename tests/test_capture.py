@@ -6,8 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen as nn
-from flax import nnx
+from flax import linen as nn, nnx
 from models import NnxMlp, Training, X, numbers
 from nets import Net, Nnx, Spec, chain, close, mesh, plain, scale, warm
 

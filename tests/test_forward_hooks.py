@@ -267,5 +267,5 @@ def test_one_can_differentiate_and_vmap_over_an_intervention(library, compiles):
     close(step(jnp.arange(2.0)), (np.array([9, 12]), np.array([0, 6])))
     compiles.clear()
     close(step(np.float32([2, 3])), (np.array([21, 36]), np.array([12, 18])))
-    assert inner(1.0) == 9
+    assert float(inner(1.0)) == 9
     assert compiles == []

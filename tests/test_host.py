@@ -2,8 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen as nn
-from flax import nnx
+from flax import linen as nn, nnx
 from models import Training, X
 from nets import Log, Net, Spec, chain, close, mesh, plain, scale, warm
 

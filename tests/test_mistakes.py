@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import linen as nn
-from flax import nnx
+from flax import linen as nn, nnx
 from flax.training.train_state import TrainState
 from nets import Net, Nnx, Spec, chain, scale, warm
 
@@ -256,7 +255,7 @@ def test_other_misuse():
 
 
 def private_names():
-    layers = (importlib.import_module(f"jhooks.{layer}.compat") for layer in ("_jax", "_flax"))
+    layers = (importlib.import_module(f"jhooks.{layer}.compat") for layer in ("_jax", "_adapters"))
     return [name for layer in layers for name in layer.PRIVATE_NAMES if ":" in name]
 
 

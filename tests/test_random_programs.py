@@ -9,8 +9,7 @@ import os
 import jax
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, seed, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, seed, settings, strategies as st
 from nets import Net, Spec, close, in_torch
 
 import jhooks

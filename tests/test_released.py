@@ -1,5 +1,7 @@
 """What users stored with a released version still opens, whole."""
 
+import copy
+import io
 import pathlib
 import pickle
 
@@ -45,3 +47,24 @@ def test_state_dicts_of_version_1(library):
     assert plain(jhooks.state_dict(model, variables=result.variables)) == plain(old)
     model, saved = stored.MODELS[library](seed=0)
     close(jhooks.state_dict(model, **saved), old)
+
+
+@pytest.mark.parametrize("name", ["whole", "reduced", "one kind", "sweep"])
+def test_new_pickles_name_only_public_paths(fresh, name):
+    data = pickle.dumps(jax.device_get(fresh[name]))
+    modules = set()
+
+    class Reader(pickle.Unpickler):
+        def find_class(self, module, name):
+            modules.add(module)
+            return super().find_class(module, name)
+
+    assert_same(Reader(io.BytesIO(data)).load(), fresh[name])
+    assert {module for module in modules if module.startswith("j")} == {"jhooks"}
+    assert_same(copy.deepcopy(fresh[name]), fresh[name])
+
+
+def test_a_pickle_of_a_later_version_is_refused(fresh):
+    state = fresh["whole"].__getstate__() | {"format": 3}
+    with pytest.raises(jhooks.HookError, match="newer jhooks"):
+        copy.copy(fresh["whole"]).__setstate__(state)

@@ -7,8 +7,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import safetensors.flax
-from flax import linen as nn
-from flax import nnx
+from flax import linen as nn, nnx
 from models import LinenMlp, NnxMlp, X
 from nets import Net, Spec, chain, close, in_torch, mesh, plain, scale
 

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen as nn
-from flax import nnx
+from flax import linen as nn, nnx
 from nets import Linen, Net, Nnx, Spec, chain, close, dense, plain, scale, warm
 
 import jhooks
@@ -48,16 +47,19 @@ def stack(request):
 
 
 @pytest.mark.parametrize("remat", [False, True])
-@pytest.mark.parametrize("wrap", [lambda f: f, jhooks.with_scan_index], ids=["", "wrapped"])
-def test_scan_index_steers_one_layer_in_each_direction(stack, remat, wrap):
+def test_scan_index_steers_one_layer_in_each_direction(stack, remat):
     model, forward = stack(remat)
-    step = warm(wrap(jax.value_and_grad(forward)), 1.0)
+    step = warm(jax.value_and_grad(forward), 1.0)
     with jhooks.register_forward_hook(model, lambda m, a, out: out + 100 * (scan_index() == 1)):
         assert plain(step()) == ((6 + 100) * 5, 30)
     with jhooks.register_full_backward_hook(
         model, lambda m, gi, go: (gi[0] + (scan_index() == 2),)
     ):
         assert plain(step()) == (30, (5 + 1) * 6)
+
+
+def test_with_scan_index_returns_its_function():
+    assert jhooks.with_scan_index(jnp.sin) is jnp.sin
 
 
 def test_scan_index_in_a_backward_hook_that_ends_with_its_trace(stack):

@@ -8,8 +8,7 @@ import weakref
 import jax
 import jax.numpy as jnp
 import pytest
-from flax import linen as nn
-from flax import nnx
+from flax import linen as nn, nnx
 from nets import Log, Net, Nnx, Spec, chain, plain, scale, warm
 
 import jhooks
@@ -440,3 +439,14 @@ def test_an_nnx_module_that_is_no_pytree(by):
     jhooks.register_full_backward_hook(by(model), lambda m, gi, go: (gi[0] + 1,), at="layers.1")
     assert step(1.0, model) == 12
     assert jhooks.capture(step, model)(1.0, model)[1]["output"]["layers.0"] == 3
+
+
+def test_a_rule_of_nn_custom_vjp_that_is_traced_after_the_call_keeps_its_path():
+    def body(module, x):
+        f = lambda m, x: m.a(x)  # noqa: E731
+        return nn.custom_vjp(f, lambda m, x: nn.vjp(f, m, x), lambda back, g: back(g))(module, x)
+
+    net = Net("linen", chain(outer=Spec(body, a=scale())))
+    step = warm(jax.grad(jax.jit(net.forward), 1), net.params, 1.0)
+    net.on("full_backward", lambda m, gi, go: (gi[0] + 1,), at="outer.a")
+    assert step() == 4

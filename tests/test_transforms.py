@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen as nn
-from flax import nnx
+from flax import linen as nn, nnx
 from nets import Linen, Log, Net, Nnx, Spec, chain, close, dense, in_torch, mesh, plain, warm
 
 import jhooks

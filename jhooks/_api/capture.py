@@ -4,11 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-from jhooks._api.captured import Captured, Values
-from jhooks._api.recording import FORWARD, GRADIENTS, Recording
-from jhooks._core.selector import At
-from jhooks._flax.targets import ModuleOrClass
-from jhooks._jax.errors import HookError, accepts
+from jhooks._adapters.targets import ModuleOrClass
+from jhooks._capture.captured import Captured, Values
+from jhooks._capture.events import FORWARD, GRADIENTS
+from jhooks._capture.recording import Recording
+from jhooks._core import At
+from jhooks._jax import HookError, accepts
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -63,9 +64,8 @@ def capture(
         for kind in kinds:
             own = [event for event in events if event.kind == kind]
             got.append(Values({e.name: (e.record.values, e.skeleton) for e in own}))
-            runs[kind] = Values.of(
-                {e.name: e.record.runs for e in own if e.record.runs is not None}
-            )
+            counts = {e.name: e.record.runs for e in own if e.record.runs is not None}
+            runs[kind] = Values.of(counts)
         return result, Captured(got, runs, kinds)
 
     return captured

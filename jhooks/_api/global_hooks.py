@@ -1,41 +1,60 @@
 """Hooks on every module: on its calls, and on its construction."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
-from jhooks._api.module_hooks import warn_of_backward_hook
-from jhooks._core.handle import RemovableHandle
-from jhooks._core.hook import Hook, Kind, Target
-from jhooks._core.selector import Selector
-from jhooks._flax import targets
-
-
-def _on_calls(kind: Kind, fn: Callable[..., Any], method: str, **options: Any) -> RemovableHandle:
-    targets.check_method_name(method)
-    return RemovableHandle(Hook(kind, fn, Target(), Selector(None), method, **options))
+from jhooks._adapters import construction, targets
+from jhooks._api import protocols
+from jhooks._api.module_hooks import Host, Options, deprecated
+from jhooks._api.protocols import BackwardHook, BackwardPreHook, RegistrationHook
+from jhooks._core import Hook, Kind, RemovableHandle
 
 
+def _on_calls(kind: Kind, fn: Any, method: str, **options: Any) -> RemovableHandle:
+    method = targets.checked(method)
+    return RemovableHandle(Hook(kind, fn, targets.EVERY_MODULE, method=method, **options))
+
+
+@overload
 def register_module_forward_pre_hook(
-    hook: Callable[..., Any],
+    hook: protocols.ForwardPreHook, *,
+    with_kwargs: Literal[False] = ..., **options: Unpack[Options],
+) -> RemovableHandle: ...  # fmt: skip
+@overload
+def register_module_forward_pre_hook(
+    hook: protocols.ForwardPreHookWithKwargs, *,
+    with_kwargs: Literal[True], **options: Unpack[Options],
+) -> RemovableHandle: ...  # fmt: skip
+def register_module_forward_pre_hook(
+    hook: Any,
     *,
     method: str = "__call__",
     prepend: bool = False,
     with_kwargs: bool = False,
-    host: bool | None = None,
+    host: Host = None,
 ) -> RemovableHandle:
     """`register_forward_pre_hook` for every module. Global hooks run before all others."""
     options = {"prepend": prepend, "with_kwargs": with_kwargs, "host": host}
     return _on_calls(Kind.FORWARD_PRE, hook, method, **options)
 
 
+@overload
 def register_module_forward_hook(
-    hook: Callable[..., Any],
+    hook: protocols.ForwardHook, *, always_call: bool = ...,
+    with_kwargs: Literal[False] = ..., **options: Unpack[Options],
+) -> RemovableHandle: ...  # fmt: skip
+@overload
+def register_module_forward_hook(
+    hook: protocols.ForwardHookWithKwargs, *, always_call: bool = ...,
+    with_kwargs: Literal[True], **options: Unpack[Options],
+) -> RemovableHandle: ...  # fmt: skip
+def register_module_forward_hook(
+    hook: Any,
     *,
     method: str = "__call__",
     prepend: bool = False,
     with_kwargs: bool = False,
     always_call: bool = False,
-    host: bool | None = None,
+    host: Host = None,
 ) -> RemovableHandle:
     """`register_forward_hook` for every module. Global hooks run before all others.
 
@@ -52,48 +71,25 @@ def register_module_forward_hook(
 
 
 def register_module_full_backward_pre_hook(
-    hook: Callable[..., Any],
-    *,
-    method: str = "__call__",
-    prepend: bool = False,
-    host: bool | None = None,
+    hook: BackwardPreHook, *, method: str = "__call__", prepend: bool = False, host: Host = None
 ) -> RemovableHandle:
     """`register_full_backward_pre_hook` for every module. Global hooks run before all others."""
     return _on_calls(Kind.BACKWARD_PRE, hook, method, prepend=prepend, host=host)
 
 
 def register_module_full_backward_hook(
-    hook: Callable[..., Any],
-    *,
-    method: str = "__call__",
-    prepend: bool = False,
-    host: bool | None = None,
+    hook: BackwardHook, *, method: str = "__call__", prepend: bool = False, host: Host = None
 ) -> RemovableHandle:
     """`register_full_backward_hook` for every module. Global hooks run before all others."""
     return _on_calls(Kind.BACKWARD, hook, method, prepend=prepend, host=host)
 
 
-def register_module_backward_hook(
-    hook: Callable[..., Any],
-    *,
-    method: str = "__call__",
-    prepend: bool = False,
-    host: bool | None = None,
-) -> RemovableHandle:
-    """Deprecated, as in PyTorch: `register_module_full_backward_hook`, with a `FutureWarning`."""
-    warn_of_backward_hook("register_module_backward_hook")
-    return _on_calls(Kind.BACKWARD, hook, method, prepend=prepend, host=host)
+register_module_backward_hook = deprecated(
+    "register_module_backward_hook", register_module_full_backward_hook
+)
 
 
-def _on_construction(kind: Kind, fn: Callable[[Any, str, Any], Any]) -> RemovableHandle:
-    hook = Hook(kind, fn, Target(), Selector(None))
-    hook.expects_calls = False
-    return RemovableHandle(hook)
-
-
-def register_module_parameter_registration_hook(
-    hook: Callable[[Any, str, Any], Any],
-) -> RemovableHandle:
+def register_module_parameter_registration_hook(hook: RegistrationHook) -> RemovableHandle:
     """Calls `hook(module, name, param)` for each parameter that NNX assigns or Linen initialises.
 
     `param` is an `nnx.Param`, or for Linen an array. The hook may return an array to take its
@@ -106,22 +102,18 @@ def register_module_parameter_registration_hook(
         >>> layer.bias[...].tolist()
         [1.0, 1.0]
     """
-    return _on_construction(Kind.PARAMETER, hook)
+    return RemovableHandle(Hook(Kind.PARAMETER, hook, construction.TARGET))
 
 
-def register_module_buffer_registration_hook(
-    hook: Callable[[Any, str, Any], Any],
-) -> RemovableHandle:
+def register_module_buffer_registration_hook(hook: RegistrationHook) -> RemovableHandle:
     """Like the parameter registration hook, for all other variables, such as batch statistics."""
-    return _on_construction(Kind.BUFFER, hook)
+    return RemovableHandle(Hook(Kind.BUFFER, hook, construction.TARGET))
 
 
-def register_module_module_registration_hook(
-    hook: Callable[[Any, str, Any], Any],
-) -> RemovableHandle:
+def register_module_module_registration_hook(hook: RegistrationHook) -> RemovableHandle:
     """Calls `hook(module, name, submodule)` for each submodule that NNX assigns or Linen binds.
 
     The hook may return a module to take its place. Linen builds its submodules anew in each
     `apply`, so there a replacement made in `init` lasts as long as the hook stays registered.
     """
-    return _on_construction(Kind.SUBMODULE, hook)
+    return RemovableHandle(Hook(Kind.SUBMODULE, hook, construction.TARGET))

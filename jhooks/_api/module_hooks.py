@@ -1,45 +1,69 @@
 """Hooks on module calls."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, ParamSpec, TypedDict, Unpack, overload
 
-from jhooks._core.handle import RemovableHandle
-from jhooks._core.hook import STATE_KINDS, Hook, Kind
-from jhooks._core.selector import At
-from jhooks._flax import targets
-from jhooks._flax.targets import ModuleOrClass
-from jhooks._jax.errors import HookError, warn
+from jhooks._adapters import targets
+from jhooks._adapters.nnx_graph import is_nnx_module
+from jhooks._adapters.targets import ModuleOrClass, checked
+from jhooks._api import protocols
+from jhooks._api.protocols import BackwardHook, BackwardPreHook
+from jhooks._core import At, Hook, Kind, RemovableHandle, diagnostics
+from jhooks._jax import HookError, warn
+
+P = ParamSpec("P")
+Host = bool | None
+
+
+class Options(TypedDict, total=False):
+    method: str
+    prepend: bool
+    host: Host
 
 
 def register(
-    kind: Kind, target: Any, fn: Callable[..., Any], at: At, method: str | None, **options: Any
+    kind: Kind, target: Any, fn: Any, at: At, method: str | None, **options: Any
 ) -> RemovableHandle:
-    if kind not in STATE_KINDS:
-        targets.check_method_name(method)
     selector = targets.selector(at)
     hook = Hook(kind, fn, targets.resolve(target, selector, method), selector, method, **options)
-    if targets.is_nnx(target) and selector.misses():
+    if is_nnx_module(target) and diagnostics.misses(selector):
         having = "" if method is None else f" that has the method {method!r}"
-        miss = selector.explain_miss(f"module of {hook.target.label}{having}")
+        miss = diagnostics.explain_miss(selector, f"module of {hook.target.label}{having}")
         raise HookError(f"{hook.name} cannot be registered: {miss}")
-    hook.expects_calls = method is not None
     return RemovableHandle(hook)
 
 
-def warn_of_backward_hook(name: str) -> None:
-    full = name.replace("backward", "full_backward")
-    warn(f"{name} is deprecated, and behaves as {full}. Use that.", FutureWarning)
+def deprecated(name: str, full: Callable[P, RemovableHandle]) -> Callable[P, RemovableHandle]:
+    @functools.wraps(full)
+    def register(*args: P.args, **kwargs: P.kwargs) -> RemovableHandle:
+        warn(f"{name} is deprecated, and behaves as {full.__name__}. Use that.", FutureWarning)
+        return full(*args, **kwargs)
+
+    register.__name__ = register.__qualname__ = name
+    register.__doc__ = f"Deprecated, as in PyTorch: `{full.__name__}`, with a `FutureWarning`."
+    return register
 
 
+@overload
+def register_forward_pre_hook(
+    target: ModuleOrClass, hook: protocols.ForwardPreHook, *, at: At = ...,
+    with_kwargs: Literal[False] = ..., **options: Unpack[Options],
+) -> RemovableHandle: ...  # fmt: skip
+@overload
+def register_forward_pre_hook(
+    target: ModuleOrClass, hook: protocols.ForwardPreHookWithKwargs, *, at: At = ...,
+    with_kwargs: Literal[True], **options: Unpack[Options],
+) -> RemovableHandle: ...  # fmt: skip
 def register_forward_pre_hook(
     target: ModuleOrClass,
-    hook: Callable[..., Any],
+    hook: Any,
     *,
     at: At = None,
     method: str = "__call__",
     prepend: bool = False,
     with_kwargs: bool = False,
-    host: bool | None = None,
+    host: Host = None,
 ) -> RemovableHandle:
     """Calls `hook(module, args)` before each call of the selected modules.
 
@@ -54,19 +78,29 @@ def register_forward_pre_hook(
         9.0
     """
     options = {"prepend": prepend, "with_kwargs": with_kwargs, "host": host}
-    return register(Kind.FORWARD_PRE, target, hook, at, method, **options)
+    return register(Kind.FORWARD_PRE, target, hook, at, checked(method), **options)
 
 
+@overload
+def register_forward_hook(
+    target: ModuleOrClass, hook: protocols.ForwardHook, *, at: At = ...,
+    always_call: bool = ..., with_kwargs: Literal[False] = ..., **options: Unpack[Options],
+) -> RemovableHandle: ...  # fmt: skip
+@overload
+def register_forward_hook(
+    target: ModuleOrClass, hook: protocols.ForwardHookWithKwargs, *, at: At = ...,
+    always_call: bool = ..., with_kwargs: Literal[True], **options: Unpack[Options],
+) -> RemovableHandle: ...  # fmt: skip
 def register_forward_hook(
     target: ModuleOrClass,
-    hook: Callable[..., Any],
+    hook: Any,
     *,
     at: At = None,
     method: str = "__call__",
     prepend: bool = False,
     with_kwargs: bool = False,
     always_call: bool = False,
-    host: bool | None = None,
+    host: Host = None,
 ) -> RemovableHandle:
     """Calls `hook(module, args, output)` after each call of the selected modules.
 
@@ -94,17 +128,17 @@ def register_forward_hook(
         [1.0, 1.0, 1.0]
     """
     options = {"prepend": prepend, "with_kwargs": with_kwargs, "always_call": always_call}
-    return register(Kind.FORWARD, target, hook, at, method, host=host, **options)
+    return register(Kind.FORWARD, target, hook, at, checked(method), host=host, **options)
 
 
 def register_full_backward_pre_hook(
     target: ModuleOrClass,
-    hook: Callable[..., Any],
+    hook: BackwardPreHook,
     *,
     at: At = None,
     method: str = "__call__",
     prepend: bool = False,
-    host: bool | None = None,
+    host: Host = None,
 ) -> RemovableHandle:
     """Calls `hook(module, grad_output)` when a gradient reaches a selected module's output.
 
@@ -117,17 +151,18 @@ def register_full_backward_pre_hook(
         ...     float(jax.grad(model)(3.0))
         -6.0
     """
-    return register(Kind.BACKWARD_PRE, target, hook, at, method, prepend=prepend, host=host)
+    options = {"prepend": prepend, "host": host}
+    return register(Kind.BACKWARD_PRE, target, hook, at, checked(method), **options)
 
 
 def register_full_backward_hook(
     target: ModuleOrClass,
-    hook: Callable[..., Any],
+    hook: BackwardHook,
     *,
     at: At = None,
     method: str = "__call__",
     prepend: bool = False,
-    host: bool | None = None,
+    host: Host = None,
 ) -> RemovableHandle:
     """Calls `hook(module, grad_input, grad_output)` when a gradient has passed through a module.
 
@@ -142,18 +177,7 @@ def register_full_backward_hook(
         ...     float(jax.jit(jax.grad(model))(3.0))
         1.0
     """
-    return register(Kind.BACKWARD, target, hook, at, method, prepend=prepend, host=host)
+    return register(Kind.BACKWARD, target, hook, at, checked(method), prepend=prepend, host=host)
 
 
-def register_backward_hook(
-    target: ModuleOrClass,
-    hook: Callable[..., Any],
-    *,
-    at: At = None,
-    method: str = "__call__",
-    prepend: bool = False,
-    host: bool | None = None,
-) -> RemovableHandle:
-    """Deprecated, as in PyTorch: `register_full_backward_hook`, with a `FutureWarning`."""
-    warn_of_backward_hook("register_backward_hook")
-    return register(Kind.BACKWARD, target, hook, at, method, prepend=prepend, host=host)
+register_backward_hook = deprecated("register_backward_hook", register_full_backward_hook)

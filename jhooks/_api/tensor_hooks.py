@@ -1,33 +1,27 @@
 """Hooks on the gradients of single values."""
 
-import functools
-from collections.abc import Callable, Sequence
+import dataclasses
+import operator
+from collections.abc import Sequence
 from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from jhooks._core import points, registry
-from jhooks._core.handle import RemovableHandle
-from jhooks._core.hook import Hook, Kind, Match, Target
-from jhooks._core.multi_grad import MultiGrad
-from jhooks._core.selector import Selector, normalise
-from jhooks._jax import callbacks, compat, trees
-from jhooks._jax.errors import HookError
+from jhooks._adapters import points
+from jhooks._adapters.multi_grad import MultiGrad
+from jhooks._api.protocols import GradHook
+from jhooks._core import Hook, Kind, Match, RemovableHandle, Selector
+from jhooks._core.paths import normalise
+from jhooks._jax import HookError, callbacks
 
 T = TypeVar("T")
 
 
-class _Points(Target):
-    label = "points"
-    cls = None
-    why_unmatched = "No jhooks.point of that name was reached; register before the forward pass."
-
-
-def _on_points(kind: Kind, names: Any, fn: Callable[..., Any], **options: Any) -> Hook:
+def _on_points(kind: Kind, names: Any, fn: GradHook, **options: Any) -> Hook:
     for name in names:
         _check_name(name)
-    return Hook(kind, fn, _Points(), Selector(names), **options)
+    return Hook(kind, fn, points.TARGET, Selector.parse(names), **options)
 
 
 def _check_name(name: Any) -> None:
@@ -38,7 +32,7 @@ def _check_name(name: Any) -> None:
         )
 
 
-def hook_grad(x: T, hook: Callable[[T], T | None]) -> T:
+def hook_grad(x: T, hook: GradHook) -> T:
     """Returns `x`, with `hook` applied to the gradient that flows back through it.
 
     Keep using the result: `x` itself stays unhooked. Under `jax.jit` the body of `hook` runs while
@@ -53,10 +47,9 @@ def hook_grad(x: T, hook: Callable[[T], T | None]) -> T:
         >>> float(jax.jit(jax.grad(loss))(2.0))
         1.0
     """
-    record = Hook(Kind.TENSOR, hook, _Points(), Selector(None), host=False)
+    record = Hook(Kind.TENSOR, hook, points.TARGET, host=False)
     record.check()
-    record.status.enabled = True
-    return points.tap(x, [Match(record, "hook_grad", "")])
+    return points.tap(x, [Match(record, "hook_grad", "")], is_fixed=True)
 
 
 def point(x: T, name: str) -> T:
@@ -72,33 +65,11 @@ def point(x: T, name: str) -> T:
         2.0
     """
     _check_name(name)
-    view = registry.consult()
-    if not view.by_id:
-        return x
-    name = normalise(name)
-
-    def matching(kind: Kind) -> list[Match]:
-        hooks = [hook for hook in view.of_kind(kind) if hook.selector.matches_name(name)]
-        for hook in hooks:
-            hook.matched = True
-        return [Match(hook, name, name) for hook in hooks]
-
-    recorders = [match.hook.fn(match, is_point=True) for match in matching(Kind.CAPTURE)]
-    for recorder in recorders:
-        recorder.record("output", x)
-    if compat.current_trace() is None:
-        return x
-    multi = matching(Kind.MULTI_GRAD)
-    hooks = sorted(matching(Kind.TENSOR) + multi, key=lambda match: match.hook.order)
-    hooks += matching(Kind.RETAIN)
-    recorders = [recorder for recorder in recorders if recorder.wants_gradients]
-    for match in multi:
-        match.hook.fn.watch(trees.split(x, trees.is_float)[0])  # type: ignore[attr-defined]
-    return points.tap(x, hooks, recorders) if hooks or recorders else x
+    return points.visit(x, name)
 
 
 def register_hook(
-    name: str, hook: Callable[[Any], Any], *, prepend: bool = False, host: bool | None = None
+    name: str, hook: GradHook, *, prepend: bool = False, host: bool | None = None
 ) -> RemovableHandle:
     """Calls `hook(grad)` on the gradient at each `point` whose name matches.
 
@@ -118,30 +89,28 @@ class RetainedGrad(RemovableHandle):
     """The handle that `retain_grad` returns."""
 
     def __init__(self, name: str) -> None:
-        self._total: list[Any] = [None]
-        add = functools.partial(_accumulate, name, self._total)
-        super().__init__(_on_points(Kind.RETAIN, [name], add, host=True))
+        self._name, self._total = name, None
+        super().__init__(_on_points(Kind.RETAIN, [name], self._add, host=True))
 
     @property
     def grad(self) -> Any:
         """The sum of the gradients so far, or None. Assign None to start again."""
         callbacks.flush()
-        return jax.tree.map(jnp.asarray, self._total[0])
+        return jax.tree.map(jnp.asarray, self._total)
 
     @grad.setter
     def grad(self, value: Any) -> None:
         callbacks.flush()
-        self._total[0] = jax.device_get(value)
+        self._total = jax.device_get(value)
 
-
-def _accumulate(name: str, total: list[Any], grad: Any) -> None:
-    old, new = (jax.tree.map(jnp.shape, tree) for tree in (total[0], grad))
-    if total[0] is not None and old != new:
-        raise HookError(
-            f"retain_grad({name!r}) cannot add a gradient of shape {new} to one of shape {old}. "
-            "Set `.grad = None` between passes, or give the points different names."
-        )
-    total[0] = grad if total[0] is None else jax.tree.map(lambda a, b: a + b, total[0], grad)
+    def _add(self, grad: Any) -> None:
+        old, new = (jax.tree.map(jnp.shape, tree) for tree in (self._total, grad))
+        if old not in (None, new):
+            raise HookError(
+                f"retain_grad({self._name!r}) cannot add a gradient of shape {new} to one of shape "
+                f"{old}. Set `.grad = None` between passes, or give the points different names."
+            )
+        self._total = grad if old is None else jax.tree.map(operator.add, self._total, grad)
 
 
 def retain_grad(name: str) -> RetainedGrad:
@@ -159,18 +128,8 @@ def retain_grad(name: str) -> RetainedGrad:
     return RetainedGrad(name)
 
 
-class _MultiGradHandle(RemovableHandle):
-    def __init__(self, hook: Hook, gatherer: MultiGrad) -> None:
-        super().__init__(hook)
-        self._gatherer = gatherer
-
-    def _remove(self, quietly: bool) -> None:
-        super()._remove(quietly)
-        self._gatherer.finish()
-
-
 def register_multi_grad_hook(
-    names: Sequence[str], hook: Callable[[Any], None], *, mode: Literal["all", "any"] = "all"
+    names: Sequence[str], hook: GradHook, *, mode: Literal["all", "any"] = "all"
 ) -> RemovableHandle:
     """Calls `hook` once in each backward pass that reaches any of the named points.
 
@@ -194,5 +153,5 @@ def register_multi_grad_hook(
         raise HookError(f"`names` must be a list of names without globs, but got {names!r}.")
     record = _on_points(Kind.MULTI_GRAD, names, hook, host=True)
     record.check()
-    record.fn = gatherer = MultiGrad([normalise(name) for name in names], hook, mode, record.name)
-    return _MultiGradHandle(record, gatherer)
+    gatherer = MultiGrad([normalise(name) for name in names], hook, mode, record.name)
+    return RemovableHandle(dataclasses.replace(record, fn=gatherer), on_removal=gatherer.finish)

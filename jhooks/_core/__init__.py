@@ -1,1 +1,10 @@
-"""What a hook is, which hooks are live, and how they run. Nothing here imports Flax."""
+"""What a hook is, which are live, and how they run. These are the names most used above."""
+
+from jhooks._core.call import call
+from jhooks._core.diagnostics import diagnostics
+from jhooks._core.dispatch import check_observer, dispatch, run, run_plainly, select
+from jhooks._core.handle import RemovableHandle
+from jhooks._core.hook import Hook, State, Target, new_id
+from jhooks._core.kinds import Kind
+from jhooks._core.selector import At, Selector
+from jhooks._core.site import Call, Match, Site

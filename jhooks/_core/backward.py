@@ -1,101 +1,86 @@
-"""The backward half of the call loop."""
+"""The backward half of a call."""
 
 import dataclasses
+import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
-from jhooks._core import gradients, invoke, registry
+from jhooks._core import gradients, registry
 from jhooks._core.gradients import Layout, Step
-from jhooks._core.hook import Match
-from jhooks._core.site import Recorder, Site
-from jhooks._jax import closures, compat, taps, trees
-from jhooks._jax.closures import Grads
-from jhooks._jax.errors import HookError
+from jhooks._core.site import Call, Match, Recorder
+from jhooks._jax import Grads, HookError, closures, taps, traces, trees
 
 
 class Backward:
     """Taps one call's inputs and output, so that its backward hooks run when gradients pass."""
 
     def __init__(
-        self, site: Site, pre: list[Match], full: list[Match], recorders: list[Recorder]
+        self, site: Call, pre: list[Match], full: list[Match], recorders: list[Recorder]
     ) -> None:
-        self._site, self._pre, self._full, self._recorders = site, pre, full, recorders
-        self._taps = taps.CallTaps()
-
-    @classmethod
-    def of(
-        cls, site: Site, pre: list[Match], full: list[Match], recorders: list[Recorder]
-    ) -> "Backward | None":
-        recorders = [recorder for recorder in recorders if recorder.wants_gradients]
-        needed = (pre or full or recorders) and compat.current_trace() is not None
-        return cls(site, pre, full, recorders) if needed else None
+        self._site, self._pre, self._full = site, pre, full
+        self._recorders = [recorder for recorder in recorders if recorder.wants_gradients]
+        self._is_needed = (pre or full or self._recorders) and traces.current() is not None
 
     def tap_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        if not self._is_needed:
+            return args
         floats, skeleton = trees.split(args, trees.is_float)
         # A hook local to this trace may bring in a value that is vmapped over.
-        self._closed_over = closures.live_tracers([h.fn for h in registry.local().enabled()])
+        local = registry.local().enabled | registry.local().internal
+        self._closed_over = closures.live_tracers([hook.fn for hook in local.values()])
         others = [*jax.tree.leaves((args, kwargs)), *self._site.arrays(), *self._closed_over]
-        tapped = self._taps.inputs(floats, others)
-        self._inputs = Layout.of("grad_input", skeleton, tapped, slots=True)
-        self._args = trees.Refill(args, skeleton, taps.keep_constants(floats, tapped))
+        self._handover = _Handover()
+        tapped, self._token = taps.tap(taps.spread(floats, others), self._handover, others)
+        self._inputs = Layout("grad_input", skeleton, tapped)
+        self._args = trees.Refill(args, skeleton, tapped)
         return self._args.tree
 
     def tap_output(self, output: Any) -> Any:
+        if not self._is_needed:
+            return output
         self._args.write_back()  # The module may have changed a list or dict that it was given.
         is_tuple = isinstance(output, tuple)
         slots = output if is_tuple else (output,)
-        originals, skeleton = trees.split(slots, trees.is_float)
-        floats = taps.spread(originals, self._closed_over)
-        inputs, outputs = self._inputs, Layout.of("grad_output", skeleton, floats, slots=True)
-        pre = [self._prepare(match, outputs) for match in self._pre]
-        full = [self._prepare(match, inputs, outputs) for match in self._full]
-        needs_module = any(not match.hook.host for match in self._pre + self._full)
-        arrays, rebuild = self._site.pack() if needs_module else ([], lambda _: None)
-        rules = _Rules(
-            [step for step, _ in pre],
-            [step for step, _ in full],
-            self._recorders,
-            inputs,
-            outputs,
-            is_tuple,
-            rebuild,
-        )
-        residuals = arrays, [consts for _, consts in pre], [consts for _, consts in full]
-        tapped = taps.keep_constants(originals, self._taps.outputs(floats, rules, residuals))
+        floats, skeleton = trees.split(slots, trees.is_float)
+        varied = taps.spread(floats, self._closed_over)
+        inputs, outputs = self._inputs, Layout("grad_output", skeleton, varied)
+        editor = gradients.editor(self._pre + self._full)
+        residuals, rebuild = self._site.pack() if editor else ([], lambda _: None)
+        count = len(residuals)
+
+        def step(match: Match, *layouts: Layout) -> Step:
+            host = (self._site.stand_in(),) if match.hook.host else None
+            later = lambda saved: host or (rebuild(saved[:count]),)  # noqa: E731
+            return gradients.prepare(match, layouts, residuals, (self._site.module,), later)
+
+        pre = [step(match, outputs) for match in self._pre]
+        full = [step(match, inputs, outputs) for match in self._full]
+        rule = _Rule(pre, full, self._recorders, inputs, outputs, is_tuple, self._handover)
+        tapped, _ = taps.tap(varied, rule, self._closed_over, residuals, editor, self._token)
         slots = trees.Refill(slots, skeleton, tapped).tree
         return slots if is_tuple else slots[0]
 
-    def _prepare(self, match: Match, *layouts: Layout) -> tuple[Step, list[Any]]:
-        who = str(match)
 
-        def build(grads: Sequence[Grads]) -> list[Any]:
-            return [layout.build(g) for layout, g in zip(layouts, grads, strict=True)]
+class _Handover(threading.local):
+    """The rule of the input tap, which finishes what the output tap has left for it.
 
-        if match.hook.host:
-            stand_in = self._site.stand_in()
-            return Step(who, lambda _, *g: invoke.on_host(match, (stand_in,), *build(g)), False), []
+    The output's gradient gets here in Python, because the input tap is bound before the output's
+    shape is known. The token between the two taps makes sure that this one runs.
+    """
 
-        def now(*grads: Grads) -> Grads | None:
-            return layouts[0].parse(invoke.plainly(match, self._site.module, *build(grads)), who)
+    finish: Callable[[taps.Arrival], Grads] | None = None
 
-        def later(module: Any, *grads: Grads) -> Grads | None:
-            before = jax.tree.leaves(module)
-            result = invoke.traced(match, module, *build(grads))
-            if not trees.same(jax.tree.leaves(module), before):
-                raise HookError(
-                    f"{who} changed its module's state, but a backward pass cannot hand that to "
-                    "the model. Get the gradient out with jhooks.capture, and update from there."
-                )
-            return layouts[0].parse(result, who)
-
-        return gradients.prepare(who, match.hook.fn, now, later, *layouts)
+    def __call__(self, arrival: taps.Arrival) -> Grads:
+        finish, self.finish = self.finish, None
+        return finish(arrival) if finish and arrival.is_reached else arrival.grads
 
 
 @dataclasses.dataclass(frozen=True)
-class _Rules:
-    """What the taps do in the backward pass. Cached programs keep it, so it holds no tracer."""
+class _Rule:
+    """The rule of the output tap."""
 
     pre: list[Step]
     full: list[Step]
@@ -103,28 +88,41 @@ class _Rules:
     inputs: Layout
     outputs: Layout
     is_tuple: bool
-    rebuild: Callable[[Sequence[Any]], Any]
+    handover: _Handover
 
-    def on_outputs(self, residuals: Any, perturbed: Sequence[bool], grads: Grads) -> Grads:
-        arrays, consts, _ = residuals
-        module = self.rebuild(arrays) if self.pre else None
-        for step, own in zip(self.pre, consts, strict=True):
-            result = step.run(own if step.is_hoisted else module, grads)
+    def __call__(self, arrival: taps.Arrival) -> Grads:
+        self.handover.finish = None
+        if not arrival.is_reached:
+            return arrival.grads
+        grads = arrival.apply(functools.partial(self._at_output, arrival.perturbed))
+
+        def finish(at_inputs: taps.Arrival) -> Grads:
+            rule = functools.partial(self._at_inputs, at_inputs.perturbed)
+            return at_inputs.apply(rule, earlier=arrival._replace(grads=grads))
+
+        if arrival.has_next:
+            self.handover.finish = finish
+        else:  # A first layer: the input tap will never run.
+            count = len(self.inputs.avals)
+            finish(arrival._replace(grads=[None] * count, perturbed=[False] * count))
+        return grads
+
+    def _at_output(self, perturbed: Sequence[bool], residuals: list[Any], grads: Grads) -> Grads:
+        for step in self.pre:
+            result = step.run(residuals, grads)
             grads = grads if result is None else result
         for recorder in self.recorders:
             slots = self.outputs.build(self.outputs.zeros_for_none(grads, perturbed))
             recorder.record("grad_output", slots if self.is_tuple else slots[0])
         return grads
 
-    def on_inputs(
-        self, residuals: Any, perturbed: Sequence[bool], grads: Grads, grad_output: Grads
+    def _at_inputs(
+        self, perturbed: Sequence[bool], residuals: list[Any], grads: Grads, grad_output: Grads
     ) -> Grads:
-        arrays, _, consts = residuals
-        module = self.rebuild(arrays) if self.full else None
         if any(perturbed):
             grads = self.inputs.zeros_for_none(grads)
-        for step, own in zip(self.full, consts, strict=True):
-            result = step.run(own if step.is_hoisted else module, grads, grad_output)
+        for step in self.full:
+            result = step.run(residuals, grads, grad_output)
             if result is not None and any(perturbed):
                 grads = result
             elif result and not step.is_hoisted and any(g is not None for g in result):
@@ -134,7 +132,6 @@ class _Rules:
                 )
         for recorder in self.recorders:
             real = [g if p else None for g, p in zip(grads, perturbed, strict=True)]
-            recorder.record(
-                "grad_input", self.inputs.build(self.inputs.zeros_for_none(real, perturbed))
-            )
+            real = self.inputs.zeros_for_none(real, perturbed)
+            recorder.record("grad_input", self.inputs.build(real))
         return grads

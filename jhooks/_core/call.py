@@ -1,71 +1,65 @@
-"""The one call loop."""
+"""Runs a call with its hooks."""
 
 from collections.abc import Callable
 from typing import Any
 
-from jhooks._core import invoke, registry
+from jhooks._core import registry, stack
 from jhooks._core.backward import Backward
-from jhooks._core.hook import Kind, Match
-from jhooks._core.site import Recorder, Site
-from jhooks._core.view import View
-from jhooks._jax.errors import HookError, warn
+from jhooks._core.dispatch import dispatch, run
+from jhooks._core.kinds import Kind
+from jhooks._core.site import Call, Match, Recorder
+from jhooks._jax import HookError, warn
+
+_KINDS = Kind.CAPTURE, Kind.FORWARD_PRE, Kind.FORWARD, Kind.BACKWARD_PRE, Kind.BACKWARD
 
 
-def in_order(matches: list[Match], kind: Kind) -> list[Match]:
-    """The matches of one kind, as they will run. All the hooks now count as having matched."""
-    for match in matches:
-        match.hook.matched = True
-    return sorted((m for m in matches if m.hook.kind is kind), key=lambda match: match.hook.order)
-
-
-def call(
-    site: Site, view: View, body: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+def call(site: Call, body: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs `body(*args, **kwargs)` with the hooks that apply to `site`."""
-    matches = site.matches(view)
+    return stack.within(site, _call, site, body, args, kwargs)
+
+
+def _call(site: Call, body: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    view, matches = registry.view(), dispatch(site, *_KINDS)
     if not matches:
         return body(*args, **kwargs)
+    hooks = {kind: [match for match in matches if match.hook.kind is kind] for kind in _KINDS}
 
-    def run(match: Match, *rest: Any) -> Any:
-        given = (args, kwargs, *rest) if match.hook.with_kwargs else (args, *rest)
-        if match.hook.host:
-            return invoke.on_host(match, (site.stand_in(),), *given)
-        return invoke.traced(match, site.module, *given, state=site.arrays)
+    def run_hook(match: Match, *output: Any) -> Any:
+        given = (args, kwargs, *output) if match.hook.with_kwargs else (args, *output)
+        module = site.stand_in() if match.hook.host else site.module
+        return run(match, *given, module=(module,), state=site.arrays)
 
-    def forward_hooks() -> list[Match]:
-        now = registry.view()  # A pre-hook or the body may have added or removed some.
-        return in_order(matches if now is view else site.matches(now), Kind.FORWARD)
+    def forward_hooks() -> list[Match]:  # A pre-hook or the body may have added or removed some.
+        return hooks[Kind.FORWARD] if registry.view() is view else dispatch(site, Kind.FORWARD)
 
-    recorders: list[Recorder] = [m.hook.fn(m) for m in in_order(matches, Kind.CAPTURE)]
-    backward = Backward.of(
-        site, in_order(matches, Kind.BACKWARD_PRE), in_order(matches, Kind.BACKWARD), recorders
-    )
+    recorders: list[Recorder] = [match.hook.fn(match, site) for match in hooks[Kind.CAPTURE]]
+    backward = Backward(site, hooks[Kind.BACKWARD_PRE], hooks[Kind.BACKWARD], recorders)
     output, waiting = None, None
     try:
-        for match in in_order(matches, Kind.FORWARD_PRE):
-            if (result := run(match)) is not None:
+        for match in hooks[Kind.FORWARD_PRE]:
+            if (result := run_hook(match)) is not None:
                 args, kwargs = _new_arguments(match, result, kwargs)
         for recorder in recorders:
             recorder.record("input", args)
             recorder.record("kwargs", kwargs)
-        if backward:
-            args = backward.tap_inputs(args, kwargs)
+        args = backward.tap_inputs(args, kwargs)
         output = body(*args, **kwargs)
         waiting = forward_hooks()
         while waiting:
-            if (result := run(waiting.pop(0), output)) is not None:
+            if (result := run_hook(waiting.pop(0), output)) is not None:
                 output = result
     except Exception:
         for match in forward_hooks() if waiting is None else waiting:
             try:
-                if match.hook.always_call and (result := run(match, output)) is not None:
+                if match.hook.always_call and (result := run_hook(match, output)) is not None:
                     output = result
             except Exception as error:
                 warn(f"{match} has always_call=True and raised during another error: {error!r}")
         raise
+    output = backward.tap_output(output)
     for recorder in recorders:
         recorder.record("output", output)
-    return backward.tap_output(output) if backward else output
+    return output
 
 
 def _new_arguments(

@@ -1,15 +1,15 @@
-"""Converts between the gradients that hooks see and flat lists, checking what hooks return."""
+"""Runs a hook on flat lists of gradients, and checks what it returns."""
 
-import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jhooks._jax import closures, trees
-from jhooks._jax.closures import Grads
-from jhooks._jax.errors import HookError
+from jhooks._core.dispatch import run, run_plainly
+from jhooks._core.site import Match
+from jhooks._jax import Grads, HookError, closures, trees
 
 
 def check_array(got: Any, want: Any, who: str) -> Any:
@@ -31,23 +31,13 @@ def check_array(got: Any, want: Any, who: str) -> Any:
     return jnp.asarray(got) if is_typed else trees.zeros(want) + got
 
 
-@dataclasses.dataclass(frozen=True)
 class Layout:
     """The structure of a value's gradient: its own, with None for leaves that have no gradient."""
 
-    name: str
-    skeleton: trees.Skeleton
-    avals: list[Any]
-    is_slots: bool  # Whether it is a tuple, one entry for each argument or output.
-
-    @classmethod
-    def of(
-        cls, name: str, skeleton: trees.Skeleton, arrays: Sequence[Any], slots: bool
-    ) -> "Layout":
-        return cls(name, skeleton.blank(), [jax.typeof(x) for x in arrays], slots)
-
-    def build(self, grads: Grads) -> Any:
-        return self.skeleton.fill(grads)
+    def __init__(self, name: str | None, skeleton: trees.Skeleton, arrays: Sequence[Any]) -> None:
+        """With a `name`, it is a tuple that has one entry for each argument or output."""
+        self.name, self.avals = name, [jax.typeof(x) for x in arrays]
+        self.build = skeleton.blank().fill
 
     def zeros_for_none(self, grads: Grads, where: Sequence[bool] | None = None) -> Grads:
         return [
@@ -61,7 +51,14 @@ class Layout:
             return None
         template = self.build(list(range(len(self.avals))))
         grads: Grads = [None] * len(self.avals)
-        pairs = self._slots(result, template, who) if self.is_slots else [(result, template)]
+        is_sequence = isinstance(result, tuple | list)
+        if self.name and not (is_sequence and len(result) == len(template)):
+            count = len(result) if is_sequence else "a bare value"
+            raise HookError(
+                f"{who} returned an invalid number of {self.name}, got {count}, but expected "
+                f"{len(template)}. Return a tuple like {self.name}, or None to keep it."
+            )
+        pairs = list(zip(result, template, strict=True)) if self.name else [(result, template)]
         while pairs:
             got, want = pairs.pop()
             if got is None or want is None:
@@ -74,40 +71,62 @@ class Layout:
                 pairs += zip(structure.flatten_up_to(got), children, strict=True)
             except ValueError:
                 raise HookError(
-                    f"{who} changed the structure of {self.name}: got {jax.tree.structure(got)}, "
-                    f"but expected {jax.tree.structure(want)}. Use jax.tree.map to keep it."
+                    f"{who} changed the structure of {self.name or 'the gradient'}: got "
+                    f"{jax.tree.structure(got)}, but expected {jax.tree.structure(want)}. Use "
+                    "jax.tree.map to keep it."
                 ) from None
         return grads
 
-    def _slots(self, result: Any, template: tuple[Any, ...], who: str) -> list[tuple[Any, Any]]:
-        is_sequence = isinstance(result, tuple | list)
-        if not is_sequence or len(result) != len(template):
-            got = len(result) if is_sequence else "a bare value"
-            raise HookError(
-                f"{who} returned an invalid number of {self.name}, got {got}, but expected "
-                f"{len(template)}. Return a tuple like {self.name}, or None to keep it."
-            )
-        return list(zip(result, template, strict=True))
 
-
-@dataclasses.dataclass(frozen=True)
-class Step:
-    """One hook, ready to run in a backward pass. If hoisted, it takes residuals of its own."""
+class Step(NamedTuple):
+    """One hook, ready for a backward pass. Programs keep it, so it holds no tracer."""
 
     who: str
-    run: Callable[..., Grads | None]
+    run: Callable[..., Grads | None]  # Of the residuals, and the gradients of each layout.
     is_hoisted: bool
 
 
 def prepare(
-    who: str,
-    owner: Any,
-    now: Callable[..., Grads | None],
-    later: Callable[..., Grads | None],
-    *layouts: Layout,
-) -> tuple[Step, list[Any]]:
-    """Chooses between tracing `now(*grads)` at once and running `later(context, *grads)` then."""
-    hoisted = closures.hoist(now, owner, *(layout.avals for layout in layouts))
-    if hoisted is None:
-        return Step(who, later, is_hoisted=False), []
-    return Step(who, hoisted[0], is_hoisted=True), hoisted[1]
+    match: Match,
+    layouts: Sequence[Layout],
+    residuals: list[Any],
+    module_now: tuple[Any, ...] = (),
+    module_later: Callable[[list[Any]], tuple[Any, ...]] = lambda residuals: (),
+) -> Step:
+    """If the hook closes over tracers, this traces it now and adds them to `residuals`."""
+    who, start = str(match), len(residuals)
+
+    def build(grads: Sequence[Grads]) -> list[Any]:
+        return [layout.build(g) for layout, g in zip(layouts, grads, strict=True)]
+
+    def now(*grads: Grads) -> Grads | None:
+        return layouts[0].parse(run_plainly(match, *module_now, *build(grads)), who)
+
+    def later(residuals: list[Any], *grads: Grads) -> Grads | None:
+        module = module_later(residuals)
+        watched = () if match.hook.host else module
+        before = jax.tree.leaves(watched)
+        result = run(match, *build(grads), module=module)
+        if not trees.same(jax.tree.leaves(watched), before):
+            raise HookError(
+                f"{who} changed its module's state, but a backward pass cannot hand that to "
+                "the model. Get the gradient out with jhooks.capture, and update from there."
+            )
+        return layouts[0].parse(result, who)
+
+    avals = [layout.avals for layout in layouts]
+    if match.hook.host or not (staged := closures.hoist(now, match.hook.fn, *avals)):
+        return Step(who, later, is_hoisted=False)
+    residuals += staged.consts
+    span, staged.consts = slice(start, len(residuals)), ()
+
+    def hoisted(residuals: list[Any], *grads: Grads) -> Grads | None:
+        dense = map(Layout.zeros_for_none, layouts, grads)
+        return staged(*itertools.chain(*dense), consts=residuals[span])
+
+    return Step(who, hoisted, is_hoisted=True)
+
+
+def editor(matches: Sequence[Match]) -> str | None:
+    """Names the first of `matches` that can change a gradient."""
+    return next((str(match) for match in matches if not match.hook.host), None)

@@ -1,12 +1,14 @@
 """What users hold of a registration."""
 
 import dataclasses
+import weakref
+from collections.abc import Callable
 from typing import Self
 
 from jhooks._core import registry
-from jhooks._core.hook import Hook
-from jhooks._jax import callbacks
-from jhooks._jax.errors import HookError, describe, warn
+from jhooks._core.diagnostics import diagnostics
+from jhooks._core.hook import Hook, State
+from jhooks._jax import HookError, callbacks, describe
 
 
 class RemovableHandle:
@@ -25,12 +27,14 @@ class RemovableHandle:
         >>> handle.remove()
     """
 
-    def __init__(self, hook: Hook) -> None:
+    def __init__(self, hook: Hook, on_removal: Callable[[], object] = list) -> None:
         hook.check()
-        self._hook: Hook | None = hook
-        self._table = registry.add(hook)
-        self._calls_before = registry.calls_seen
-        self._had_a_chance = False
+        self._table, self._on_removal = registry.add(hook), on_removal
+        self._ref = weakref.ref(hook)  # Once it is removed, its closure is not ours to keep.
+
+    def _live(self) -> Hook | None:
+        hook = self._ref()
+        return hook if hook and hook.id in self._table.hooks else None
 
     def remove(self) -> None:
         """Removes the hook for good. Removing it again does nothing."""
@@ -38,39 +42,28 @@ class RemovableHandle:
 
     def disable(self) -> None:
         """Switches the hook off, keeping its place in the order and its compiled programs."""
-        if self._hook:
-            self._note_calls(self._hook)
-            self._table.switch(self._hook, False)
+        with registry.lock:
+            if hook := self._live():
+                self._table.put(hook, State.DISABLED)
 
     def enable(self) -> None:
         """Switches a disabled hook back on."""
         with registry.lock:
-            if not self._hook or self._hook.status.removed:
+            if not (hook := self._live()):
                 raise HookError(
                     "Cannot enable a hook that has been removed. Register it again, and use "
                     "disable() in place of remove() for a hook that will return."
                 )
-            self._note_calls(self._hook)
-            self._table.switch(self._hook, True)
-
-    def _note_calls(self, hook: Hook) -> None:
-        self._had_a_chance |= hook.status.enabled and registry.calls_seen != self._calls_before
-        self._calls_before = registry.calls_seen
+            self._table.put(hook, State.ENABLED)
 
     def _remove(self, quietly: bool) -> None:
-        hook, self._hook = self._hook, None
-        if hook is None or hook.status.removed:
-            return
-        self._note_calls(hook)
-        self._table.remove(hook)
-        if hook.host and self._table is registry.shared:
-            callbacks.flush()
-        has_missed = self._had_a_chance and hook.expects_calls and not hook.matched
-        if has_missed and not (quietly or hook.warned_unmatched):
-            warn(
-                f"{hook.name} on {_place(hook)} never matched while models ran. "
-                f"{hook.target.why_unmatched}"
-            )
+        if hook := self._live():
+            self._table.put(hook, State.REMOVED)
+            if hook.host and self._table is registry.shared:
+                callbacks.flush()
+            if not quietly:
+                diagnostics.report_unmatched(hook)
+        self._on_removal()
 
     def __enter__(self) -> Self:
         return self
@@ -82,13 +75,7 @@ class RemovableHandle:
         return self  # There is one registration, however its owner is copied.
 
     def __repr__(self) -> str:
-        live = self._hook and not self._hook.status.removed
-        return f"<{_info(self._hook) if self._hook and live else 'removed hook'}>"
-
-
-def _place(hook: Hook) -> str:
-    at = "" if hook.selector.is_default else f" at {hook.selector}"
-    return hook.target.label + at
+        return f"<{_info(self._table, hook) if (hook := self._live()) else 'removed hook'}>"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -106,28 +93,20 @@ class HookInfo:
     def __repr__(self) -> str:
         at = f" at {self.at}" if self.at else ""
         method = "" if self.method in (None, "__call__") else f", method {self.method}"
-        state = ("matched" if self.matched else "not matched yet") + (
-            "" if self.enabled else ", disabled"
-        )
+        state = "matched" if self.matched else "not matched yet"
+        state += "" if self.enabled else ", disabled"
         return f"{self.kind} {self.function} on {self.target}{at}{method}: {state}"
 
 
-def _info(hook: Hook) -> HookInfo:
-    return HookInfo(
-        kind=hook.kind.title,
-        target=hook.target.label,
-        at=None if hook.selector.is_default else str(hook.selector),
-        method=hook.method,
-        function=describe(hook.fn),
-        enabled=hook.status.enabled,
-        matched=hook.matched,
-    )
+def _info(table: registry.Table, hook: Hook) -> HookInfo:
+    at = None if hook.selector.is_default else str(hook.selector)
+    state = hook.id in table.enabled, diagnostics[hook.selector].has_matched
+    return HookInfo(hook.kind.title, hook.target.label, at, hook.method, describe(hook.fn), *state)
 
 
 def _registered() -> list[tuple[registry.Table, Hook]]:
     with registry.lock:
-        tables = registry.shared, registry.local()
-        return [(t, hook) for t in tables for hook in t.hooks.values() if hook.id not in t.lasting]
+        return [(t, hook) for t in (registry.shared, registry.local()) for hook in t.hooks.values()]
 
 
 def list_hooks() -> list[HookInfo]:
@@ -140,14 +119,14 @@ def list_hooks() -> list[HookInfo]:
         ...     jhooks.list_hooks()
         [forward hook <lambda> (...) on class Linear: not matched yet]
     """
-    return [_info(hook) for _, hook in _registered()]
+    return [_info(table, hook) for table, hook in _registered()]
 
 
 def remove_all_hooks() -> None:
     """Removes every hook, and flushes the host hooks among them."""
     registered = _registered()
     for table, hook in registered:
-        table.remove(hook)
-    registry.shared.compiles.clear()
+        table.put(hook, State.REMOVED)
+    diagnostics.compiles.clear()
     if any(hook.host for _, hook in registered):
         callbacks.flush()

@@ -1,146 +1,103 @@
 """The live hooks: one table for all threads, and one per thread for hooks local to a trace."""
 
-import collections
-import contextlib
 import sys
 import threading
-from collections.abc import Iterator, Sequence
-from typing import Any
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
-from jhooks._core.hook import Hook
-from jhooks._core.view import View
-from jhooks._jax import compat
-from jhooks._jax.cache_key import LocalKey, SharedKey
-from jhooks._jax.errors import warn
-from jhooks._jax.patches import Patches
+from jhooks._core.diagnostics import diagnostics
+from jhooks._core.hook import Hook, State
+from jhooks._core.selector import Selector
+from jhooks._jax import Patches, bracket, compat, completely, traces
+from jhooks._jax.cache_key import Keys, SharedKeys
 
-_RECOMPILES_BEFORE_WARNING = 10
+K = TypeVar("K")
+T = TypeVar("T")
 
-# Held by every live hook. It sees all modules, hooked or not: a program staged unseen under the
-# spare key would be reused for the next set of hooks.
-interception = Patches(lambda _: compat.require())
 lock = threading.RLock()
-live_ids: collections.Counter[int] = collections.Counter()
-calls_seen = 0
+live: dict[int, dict["Table", Hook]] = {}  # By id, each hook that is registered on any thread.
+_expired = weakref.WeakSet[Selector]()
+_supported_jax = Patches(lambda _: compat.require())
+
+
+class View:
+    """The hooks enabled at one moment."""
+
+    def __init__(self, hooks: dict[int, Hook]) -> None:
+        self.by_id = hooks
+        # The others are found from the sites that carry their ids.
+        self.unpinned = [hook for hook in self.by_id.values() if hook.target.accepts]
+        self.methods = {hook.method for hook in self.by_id.values() if hook.method}
+
+    def needing(self, patches: Patches) -> frozenset[int]:
+        """The ids of the unpinned hooks whose sites those patches show."""
+        return frozenset(hook.id for hook in self.unpinned if patches in hook.target.needs)
+
+    def due_in(self, method: str) -> list[Hook]:
+        """The unpinned hooks that a model's `method` should reach. A mere helper need not."""
+        return [h for h in self.unpinned if h.method and method in (h.method, "__call__")]
 
 
 class Table:
-    """Registered hooks, and the cache key that follows the enabled ones."""
+    """Registered hooks, and the patches and the cache key that follow them."""
 
-    def __init__(self) -> None:
+    def __init__(self, keys: type[Keys]) -> None:
         self.hooks: dict[int, Hook] = {}
-        self.lasting: set[int] = set()  # The ids of the library's own hooks; see `using`.
-        self._view: View | None = None
+        self.enabled: dict[int, Hook] = {}
+        self.internal: dict[int, Hook] = {}  # The library's own; see `using`.
+        self.keys = keys(self.enabled.keys())
+        self._users: dict[Patches, dict[int, Hook]] = {}
+        self._view: tuple[View | None, View] | None = None
 
-    def add(self, hook: Hook) -> None:
-        with lock:
-            interception.acquire()
-            self.hooks[hook.id] = hook
-            live_ids[hook.id] += 1
-            try:
-                self.switch(hook, True)
-            except BaseException:
-                self.remove(hook)
-                raise
+    def put(self, hook: Hook, state: State, is_internal: bool = False) -> None:
+        """Puts `hook` in `state`. An interrupt is raised only once all of that is done."""
+        is_live, is_on = state is not State.REMOVED, state is State.ENABLED
 
-    def remove(self, hook: Hook) -> None:
-        with lock:
-            if self.hooks.get(hook.id) is not hook:
-                return
-            with self._changing(hook, hook.status.enabled):
-                hook.status.enabled, hook.status.removed = False, True
-                del self.hooks[hook.id]
-                live_ids[hook.id] -= 1
-                if not live_ids[hook.id]:
-                    del live_ids[hook.id]
-                hook.target.detach(hook)
-                interception.release()
-
-    def switch(self, hook: Hook, on: bool) -> None:
-        with lock:
-            if hook.status.enabled != on:
-                with self._changing(hook, True):
-                    (hook.target.attach if on else hook.target.detach)(hook)
-                    hook.status.enabled = on
-
-    def _changing(self, hook: Hook, toggles: bool) -> contextlib.AbstractContextManager[None]:
-        raise NotImplementedError
-
-    def enabled(self) -> list[Hook]:
-        return [hook for hook in self.hooks.values() if hook.status.enabled]
-
-
-class _SharedTable(Table):
-    def __init__(self) -> None:
-        super().__init__()
-        self._key = SharedKey()
-        self.compiles: collections.Counter[Any] = collections.Counter()
-
-    @contextlib.contextmanager
-    def _changing(self, hook: Hook, toggles: bool) -> Iterator[None]:
-        with self._key.toggling(hook.salt) if toggles else contextlib.nullcontext():
+        def change() -> None:
+            self.keys.before_change()
             self._view = None
-            yield
-        if hook.status.removed:
-            self._key.forget(hook.salt)
+            _keep(self.internal if is_internal else self.hooks, hook.id, hook, is_live)
+            _keep(self.enabled, hook.id, hook, is_on and not is_internal)
+            tables = _keep(live.get(hook.id, {}), self, hook, is_live)
+            _keep(live, hook.id, tables, bool(tables))
+            for patches in (_supported_jax, *hook.target.needs):
+                users = _keep(self._users.get(patches, {}), hook.id, hook, is_live)
+                _keep(self._users, patches, users, bool(users))
+                (patches.hold if users else patches.release)(self)
+            hook.target.follow(hook, state)
+            diagnostics.switched(hook, is_on)
+            if not is_live:
+                self.keys.forget(hook.id)
+            if self is shared or self is _thread.table:
+                self.keys.after_change(frozenset(self._users), tuple(self.internal))
 
-    def view(self) -> View:
-        view = self._view
-        if view is None:
-            with lock:
-                view = self._view = View(self.enabled())
-        return view
-
-    def claim(self) -> None:
         with lock:
-            if not self._key.claim():
-                return
-            new = [hook for hook in self.enabled() if not hook.compiled]
-            for hook in new:
-                hook.compiled = True
-            by_code = {getattr(hook.fn, "__code__", type(hook.fn)): hook for hook in new}
-            self.compiles.update(by_code.keys())
-        for code, hook in by_code.items():
-            if self.compiles[code] == _RECOMPILES_BEFORE_WARNING:
-                warn(
-                    f"{hook.name} has been registered {_RECOMPILES_BEFORE_WARNING} times, and each "
-                    "time costs a compile. Register it once and use the handle's disable() and "
-                    "enable(). If it closes over changing values, register it inside the jitted "
-                    "function and pass them as arguments."
-                )
+            was_live = self in live.get(hook.id, ())
+            if (was_live, hook.id in self.enabled) != (is_live, is_on):
+                completely(change)
+
+    def view(self, base: View | None = None) -> View:
+        cached = self._view
+        if cached is None or cached[0] is not base:
+            with lock:
+                hooks = (base.by_id if base else {}) | self.enabled | self.internal
+                cached = self._view = base, View(hooks)
+        return cached[1]
 
 
-class _LocalTable(Table):
-    def __init__(self) -> None:
-        super().__init__()
-        self.key = LocalKey()
-        self._base: View | None = None
-
-    @contextlib.contextmanager
-    def _changing(self, hook: Hook, toggles: bool) -> Iterator[None]:
-        yield
-        self._view = None
-        if self is _thread.table:
-            ids = [hook.id for hook in self.enabled()]
-            lasting = tuple(i for i in ids if i in self.lasting)
-            self.key.set(lasting, passing=len(lasting) < len(ids))
-
-    def view(self, base: View) -> View:
-        if self._view is None or self._base is not base:
-            self._view, self._base = View([*base.by_id.values(), *self.enabled()]), base
-        return self._view
-
-    def remove(self, hook: Hook) -> None:
-        super().remove(hook)
-        self._base = None
+def _keep(entries: dict[K, T], key: K, value: T, is_wanted: bool) -> dict[K, T]:
+    """Adds or drops an entry."""
+    entries.update({key: value}) if is_wanted else entries.pop(key, None)
+    return entries
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.table = _LocalTable()
+        self.table = Table(Keys)
 
 
-shared = _SharedTable()
+shared = Table(SharedKeys)
 _thread = _Thread()
 
 
@@ -150,51 +107,58 @@ def local() -> Table:
 
 def add(hook: Hook) -> Table:
     """Registers `hook`: for all threads, or inside a trace for the rest of that trace."""
-    trace = compat.current_trace()
-    table = shared if trace is None else _thread.table
-    table.add(hook)
+    trace = traces.current()
+    table = shared if trace is None else local()
 
     def expire() -> None:
-        is_unused = not (hook.matched or hook.status.removed or hook.warned_unmatched)
-        hook.status.trace_ended = True
-        table.remove(hook)
+        is_unused = hook.id in table.hooks and not diagnostics[hook.selector].has_matched
+        table.put(hook, State.REMOVED)
+        _expired.add(hook.selector)
         if is_unused and not sys.exception():
-            warn(
-                f"{hook.name} was registered inside a transform such as jit, and has ended with "
-                "it without ever matching. To keep a hook, register it outside."
-            )
+            where = f"{hook.name} was registered inside a transform such as jit"
+            rest = "has ended with it without ever matching. To keep a hook, register it outside."
+            diagnostics.warn_once(hook, "unmatched", f"{where}, and {rest}")
 
-    if trace is not None:
-        compat.on_trace_end(trace, expire)
+    try:
+        if trace is not None:
+            traces.on_end(trace, expire)
+        table.put(hook, State.ENABLED)
+    except BaseException:
+        table.put(hook, State.REMOVED)
+        raise
     return table
 
 
-@contextlib.contextmanager
-def using(hooks: Sequence[Hook]) -> Iterator[None]:
-    """Enables `hooks` on this thread. Hooks with the same ids find the same cached traces again."""
-    table = _thread.table
-    with contextlib.ExitStack() as stack:
-        for hook in hooks:
-            if hook.id not in table.hooks:
-                table.lasting.add(hook.id)
-                stack.callback(table.lasting.discard, hook.id)
-                table.add(hook)
-                stack.callback(table.remove, hook)
-        yield
+def using(hooks: Sequence[Hook], fn: Callable[[], T]) -> T:
+    """Calls `fn` with the library's own `hooks`. The same ids find the same cached traces again."""
+    new = [hook for hook in hooks if hook.id not in local().internal]
+
+    def put(state: State) -> None:
+        for hook in new:
+            local().put(hook, state, is_internal=True)
+
+    return bracket(lambda: put(State.ENABLED), fn, lambda: put(State.REMOVED))
+
+
+def is_due(hook: Hook) -> Callable[[], bool]:
+    """A test of whether `hook` is enabled, or has ended with its trace and so is part of it."""
+    key, selector = hook.id, hook.selector  # Not the hook, whose closure may hold tracers.
+    return lambda: key in consult().by_id or selector in _expired
 
 
 def view() -> View:
     """The hooks that are enabled for this thread."""
     table = _thread.table
-    return table.view(shared.view()) if table.hooks else shared.view()
+    return table.view(shared.view()) if table.hooks or table.internal else shared.view()
 
 
-def consult(counts: bool = True) -> View:
+def consult(is_call: bool = False) -> View:
     """Like `view`, for a place where hooks could apply: what is being traced depends on them."""
-    global calls_seen
-    if live_ids:
-        calls_seen += counts
-        if compat.staging_traces():
-            _thread.table.key.claim()
-            shared.claim()
+    if live:
+        diagnostics.calls += is_call
+        if traces.staging():
+            local().keys.claim()
+            with lock:
+                claimed = list(shared.enabled.values()) if shared.keys.claim() else []
+            diagnostics.report_compile(claimed)
     return view()

@@ -1,33 +1,101 @@
-"""What the call loop needs to know about a call, from Linen and NNX alike."""
+"""Sites, the places where hooks apply, and the one rule for which hook applies where."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from typing import Any, NamedTuple, Protocol
 
-from jhooks._core.hook import Match
-from jhooks._core.view import View
+from jhooks._core.hook import Hook, Target
+from jhooks._core.paths import relative
+from jhooks._core.selector import Part
 
 
-class Site(Protocol):
-    """One call of one module's method."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Site:
+    """A place in a model. An adapter may subclass it, to change what hooks see of it.
 
-    module: Any
+    Attributes:
+        subject: What targets and selectors are shown, such as the module.
+        parent: The site that this one lies in.
+    """
 
-    def matches(self, view: View) -> list[Match]:
-        """The hooks that apply to this call, in any order."""
+    path: str
+    subject: Any = None
+    parent: "Site | None" = None
+    _roots: dict[Target, tuple[str, ...]] = dataclasses.field(default_factory=dict, init=False)
+
+    def admits(self, hook: Hook) -> bool:
+        """Whether `hook` may apply here, whatever its target and selector."""
+        return True
+
+    def pinned(self) -> Mapping[int, tuple[str, str]]:
+        """For each hook that was matched ahead of time, by id, the two paths of its `Match`."""
+        return {}
+
+    def roots(self, target: Target) -> tuple[str, ...]:
+        """The paths of the sites, from the outermost down to this, whose subject is `target`."""
+        if target not in self._roots:
+            found = self.parent.roots(target) if self.parent else ()
+            if target.accepts and not (found and target.outermost) and target.accepts(self.subject):
+                found += (self.path,)
+            self._roots[target] = found
+        return self._roots[target]
+
+    def names(self, hook: Hook) -> Iterable[tuple[str, Any]]:
+        """What to show `hook`'s selector: a path from each of its targets, with the subject."""
+        roots = self.roots(hook.target)
+        roots = roots[-1:] if hook.selector.is_default else roots
+        return ((relative(self.path, root), self.subject) for root in roots)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Call(Site):
+    """One call of a module's method."""
+
+    module: Any  # What the hooks are given. It may be a transform's copy of the subject.
 
     def arrays(self) -> list[Any]:
         """The arrays that the module holds or draws on."""
+        raise NotImplementedError
 
     def pack(self) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
         """The module's arrays, and a function without tracers that rebuilds it from them."""
+        raise NotImplementedError
 
     def stand_in(self) -> Any:
         """A module of the same class that holds no arrays."""
+        raise NotImplementedError
 
 
 class Recorder(Protocol):
-    """A capture's view of one call or point. It holds no tracer."""
+    """What a capture's hook returns for a site, to be told its values. It holds no tracer."""
 
     wants_gradients: bool
 
     def record(self, kind: str, value: Any) -> None: ...
+
+
+class Match(NamedTuple):
+    """A hook, and the place where it applies. It holds no module, so a program may keep it."""
+
+    hook: Hook
+    path: str  # From the outermost module.
+    relative: str  # From the hook's target.
+    parts: Set[Part] = frozenset()  # The parts of `at` that selected it.
+
+    def __str__(self) -> str:
+        return f"{self.hook.name} on {repr(self.path) if self.path else 'the root module'}"
+
+
+def match(hook: Hook, site: Site) -> Match | None:
+    """Says whether and where `hook` applies to `site`. It records nothing."""
+    if not site.admits(hook):
+        return None
+    if paths := site.pinned().get(hook.id):
+        return Match(hook, *paths)
+    first, parts = None, set[Part]()
+    for path, subject in site.names(hook):
+        parts |= hook.selector.hits(path, subject)
+        first = path if parts and first is None else first
+        if len(parts) == len(hook.selector.parts):
+            break
+    return None if first is None else Match(hook, site.path, first, parts)

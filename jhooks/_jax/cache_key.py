@@ -1,16 +1,16 @@
 """Makes the set of enabled hooks part of every JAX tracing cache key.
 
-A key that JAX has not seen recompiles everything, eager operations included. So sets of hooks
-share one *spare* key until a program that hooks could reach is staged under it.
+Changing that key recompiles everything, even eager operations. Most sets of hooks never reach a
+compiled program, so they share a *spare* key until the first of them does, and *claims* it.
 """
 
-import contextlib
+import collections
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Set
 
 import jax
 
-from jhooks._jax import compat
+from jhooks._jax import traces
 
 # Made on import: a context added later would change the key of programs already compiled.
 _shared = jax.make_user_context(None)
@@ -18,64 +18,62 @@ _local = jax.make_user_context(None)
 _fresh = itertools.count(1).__next__
 
 
-class SharedKey:
-    """The key for all threads. Members are random integers, so that their XOR names the set."""
+class Keys:
+    """Chooses the key for a changing set of hooks. Every method is safe to repeat."""
 
-    def __init__(self) -> None:
-        self._members: set[int] = set()
-        self._digest = 0
-        self._spare = _fresh()
-        self._claimed: dict[int, tuple[int | None, frozenset[int]]] = {0: (None, frozenset())}
-
-    @contextlib.contextmanager
-    def toggling(self, member: int) -> Iterator[None]:
-        """Adds or drops `member` around a block that makes the matching change to the hooks."""
-        # A trace that overlaps the block sees a mixture of old and new hooks. One that starts
-        # now is filed under a key never used again; one under way costs the old set its key.
-        if compat.staging_traces():  # One that makes the change itself would do so again.
-            self.claim()
-        _shared.set_global(_fresh())
-        try:
-            if compat.another_thread_is_tracing():
-                self._retire()
-            yield
-            self._members ^= {member}
-            self._digest ^= member
-        finally:
-            _shared.set_global(self._claimed.get(self._digest, (self._spare,))[0])
+    def __init__(self, members: Set[int]) -> None:
+        self._members = members  # A live view.
+        self._claims: dict[int | None, Set[int]] = {None: frozenset()}
+        # Nobody claims a key for a place that is not watched, so each `watching` has its own spare.
+        self._spares: dict[Hashable, int] = collections.defaultdict(_fresh)
+        self._watching: Hashable = None
+        self._key: int | None = None
 
     def claim(self) -> bool:
         """Notes that a program now depends on this set. True if that took the spare key."""
-        if self._digest in self._claimed:
+        if self._key in self._claims:
             return False
-        self._claimed[self._digest] = self._spare, frozenset(self._members)
-        self._spare = _fresh()
+        self._spares.pop(self._watching, None)
+        self._claims[self._key] = frozenset(self._members)
         return True
+
+    def choose(self, watching: Hashable) -> int | None:
+        """The key, after a change. `watching` names the kinds of place whose tracing is seen."""
+        claimed = [key for key, members in self._claims.items() if self._members == members]
+        self._watching, self._key = watching, claimed[-1] if claimed else self._spares[watching]
+        return self._key
 
     def forget(self, member: int) -> None:
         """Drops the keys of sets that can never return."""
-        self._claimed = {d: entry for d, entry in self._claimed.items() if member not in entry[1]}
+        self._claims = {key: held for key, held in self._claims.items() if member not in held}
 
-    def _retire(self) -> None:
-        if self._digest in self._claimed:
-            self._claimed[self._digest] = _fresh(), frozenset(self._members)
-        else:
-            self._spare = _fresh()
+    def before_change(self) -> None:
+        """Prepares for a change to the set."""
+
+    def after_change(self, watching: Hashable, recurring: tuple[int, ...]) -> None:
+        """Keys this thread's traces by the set, and by the ids of hooks that come back."""
+        key = self.choose(watching)
+        # Hooks come and go in any order, so there is no block to exit.
+        _local((key, recurring) if key or recurring else None).__enter__()
 
 
-class LocalKey:
-    """The key for one thread's own hooks."""
+class SharedKeys(Keys):
+    """The key for all threads. A trace that overlaps a change sees old hooks and new."""
 
-    def __init__(self) -> None:
-        self._spare = _fresh()
-        self._claimed = False
+    _is_changing = False
 
-    def set(self, lasting: tuple[Hashable, ...], passing: bool) -> None:
-        """Keys by the `lasting` hooks, which recur, and afresh if there are `passing` ones."""
-        if self._claimed:
-            self._spare, self._claimed = _fresh(), False
-        key = (lasting, self._spare if passing else None) if lasting or passing else None
-        _local(key).__enter__()  # Hooks come and go in any order, so there is no block to exit.
+    def before_change(self) -> None:
+        if self._is_changing:
+            return
+        if traces.staging():  # A trace that makes the change itself would do so again.
+            self.claim()
+        _shared.set_global(_fresh())  # One that starts now gets a key that is never used again.
+        if traces.another_thread_is_tracing():  # One under way costs the old set its key.
+            self._spares.pop(self._watching, None)
+            if self._claims.pop(self._key, None) is not None:
+                self._claims[_fresh()] = frozenset(self._members)
+        self._is_changing = True
 
-    def claim(self) -> None:
-        self._claimed = True
+    def after_change(self, watching: Hashable, recurring: tuple[int, ...]) -> None:
+        _shared.set_global(self.choose(watching))
+        self._is_changing = False

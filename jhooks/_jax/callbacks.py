@@ -1,6 +1,7 @@
 """Runs the emits that go to the host: once, in program order, with whole arrays."""
 
 import atexit
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -8,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
 from jax.interpreters import mlir
 
 from jhooks._jax import compat, scans, trees
@@ -30,7 +30,7 @@ def send(
     returned: Sink | None = None,
 ) -> None:
     """Calls `host(values, scan indices)` with NumPy arrays whenever this point is executed."""
-    compat.allow_on_several_devices(HostEffect)
+    compat.private("shardable_effects").add_type(HostEffect)
     scans.intercept()
     keys = {i: jax.random.key_impl(x) for i, x in enumerate(values) if trees.is_key(x)}
 
@@ -83,14 +83,6 @@ def _deliver(sink: Sink, axes: Any, *args: Any) -> None:
         _thread.in_callback = outer
 
 
-def _deliver_or_store(sink: Sink, axes: Any, *args: Any) -> None:
-    try:
-        _deliver(sink, axes, *args)
-    except BaseException as error:  # XLA would turn it into text, and fail the computation.
-        if not _errors:
-            _errors.append(error)
-
-
 @emit_p.def_impl
 def _emit_eagerly(*args: Any, sink: Sink, axes: Any, **params: Any) -> list[Any]:
     if sink.host and not sink.returned:
@@ -99,18 +91,8 @@ def _emit_eagerly(*args: Any, sink: Sink, axes: Any, **params: Any) -> list[Any]
     return []
 
 
-_callback_p = core.Primitive("jhooks_callback")
-_callback_p.multiple_results = True
-_callback_p.def_effectful_abstract_eval(lambda *args, fn: ([], {host_effect}))
-
-
-def _lower_callback(ctx: Any, *args: Any, fn: Callable[..., None]) -> list[Any]:
-    compat.lower_callback(ctx, host_effect, fn, args)
-    return []
-
-
-def _call_once(fn: Callable[..., None], axes: Any, *args: Any) -> list[Any]:
-    """Inside `shard_map`, stacks the devices' values and calls `fn` from the first alone."""
+def _gather(sink: Sink, axes: Any, params: dict[str, Any], *args: Any) -> list[Any]:
+    """Inside `shard_map`, stacks the devices' values and emits them from the first alone."""
     mesh = jax.sharding.get_abstract_mesh()
     values, indices = values_and_indices(args, axes)
     position = sum(axis.kind == "vmap" for axis in axes)
@@ -118,10 +100,11 @@ def _call_once(fn: Callable[..., None], axes: Any, *args: Any) -> list[Any]:
 
     def on_first_device(*args: Any) -> None:
         first = jax.lax.axis_index(mesh.axis_names) == 0
-        jax.lax.cond(first, lambda: _callback_p.bind(*args, fn=fn), list)
+        gathered = dataclasses.replace(sink, is_gathered=True)
+        jax.lax.cond(first, lambda: emit_p.bind(*args, sink=gathered, axes=axes, **params), list)
 
     if others := set(mesh.axis_names) - set(mesh.manual_axes):
-        if not compat.can_order_in_partial_shard_map():
+        if not compat.CAN_ORDER_IN_PARTIAL_SHARD_MAP:
             raise HookError(
                 "A host hook inside a shard_map over only some axes of its mesh needs jax 0.12.1 "
                 "or newer. Upgrade, or use jhooks.capture."
@@ -133,15 +116,26 @@ def _call_once(fn: Callable[..., None], axes: Any, *args: Any) -> list[Any]:
     return []
 
 
-def _lower_emit(ctx: Any, *args: Any, sink: Sink, axes: Any, **params: Any) -> Any:
+def _lower(ctx: Any, *args: Any, sink: Sink, axes: Any, **params: Any) -> Any:
     if not sink.host or sink.returned:
         ctx.set_tokens_out(ctx.tokens_in)
         return []
-    fn = functools.partial(_deliver_or_store, sink, axes)
-    if jax.sharding.get_abstract_mesh().manual_axes:
-        return mlir.lower_fun(functools.partial(_call_once, fn, axes))(ctx, *args)
-    return _lower_callback(ctx, *args, fn=fn)
+    if jax.sharding.get_abstract_mesh().manual_axes and not sink.is_gathered:
+        return mlir.lower_fun(functools.partial(_gather, sink, axes, params))(ctx, *args)
+
+    def callback(*arrays: Any) -> tuple[()]:
+        try:
+            _deliver(sink, axes, *arrays)
+        except BaseException as error:  # XLA would turn it into text, and fail the computation.
+            _errors[:] = _errors or [error]
+        return ()
+
+    sharding = compat.private("callback_sharding")(ctx.module_context.axis_context, None, [])
+    operands: Any = ctx.tokens_in.get(host_effect), list(args), ctx.avals_in, []
+    lower = compat.private("emit_callback")
+    _, token, _ = lower(ctx, callback, *operands, has_side_effect=True, sharding=sharding)
+    ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({host_effect: token})))
+    return []
 
 
-mlir.register_lowering(_callback_p, _lower_callback, cacheable=False)
-mlir.register_lowering(emit_p, _lower_emit, cacheable=False)
+mlir.register_lowering(emit_p, _lower, cacheable=False)

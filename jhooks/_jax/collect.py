@@ -19,9 +19,8 @@ def notes(eqns: Iterable[core.JaxprEqn]) -> Iterator[Any]:
     for eqn in eqns:
         if eqn.primitive is emit_p:
             yield eqn.params["sink"].note
-        elif eqn.effects:
-            for inner in core.jaxprs_in_params(eqn.params):
-                yield from notes(inner.eqns)
+        for inner in core.jaxprs_in_params(eqn.params) if eqn.effects else ():
+            yield from notes(inner.eqns)
 
 
 @jax.tree_util.register_static
@@ -32,7 +31,7 @@ class Collector:
     owns: Callable[[Any], bool]
     keeps: Callable[[Any], bool]
     reduce: Callable[[Any], Any] | None
-    cache: MutableMapping[Any, dict[Any, Any]]
+    cache: MutableMapping[Any, Any]
 
     def wants(self, eqn: core.JaxprEqn) -> bool:
         return any(map(self.owns, notes([eqn])))

@@ -17,7 +17,7 @@ from jhooks._jax import compat
 from jhooks._jax.errors import HookError
 
 # True during a trace whose program is thrown away. As a context, it keeps caches apart.
-trial = jax.make_user_context(False)
+discarding = jax.make_user_context(False)
 
 
 class _Pending(jax.debug.DebugEffect):
@@ -54,6 +54,7 @@ class Sink:
     note: Any = None
     host: Callable[[list[Any], list[Any]], None] | None = None
     returned: "Sink | None" = None
+    is_gathered: bool = False  # Whether the values of a `shard_map`'s devices have been stacked.
 
 
 # Operands: the values, each with the enclosing vmaps as leading axes, then one index per scan.
@@ -68,7 +69,7 @@ def emit(values: Sequence[Any], sink: Sink) -> None:
             "capture and host hooks do not support the experimental jax_remat3, under which they "
             "would miss or repeat values. Turn that flag off."
         )
-    if not trial.value:
+    if not discarding.value:
         emit_p.bind(*values, sink=sink, axes=(), differentiated=False)
 
 

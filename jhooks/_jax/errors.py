@@ -1,14 +1,16 @@
-"""The library's one error and one warning, and what their messages need."""
+"""The library's one error and one warning, and what they need to know of a user's function."""
 
+import contextlib
 import inspect
+import itertools
 import os
 import sys
+import traceback
 import warnings
-from collections.abc import Callable
-from types import FrameType
+from collections.abc import Callable, Iterator
 from typing import Any
 
-LIBRARIES = ("jhooks", "jax", "flax", "optax", "numpy", "contextlib")  # Not the user's code.
+_LIBRARIES = ("jhooks", "jax", "flax", "optax", "numpy", "contextlib")
 
 
 class HookError(RuntimeError):
@@ -23,13 +25,16 @@ class HookWarning(UserWarning):
     __module__ = "jhooks"
 
 
+def is_library(namespace: dict[str, Any]) -> bool:
+    """Whether these are the globals of code that is not the user's."""
+    return namespace.get("__name__", "").partition(".")[0] in _LIBRARIES
+
+
 def warn(message: str, category: type[Warning] = HookWarning) -> None:
     """Warns at the nearest line of the user's own code."""
-    level = 1
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in LIBRARIES:
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    ours = itertools.takewhile(lambda frame: is_library(frame.f_globals), frames)
+    warnings.warn(message, category, stacklevel=1 + len(list(ours)))
 
 
 def describe(fn: object) -> str:
@@ -48,8 +53,13 @@ def accepts(fn: Callable[..., Any], count: int) -> bool:
         signature = inspect.signature(fn, follow_wrapped=False)
     except (TypeError, ValueError):
         return True
-    try:
-        signature.bind(*[None] * count)
-    except TypeError:
-        return False
-    return True
+    with contextlib.suppress(TypeError):
+        return bool(signature.bind(*[None] * count))
+    return False
+
+
+def layers(fn: Any) -> Iterator[Any]:
+    """`fn`, and then each function beneath it that was wrapped by `functools.wraps`."""
+    while fn is not None:
+        yield fn
+        fn = getattr(fn, "__wrapped__", None)

@@ -1,47 +1,77 @@
-"""Temporary changes to other libraries, in place only while something needs them."""
+"""Temporary changes to other libraries, in place only while something needs them.
+
+Ctrl-C can land between any two lines. So each step here can be run again, and one that is cut
+short is run again before the interrupt goes on.
+"""
 
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 _ABSENT = object()
 
 
-class Patches:
-    """Attribute assignments made for the first user and undone after the last."""
+def completely(step: Callable[[], object]) -> None:
+    """Runs `step` to its end, even if it is interrupted. It must be safe to repeat."""
+    try:
+        step()
+    except KeyboardInterrupt:
+        completely(step)
+        raise
 
-    def __init__(self, *installers: Callable[["Patches"], None]) -> None:
-        self.installers = list(installers)
-        self._users = 0
+
+def bracket(enter: Callable[[], object], body: Callable[[], T], leave: Callable[[], object]) -> T:
+    """Like try and finally, but an interrupt cannot skip `leave`. It must be safe to repeat."""
+    try:
+        enter()
+        result = body()
+        leave()
+        return result
+    except BaseException:
+        completely(leave)
+        raise
+
+
+class Patches:
+    """Attribute assignments, made by `install` for the first holder and undone after the last."""
+
+    def __init__(self, install: Callable[["Patches"], None]) -> None:
+        self._install = install
+        self._holders: set[object] = set()
+        self._is_installed = False
         self._undo: list[tuple[Any, str, Any, Any]] = []
         self._lock = threading.RLock()
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         with self._lock:
-            if self._users:
+            if self._holders:
                 self._undo.append((owner, name, vars(owner).get(name, _ABSENT), value))
                 setattr(owner, name, value)
 
-    def acquire(self) -> None:
+    def hold(self, holder: object) -> None:
         with self._lock:
-            self._users += 1
-            if self._users > 1:
-                return
-            try:
-                for install in self.installers:
-                    install(self)
-            except BaseException:
-                self.release()
-                raise
+            if not self._is_installed:
+                self._restore()  # What an interrupted attempt left.
+                self._holders.add(holder)
+                self._install(self)
+                self._is_installed = True
+            self._holders.add(holder)
 
-    def release(self) -> None:
+    def release(self, holder: object) -> None:
         with self._lock:
-            self._users -= 1
-            while self._undo and not self._users:
-                owner, name, old, ours = self._undo.pop()
-                if vars(owner).get(name) is not ours:
-                    continue  # Someone has replaced it since, and theirs stands.
+            self._holders.discard(holder)
+            if not self._holders:
+                self._restore()
+
+    def _restore(self) -> None:
+        self._is_installed = False
+        self._holders.clear()
+        while self._undo:
+            owner, name, old, ours = self._undo[-1]
+            if vars(owner).get(name) is ours:  # Else someone has replaced it, and theirs stands.
                 if old is _ABSENT:
                     delattr(owner, name)
-                else:
-                    setattr(owner, name, old)
+                else:  # A notebook's autoreload may have put new code beneath a wrapper.
+                    setattr(owner, name, getattr(ours, "__wrapped__", old))
+            self._undo.pop()

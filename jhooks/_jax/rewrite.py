@@ -7,6 +7,7 @@ nested program as extra outputs.
 import dataclasses
 import functools
 from collections.abc import Callable, MutableMapping, Sequence
+from dataclasses import replace
 from typing import Any, Protocol, Self
 
 import jax
@@ -15,6 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core, source_info_util
 
 from jhooks._jax import compat, trees
+from jhooks._jax.closures import Staged
 from jhooks._jax.emit import Axis, count_scans, emit_p, index_p
 from jhooks._jax.errors import HookError
 
@@ -49,13 +51,15 @@ class Record:
 
 
 Result = tuple[list[Any], list[Record]]
+# What JAX puts on the name stack of a backward pass. A `named_scope` is of another type.
+(_TRANSPOSE,) = source_info_util.new_name_stack().transform("transpose").stack
 
 
 class Visitor(Protocol):
     """A pytree, so that it can take arrays into a `shard_map`."""
 
     @property
-    def cache(self) -> MutableMapping[Any, dict[Any, Any]] | None:
+    def cache(self) -> MutableMapping[Any, Any] | None:
         """Rewritten jits, by the original's jaxpr."""
 
     def wants(self, eqn: core.JaxprEqn) -> bool: ...
@@ -87,8 +91,8 @@ def evaluate(program: Any, visitor: Visitor, *args: Any) -> Result:
                 outs, new = visitor.visit(eqn, operands)
             else:
                 outs, new = _RULES.get(eqn.primitive.name, _unknown)(eqn, visitor, operands)
-        if new and "transpose(" in str(scopes.extend("_")):
-            new = [dataclasses.replace(record, backward=True) for record in new]
+        if new and any(type(s) is type(_TRANSPOSE) and s == _TRANSPOSE for s in scopes.stack):
+            new = [replace(record, backward=True) for record in new]
         records += new
         env.update(zip(eqn.outvars, outs, strict=True))
         for v in eqn.invars:  # Outside jit these are real buffers.
@@ -109,42 +113,28 @@ def _bind(eqn: core.JaxprEqn, *args: Any, **changes: Any) -> list[Any]:
     return list(out) if eqn.primitive.multiple_results else [out]
 
 
-def _stage(fn: Callable[..., Any], avals: Sequence[Any]) -> tuple[Any, Any]:
-    closed, out = jax.make_jaxpr(fn, return_shape=True)(*avals)
-    return closed, jax.tree.structure(out)
-
-
-def _stage_body(program: Any, visitor: Visitor) -> tuple[Callable[..., Result], list[Record]]:
-    """Rewrites `program` once. Returns it as a function, and the types of its records."""
+def _rewritten(program: Any, visitor: Visitor) -> Staged:
     avals = [v.aval for v in compat.open_jaxpr(program)[0].invars]
-    closed, tree = _stage(functools.partial(evaluate, program, visitor), avals)
-    _, records = tree.unflatten(closed.out_avals)
-    return lambda *args: tree.unflatten(core.jaxpr_as_fun(closed)(*args)), records
+    return Staged(functools.partial(evaluate, program, visitor), *avals)
 
 
 def _jit(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
-    params = eqn.params
-    cache = {} if visitor.cache is None else visitor.cache.setdefault(params["jaxpr"], {})
-    key = tuple(value for name, value in params.items() if name != "jaxpr")
-    if key not in cache:
-
-        def body(*args: Any) -> Result:
-            return evaluate(params["jaxpr"], visitor, *args)
-
-        def given(name: str) -> list[Any]:
-            return [s if isinstance(s, jax.sharding.Sharding) else None for s in params[name]]
-
-        body.__name__ = params["name"]
-        jitted = jax.jit(
-            body,
-            in_shardings=tuple(given("in_shardings")),
-            out_shardings=(given("out_shardings"), None),
-            donate_argnums=[i for i, donated in enumerate(params["donated_invars"]) if donated],
-            compiler_options=dict(params["compiler_options_kvs"]) or None,
-        )
-        cache[key] = _stage(jitted, [v.aval for v in eqn.invars])
-    closed, tree = cache[key]
-    return tree.unflatten(core.jaxpr_as_fun(closed)(*args))
+    params, cache = eqn.params, {} if visitor.cache is None else visitor.cache
+    if (body := cache.get(params["jaxpr"])) is None:
+        body = cache[params["jaxpr"]] = _rewritten(params["jaxpr"], visitor)
+    before, after = len(body.consts), len(body.jaxpr.outvars) - len(eqn.outvars)
+    outs = _bind(
+        eqn,
+        *body.consts,
+        *args,
+        jaxpr=body.closed,
+        in_shardings=(compat.private("UNSPECIFIED"),) * before + params["in_shardings"],
+        out_shardings=params["out_shardings"] + (compat.private("UNSPECIFIED"),) * after,
+        in_layouts=(None,) * before + params["in_layouts"],
+        out_layouts=params["out_layouts"] + (None,) * after,
+        donated_invars=(False,) * before + params["donated_invars"],
+    )
+    return body.tree.unflatten(outs)
 
 
 def _call(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
@@ -152,14 +142,11 @@ def _call(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
 
 
 def _remat(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
-    # Bound directly, because `jax.checkpoint` cannot express one that is already differentiated.
-    body = functools.partial(evaluate, eqn.params["jaxpr"], visitor)
-    closed, tree = _stage(body, [v.aval for v in eqn.invars])
-    jaxpr, consts = compat.without_consts(closed)
-    prevent_cse = eqn.params["prevent_cse"]
+    body, prevent_cse = _rewritten(eqn.params["jaxpr"], visitor), eqn.params["prevent_cse"]
     if isinstance(prevent_cse, tuple):
-        prevent_cse = (False,) * len(consts) + prevent_cse
-    return tree.unflatten(_bind(eqn, *consts, *args, jaxpr=jaxpr, prevent_cse=prevent_cse))
+        prevent_cse = (False,) * len(body.consts) + prevent_cse
+    outs = _bind(eqn, *body.consts, *args, jaxpr=body.jaxpr, prevent_cse=prevent_cse)
+    return body.tree.unflatten(outs)
 
 
 def rescan(
@@ -167,7 +154,8 @@ def rescan(
 ) -> Result:
     """Runs a scan again, its body rewritten by `visitor(this iteration's slice of extra)`."""
     num_consts, num_carry = compat.scan_counts(params)
-    consts, rest = args[:num_consts], list(args[num_consts:])
+    end = num_consts + num_carry
+    consts, init, sliced = args[:num_consts], list(args[num_consts:end]), list(args[end:])
 
     def body(carry: Any, sliced: Any) -> tuple[Any, Any]:
         xs, extra = sliced
@@ -175,68 +163,52 @@ def rescan(
         return outs[:num_carry], (outs[num_carry:], records)
 
     options = {name: params[name] for name in ("length", "reverse", "unroll")}
-    carry, (ys, records) = jax.lax.scan(
-        body, rest[:num_carry], (rest[num_carry:], extra), **options
-    )
+    carry, (ys, records) = jax.lax.scan(body, init, (sliced, extra), **options)
     return [*carry, *ys], records
 
 
 def _scan(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
     outs, records = rescan(eqn.params, args, lambda _: visitor.inside_scan(), None)
     axis = Axis("scan", eqn.params["length"], eqn.params["reverse"])
-    return outs, [
-        dataclasses.replace(
-            r,
-            leading=(axis.size, *r.leading),
-            starts=(i, *r.starts),
-            # An emit inside a custom derivative has not been told of its scans.
-            axes=r.axes if count_scans(r.axes) > len(r.starts) else (*r.axes, axis),
-        )
-        for i, r in enumerate(records)
-    ]
+    for i, r in enumerate(records):
+        # An emit inside a custom derivative has not been told of its scans.
+        axes = r.axes if count_scans(r.axes) > len(r.starts) else (*r.axes, axis)
+        records[i] = replace(r, leading=(axis.size, *r.leading), starts=(i, *r.starts), axes=axes)
+    return outs, records
 
 
-def _ran(records: list[Record]) -> list[Record]:
-    return [
-        dataclasses.replace(r, runs=jnp.ones(r.leading, jnp.int32)) if r.runs is None else r
-        for r in records
-    ]
+def _ran(rs: list[Record]) -> list[Record]:
+    return [replace(r, runs=jnp.ones(r.leading, jnp.int32)) if r.runs is None else r for r in rs]
+
+
+def _filler(aval: Any) -> jax.Array:
+    zeros = trees.zeros(aval)
+    if jnp.issubdtype(aval.dtype, jnp.integer):
+        return zeros + aval.dtype.type(jnp.iinfo(aval.dtype).max)
+    return zeros + jnp.nan if jnp.issubdtype(aval.dtype, jnp.inexact) else zeros
 
 
 def _did_not_run(types: list[Record]) -> list[Record]:
-    def filler(aval: Any) -> jax.Array:
-        zeros = trees.zeros(aval)
-        if jnp.issubdtype(aval.dtype, jnp.inexact):
-            return zeros + jnp.nan
-        if jnp.issubdtype(aval.dtype, jnp.integer):
-            return zeros + aval.dtype.type(jnp.iinfo(aval.dtype).max)
-        return zeros
-
-    return [
-        dataclasses.replace(
-            r,
-            values=jax.tree.map(filler, r.values),
-            runs=jnp.zeros(r.leading, jnp.int32) if r.runs is None else trees.zeros(r.runs),
-        )
-        for r in types
-    ]
-
-
-def _vary_with(records: list[Record], axes: frozenset[Any]) -> list[Record]:
-    return jax.tree.map(lambda x: compat.vary(x, axes), records)
+    filled = _ran(jax.tree.map(_filler, types))
+    return [replace(r, runs=jnp.zeros_like(r.runs)) for r in filled]
 
 
 def _cond(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
-    staged = [_stage_body(branch, visitor) for branch in eqn.params["branches"]]
-    axes = compat.varying_axes(args[0])
+    bodies = [_rewritten(branch, visitor) for branch in eqn.params["branches"]]
+    index, *operands = args
+    consts = [list(body.consts) for body in bodies]
 
-    def branch(taken: int, *operands: Any) -> Result:
-        outs, own = staged[taken][0](*operands)
-        groups = [_ran(own) if i == taken else _did_not_run(t) for i, (_, t) in enumerate(staged)]
-        return outs, _vary_with([record for group in groups for record in group], axes)
+    def branch(taken: Staged, consts: list[Any], operands: list[Any]) -> Result:
+        outs, own = taken(*operands, consts=consts[bodies.index(taken)])
+        groups = [_ran(own) if body is taken else _did_not_run(body.types[1]) for body in bodies]
+        records = [record for group in groups for record in group]
+        return outs, trees.vary(records, trees.varying_axes(index))
 
-    branches = [functools.partial(branch, i) for i in range(len(staged))]
-    return jax.lax.switch(args[0], branches, *args[1:])
+    stage: Any = functools.partial(jax.make_jaxpr, return_shape=True)
+    staged = [stage(functools.partial(branch, body))(consts, operands) for body in bodies]
+    flat = jax.tree.leaves((consts, operands))
+    outs = _bind(eqn, index, *flat, branches=tuple(jaxpr for jaxpr, _ in staged))
+    return jax.tree.unflatten(jax.tree.structure(staged[0][1]), outs)
 
 
 def _is_batched(loop: core.JaxprEqn) -> bool:
@@ -252,9 +224,8 @@ def _while(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
             "vmap(capture(fn)), or use lax.scan."
         )
     first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-    test, in_test = _stage_body(params["cond_jaxpr"], visitor)
-    step, types = _stage_body(params["body_jaxpr"], visitor)
-    if in_test:
+    test, step = (_rewritten(params[name], visitor) for name in ("cond_jaxpr", "body_jaxpr"))
+    if test.types[1]:
         raise HookError(
             "Cannot capture a module that is called in the condition of a while_loop. Call it "
             "in the body and carry its result, or leave it out of `at`."
@@ -267,13 +238,13 @@ def _while(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
             return jnp.where(ran, after, before)
 
         values = jax.tree.map(choose, old.values, new.values)
-        return dataclasses.replace(new, values=values, runs=old.runs + new.runs)
+        return replace(new, values=values, runs=old.runs + new.runs)
 
     def body(state: Result) -> Result:
         carry, records = step(*args[first:second], *state[0])
         return carry, list(map(latest, state[1], _ran(records)))
 
-    start = list(args[second:]), _vary_with(_did_not_run(types), axes)
+    start = list(args[second:]), trees.vary(_did_not_run(step.types[1]), axes)
     return jax.lax.while_loop(lambda state: test(*args[:first], *state[0])[0][0], body, start)
 
 
@@ -302,8 +273,8 @@ def _shard_map(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
 
 def _custom(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
     """Keeps the user's derivative for the outputs, and differentiates the records as written."""
-    rewritten, _ = _stage_body(eqn.params["call_jaxpr"], visitor)
-    silent, _ = _stage(lambda *args: rewritten(*args)[0], [v.aval for v in eqn.invars])
+    rewritten = _rewritten(eqn.params["call_jaxpr"], visitor)
+    silent = jax.make_jaxpr(lambda *args: rewritten(*args)[0])(*(v.aval for v in eqn.invars))
 
     def derivative(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Result, Result]:
         moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
@@ -314,7 +285,7 @@ def _custom(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
 
         return jax.jvp(both, ({i: primals[i] for i in moving},), (moving,))
 
-    call = jax.custom_jvp(rewritten)
+    call = jax.custom_jvp(lambda *args: rewritten(*args))
     call.defjvp(derivative, symbolic_zeros=True)
     return call(*args)
 

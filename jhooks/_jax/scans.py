@@ -15,16 +15,14 @@ from jax.extend import core
 from jax.extend.core.primitives import scan_p
 
 from jhooks._jax import compat, rewrite
-from jhooks._jax.emit import Axis, count_scans, emit_p, index_p, trial
+from jhooks._jax.emit import Axis, count_scans, discarding, emit_p, index_p
 from jhooks._jax.rewrite import Result, static
 
 
 def _waiting(eqns: list[core.JaxprEqn], depth: int) -> set[int]:
     """The levels of the indices that `eqns` need from a scan `depth` scans out."""
     levels = set()
-    for eqn in eqns:
-        if not eqn.effects:
-            continue
+    for eqn in (eqn for eqn in eqns if eqn.effects):
         if eqn.primitive is index_p:
             levels.add(eqn.params["level"])
         elif eqn.primitive is emit_p and count_scans(eqn.params["axes"]) < depth:
@@ -79,7 +77,7 @@ def intercept() -> None:
 
 def scan_index(level: int = 0) -> jax.Array:
     """The position of the `level`-th enclosing scan along its axis."""
-    if trial.value:
+    if discarding.value:
         return jnp.int32(0)
     intercept()
     return index_p.bind(level=level)[0]

@@ -1,169 +1,202 @@
-"""Identity functions that run a rule on the gradient passing back through them."""
+"""Identities that run a rule on the gradient passing back through them.
+
+A tap does what an identity `custom_vjp` would, but is a primitive of its own. A `custom_vjp`
+must choose between running its rule in an outer backward pass and allowing `jvp(grad(f))`, it
+counts every output as differentiated if any input is, and it cannot tell remat what to keep.
+"""
 
 import dataclasses
 import functools
-import threading
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jhooks._jax import compat
-from jhooks._jax.closures import Grads
+from jhooks._jax import trees
+from jhooks._jax.trees import Grads
 
-# tie(x, *others) is x, batched whenever any of the others is. With gate=True it is also
-# differentiated only when the first of the others is.
-_tie_p = core.Primitive("jhooks_tie")
-_tie_p.def_impl(lambda x, *others, gate: x)
-_tie_p.def_abstract_eval(lambda x, *others, gate: x)
-mlir.register_lowering(_tie_p, lambda ctx, x, *others, gate: [x])
+_NO_TOKEN = np.zeros((), np.float32)
 
 
-def _tie_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, gate: bool) -> tuple[Any, Any]:
-    out = _tie_p.bind(*primals, gate=gate)
-    if isinstance(tangents[0], ad.Zero) or (gate and isinstance(tangents[1], ad.Zero)):
-        return out, ad.Zero(jax.typeof(out).to_tangent_aval())
-    return out, tangents[0]
+class _Vmap(NamedTuple):
+    """A vmap around a tap, and the axis that it maps in the values and in each residual."""
+
+    axis: Any
+    values: int | None
+    residuals: list[int | None]
 
 
-def _tie_batch(axis: Any, args: Sequence[Any], dims: Sequence[Any], *, gate: bool) -> Any:
-    x, dim = args[0], dims[0]
-    if dim is None and any(d is not None for d in dims):
-        x, dim = batching.broadcast(x, axis.size, 0, axis.explicit_mesh_axis), 0
-    return _tie_p.bind(x, *args[1:], gate=gate), dim
+class Arrival(NamedTuple):
+    """What a backward pass brings to a tap."""
+
+    grads: Grads
+    perturbed: Sequence[bool]  # Which values are differentiated.
+    has_next: bool  # Whether the tap that gave the token is differentiated, and so has yet to run.
+    residuals: list[Any]
+    vmaps: tuple[_Vmap, ...]  # Innermost first.
+
+    @property
+    def is_reached(self) -> bool:
+        return any(g is not None for g in self.grads)
+
+    def apply(self, rule: Callable[..., Grads], earlier: "Arrival | None" = None) -> Grads:
+        """Calls `rule(residuals, grads)` on each example, or with what an `earlier` tap had,
+        `rule(its residuals, grads, its grads)`."""
+        source, extra = earlier or self, [earlier.grads] if earlier else []
+        for (axis, dim, _), its in zip(self.vmaps, source.vmaps, strict=True):
+            in_axes = its.residuals, dim, *[its.values] * len(extra)
+            rule = jax.vmap(rule, in_axes, dim, axis.name, axis.size, axis.spmd_name)
+        return rule(source.residuals, self.grads, *extra)
 
 
-ad.primitive_jvps[_tie_p] = _tie_jvp
-batching.fancy_primitive_batchers[_tie_p] = _tie_batch
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Tap:
+    """The parameter of each primitive here. The operands are a token, the values, the residuals
+    and any others; the results are the token and the values."""
+
+    rule: Callable[[Arrival], Grads] = dataclasses.field(repr=False)
+    values: int
+    residuals: int = 0
+    editor: str | None = None  # A hook that forward mode would bypass.
+    vmaps: tuple[_Vmap, ...] = ()
+    perturbed: tuple[bool, ...] = ()  # On tangents: which of the tapped values they belong to.
+    copies: int = 1  # How often the values are returned; see `_split_for_remat`.
+
+    def split(self, args: Sequence[Any]) -> tuple[Any, list[Any], list[Any]]:
+        end = 1 + self.values
+        return args[0], list(args[1:end]), list(args[end : end + self.residuals])
+
+    def __call__(self, *args: Any) -> list[Any]:
+        """The results. Being callable also makes JAX's caches hold a parameter weakly."""
+        return [args[0], *list(args[1 : 1 + self.values]) * self.copies]
+
+
+def tap(
+    xs: Sequence[Any],
+    rule: Callable[[Arrival], Grads],
+    others: Sequence[Any],
+    residuals: Sequence[Any] = (),
+    editor: str | None = None,
+    token: Any = _NO_TOKEN,
+) -> tuple[list[Any], Any]:
+    """Returns `xs`, whose gradients `rule` replaces, and a token that links a later tap to this.
+
+    JAX sums the gradient of a value that the examples of a vmap share, before a rule could see
+    it. So `xs` are batched whenever any of them, or of `others`, is.
+    """
+    if not xs:
+        return [], token
+    params = _Tap(rule, len(xs), len(residuals), editor)
+    token, *tapped = _tap_p.bind(token, *xs, *residuals, *_traced(others), tap=params)
+    return tapped, token
+
+
+def _traced(xs: Sequence[Any]) -> list[Any]:
+    return [x for x in xs if isinstance(x, jax.core.Tracer) and trees.is_array(x)]
 
 
 def spread(xs: Sequence[Any], others: Sequence[Any]) -> list[Any]:
-    """Makes each of `xs` vary over every vmap and shard_map axis that any value here does.
+    """Does for the devices of a `shard_map` what `tap` does for the examples of a vmap."""
+    return trees.vary(xs, frozenset().union(*map(trees.varying_axes, _traced([*xs, *others]))))
 
-    Otherwise JAX sums the gradient of a shared input before a rule can see it.
+
+def _evaluate(*args: Any, tap: _Tap) -> list[Any]:
+    if tap.editor and tap.perturbed:  # Tangents, and not transposed.
+        raise TypeError(
+            f"{tap.editor} may change a gradient, which forward-mode differentiation (jvp, jacfwd) "
+            "cannot apply. Use reverse mode, or pass host=True if the hook only observes."
+        )
+    return tap(*args)
+
+
+def _batch(primitive: core.Primitive, axis: Any, args: Any, dims: Any, *, tap: _Tap) -> Any:
+    token, values, _ = tap.split(args)
+    _, value_dims, residual_dims = tap.split(dims)
+    dim = None if all(d is None for d in dims) else 0
+    if dim is not None:
+        pairs = zip(values, value_dims, strict=True)
+        values = [batching.bdim_at_front(*x, axis.size, axis.explicit_mesh_axis) for x in pairs]
+    tap = dataclasses.replace(tap, vmaps=(*tap.vmaps, _Vmap(axis, dim, residual_dims)))
+    outs = primitive.bind(token, *values, *args[1 + tap.values :], tap=tap)
+    return outs, [dims[0]] + [dim] * (len(outs) - 1)
+
+
+def _primitive(name: str) -> core.Primitive:
+    primitive = core.Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(_evaluate)
+    primitive.def_abstract_eval(lambda *avals, tap: tap(*avals))
+    mlir.register_lowering(primitive, lambda _, *xs, tap: _evaluate(*xs, tap=tap), cacheable=False)
+    batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
+    return primitive
+
+
+_tap_p = _primitive("jhooks_tap")
+_tangent_p = _primitive("jhooks_tap_tangent")  # Its transpose is the rule.
+_rejoin_p = _primitive("jhooks_tap_rejoin")
+
+
+def _tap_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, tap: _Tap) -> Any:
+    # Tapped again, for an outer backward pass. An outer forward one sees the hook's arithmetic.
+    outs = _tap_p.bind(*primals, tap=dataclasses.replace(tap, editor=None))
+    token, values, _ = tap.split(tangents)
+    perturbed = tuple(not isinstance(t, ad.Zero) for t in values)
+    if any(perturbed):
+        token, *moving = _tangent_p.bind(
+            _NO_TOKEN if isinstance(token, ad.Zero) else token,
+            *(t for t in values if not isinstance(t, ad.Zero)),
+            *tap.split(primals)[2],
+            tap=dataclasses.replace(tap, values=sum(perturbed), perturbed=perturbed, copies=1),
+        )
+        values = [moving.pop(0) if p else t for t, p in zip(values, perturbed, strict=True)]
+    return outs, tap(token, *values)
+
+
+def _tangent_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, tap: _Tap) -> Any:
+    return _tangent_p.bind(*primals, tap=tap), tap(*tangents)
+
+
+def _transpose(cotangents: Sequence[Any], *args: Any, tap: _Tap) -> Grads:
+    token, values, residuals = tap.split(args)
+    given = (None if isinstance(g, ad.Zero) else jnp.asarray(g) for g in cotangents[1:])
+    grads = [next(given) if p else None for p in tap.perturbed]
+    has_next = ad.is_undefined_primal(token)
+    grads = tap.rule(Arrival(grads, tap.perturbed, has_next, residuals, tap.vmaps))
+    pairs = zip(values, itertools.compress(grads, tap.perturbed), strict=True)
+    grads = [g if ad.is_undefined_primal(x) else None for x, g in pairs]
+    return [None, *grads, *[None] * len(residuals)]
+
+
+def _split_for_remat(policy: Any, unknown: Any, recomputed: Any, eqn: core.JaxprEqn) -> Any:
+    """Divides a tap between the forward pass and its recomputation.
+
+    With a tap in each, a second backward pass would send part of the gradient through one and
+    part through the other. So the forward tap returns its values twice, and the recomputed values
+    take their tangents from the second copy. Nothing reads that copy, and XLA does not keep it.
     """
-    tracers = [y for y in (*xs, *others) if isinstance(y, jax.core.Tracer)]
-    if len({id(x) for x in (*xs, *tracers)}) < 2:
-        return list(xs)
-    axes = frozenset().union(*map(compat.varying_axes, tracers))
-    return [_tie_p.bind(compat.vary(x, axes), *tracers, gate=False) for x in xs]
+    tap, count = eqn.params["tap"], len(eqn.outvars)
+    saved = [v for v, is_there in zip(eqn.invars, recomputed, strict=True) if not is_there]
+    if any(unknown):
+        return None, eqn, [True] * count, [True] * count, saved
+    ins, outs = eqn.invars[: 1 + tap.values], eqn.outvars[: 1 + tap.values]
+    links = eqn.outvars[len(outs) :] or [core.Var(v.aval) for v in outs[1:]]
+    forward = eqn.replace(outvars=outs + links, params={"tap": dataclasses.replace(tap, copies=2)})
+    dropped, params = [core.DropVar(v.aval) for v in links], {"tap": _Tap(tap.rule, 2 * tap.values)}
+    again = eqn.replace(ins + links, outs + dropped, _rejoin_p, params)
+    is_recomputed = [i < len(outs) for i in range(count)]
+    return forward, again, [False] * count, is_recomputed, [v for v in saved if v in ins] + links
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Perturbed:
-    flags: tuple[bool, ...]
+def _rejoin_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, tap: _Tap) -> Any:
+    links = list(tangents[1 + tap.values // 2 :])
+    return _rejoin_p.bind(*primals, tap=tap), [tangents[0], *links, *links]
 
 
-# (residuals, which values are differentiated, their gradients) -> new gradients
-Rule = Callable[[Any, Sequence[bool], Grads], Grads]
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _tap(rule: Rule, xs: list[Any], residuals: Any) -> list[Any]:
-    return xs
-
-
-def _tap_forward(rule: Rule, xs: list[Any], residuals: Any) -> tuple[list[Any], Any]:
-    perturbed = _Perturbed(tuple(x.perturbed for x in xs))
-    xs, residuals = custom_vjp_primal_tree_values((xs, residuals))
-    return _tap(rule, xs, residuals), (perturbed, residuals)  # Again, for an outer gradient.
-
-
-def _tap_backward(rule: Rule, saved: Any, cotangents: list[Any]) -> tuple[Grads, None]:
-    perturbed, residuals = saved
-    grads = [
-        None if isinstance(g, SymbolicZero) or not p else jnp.asarray(g)
-        for g, p in zip(cotangents, perturbed.flags, strict=True)
-    ]
-    return rule(residuals, perturbed.flags, grads), None
-
-
-_tap.defvjp(_tap_forward, _tap_backward, symbolic_zeros=True)
-
-
-def _gated(tapped: Sequence[Any], originals: Sequence[Any]) -> list[Any]:
-    """Undoes `custom_vjp`'s habit of differentiating all outputs when any input is."""
-    return [_tie_p.bind(y, x, gate=True) for y, x in zip(tapped, originals, strict=True)]
-
-
-def keep_constants(originals: Sequence[Any], tapped: Sequence[Any]) -> list[Any]:
-    """Drops the taps on concrete values. They have no gradient, and code may branch on them."""
-    pairs = zip(originals, tapped, strict=True)
-    return [y if isinstance(x, jax.core.Tracer) else x for x, y in pairs]
-
-
-def tap(xs: Sequence[Any], rule: Callable[[Any, Grads], Grads], residuals: list[Any]) -> list[Any]:
-    """Returns `xs`. When a gradient reaches them, `rule(residuals, grads)` replaces it."""
-
-    def when_reached(residuals: Any, perturbed: Sequence[bool], grads: Grads) -> Grads:
-        return grads if all(g is None for g in grads) else rule(residuals, grads)
-
-    tapped = _tap(when_reached, list(xs), residuals)
-    return _gated(tapped, xs) if len(jax.tree.leaves((xs, residuals))) > 1 else tapped
-
-
-class CallRules(Protocol):
-    def on_outputs(self, residuals: Any, perturbed: Sequence[bool], grads: Grads) -> Grads: ...
-
-    def on_inputs(
-        self, residuals: Any, perturbed: Sequence[bool], grads: Grads, grad_output: Grads
-    ) -> Grads: ...
-
-
-class CallTaps:
-    """A pair of taps around a call, so that one rule sees the gradients at both of its ends.
-
-    A scalar token runs from the input tap to the output tap. It orders the two, and tells the
-    output tap whether the inputs are differentiated. The gradient itself is handed over in
-    Python: a token of its shape would be summed over the batch under `grad(vmap(...))`.
-    """
-
-    def __init__(self) -> None:
-        self._handover = threading.local()
-        self._token: Any = None
-        self._inputs = 0
-
-    def inputs(self, xs: Sequence[Any], others: Sequence[Any]) -> list[Any]:
-        """Taps the inputs. `others` is whatever else the call computes with."""
-        handover = self._handover
-        self._token, self._inputs = np.zeros((), np.float32), len(xs)
-        if not xs:
-            return []
-
-        def rule(_: Any, perturbed: Sequence[bool], grads: Grads) -> Grads:
-            grads = grads[:-1]
-            finish = vars(handover).pop("finish", None)
-            if finish and any(g is not None for g in grads):
-                grads = finish(perturbed[:-1], grads)
-            return [*grads, None]
-
-        xs = spread(xs, others)
-        *tapped, self._token = _tap(rule, [*xs, self._token], [])
-        return tapped if len(xs) == 1 else _gated(tapped, xs)
-
-    def outputs(self, ys: Sequence[Any], rules: CallRules, residuals: Any) -> list[Any]:
-        handover, inputs = self._handover, self._inputs
-        if not ys:
-            return []
-
-        def rule(residuals: Any, perturbed: Sequence[bool], grads: Grads) -> Grads:
-            grads = grads[:-1]
-            handover.finish = None
-            if all(g is None for g in grads):
-                return [*grads, None]
-            grads = rules.on_outputs(residuals, perturbed[:-1], grads)
-            finish = functools.partial(rules.on_inputs, residuals, grad_output=grads)
-            if not perturbed[-1]:  # A first layer: the input tap will never run.
-                finish([False] * inputs, [None] * inputs)
-                return [*grads, None]
-            handover.finish = finish
-            return [*grads, np.zeros((), np.float32)]
-
-        *tapped, _ = _tap(rule, [*ys, self._token], residuals)
-        return _gated(tapped, ys)
+ad.primitive_jvps.update({_tap_p: _tap_jvp, _tangent_p: _tangent_jvp, _rejoin_p: _rejoin_jvp})
+ad.primitive_transposes[_tangent_p] = _transpose
+partial_eval.partial_eval_jaxpr_custom_rules[_tap_p] = _split_for_remat

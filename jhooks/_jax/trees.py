@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
 
+Grads = list[Any]  # One array, or None, for each floating-point leaf of some value.
+
 _opaque: set[type] = set()
 
 
@@ -24,9 +26,17 @@ def is_opaque(x: object) -> bool:
 
 
 def is_array(x: object) -> bool:
-    return isinstance(x, jax.Array) or (
-        isinstance(x, np.ndarray | np.generic) and x.dtype.kind not in "OSU"
-    )
+    is_numpy = isinstance(x, np.ndarray | np.generic) and x.dtype.kind not in "OSU"
+    return is_numpy or isinstance(x, jax.Array)
+
+
+def is_shaped(x: object) -> bool:
+    return is_array(x) or isinstance(x, jax.ShapeDtypeStruct)
+
+
+def abstract(x: Any) -> Any:
+    """The shape and dtype of a JAX array, or anything else as it is."""
+    return jax.ShapeDtypeStruct(x.shape, x.dtype) if isinstance(x, jax.Array) else x
 
 
 def is_float(x: Any) -> bool:
@@ -42,13 +52,28 @@ def zeros(aval: Any) -> jax.Array:
     return ad.zeros_like_aval(aval)
 
 
+def varying_axes(x: Any) -> frozenset[Any]:
+    """The `shard_map` axes over which `x` differs from device to device."""
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def vary(tree: Any, axes: frozenset[Any]) -> Any:
+    """Types each array as differing over the `shard_map` `axes` too."""
+
+    def cast(x: Any) -> Any:
+        missing = axes - varying_axes(x)
+        return jax.lax.pcast(x, tuple(missing), to="varying") if missing else x
+
+    return jax.tree.map(cast, tree) if axes else tree
+
+
 def dotted(keypath: Iterable[Any]) -> str:
     return jax.tree_util.keystr(tuple(keypath), simple=True, separator=".")
 
 
 @dataclasses.dataclass(frozen=True)
 class Skeleton:
-    """A pytree with some leaves taken out."""
+    """A pytree with some leaves taken out. Pickles of format 1 name this class and its fields."""
 
     treedef: Any
     taken: tuple[bool, ...]
@@ -90,17 +115,22 @@ class Refill:
 
     Unlike `skeleton.fill`, it keeps the order of dicts, and each container in which nothing
     changes. Changes made later to the containers that it had to copy can be written back.
+    With `only_traced` it keeps concrete leaves too, since code may branch on them.
     """
 
-    def __init__(self, tree: Any, skeleton: Skeleton, values: Sequence[Any]) -> None:
+    def __init__(
+        self, tree: Any, skeleton: Skeleton, values: Sequence[Any], only_traced: bool = True
+    ) -> None:
         self._taken, self._values = iter(skeleton.taken), iter(values)
         self._pairs: list[tuple[Any, Any, list[Any]]] = []
+        self._replaces = jax.core.Tracer if only_traced else object
         self.tree = self._rebuild(tree)
 
     def _rebuild(self, old: Any) -> Any:
         olds, treedef = children(old)
         if len(olds) == 1 and olds[0] is old:
             new = next(self._values) if next(self._taken) else old
+            new = new if isinstance(old, self._replaces) else old
         else:
             news = [child if child is None else self._rebuild(child) for child in olds]
             new = old if same(news, olds) else treedef.unflatten(news)

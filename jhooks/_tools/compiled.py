@@ -1,14 +1,15 @@
 """`jax.jit` for the tools, which compile a function that the user did not write for it."""
 
+import contextvars
 import dataclasses
-import threading
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from jhooks._flax import targets
-from jhooks._flax.nnx_loan import Loan
+from jhooks._adapters.nnx_graph import is_nnx_module
+from jhooks._adapters.nnx_loan import Loan
 from jhooks._jax import trees
 
 
@@ -20,7 +21,7 @@ class _Key:
     statics: Any = dataclasses.field(hash=False)
 
 
-class Call:
+class Arguments:
     """The arguments of one call, split into what is traced and what is static.
 
     Arrays are traced, those of NNX objects too, even if the function only closes over them. So a
@@ -33,40 +34,29 @@ class Call:
         self.arrays = arrays, self._loan.arrays
         positions = {id(root): i for i, root in enumerate(self._loan.roots)}
         rest = tuple((type(x), positions.get(id(x), x)) for x in self._skeleton.rest)
-        where = positions[id(target)] if targets.is_nnx(target) else None
+        where = positions[id(target)] if is_nnx_module(target) else None
         statics = self._skeleton.taken, rest, where, self._loan.structure()
         self.key = _Key(self._skeleton.treedef, statics)
 
     def run(self, body: Callable[[Any, Any], Any], arrays: Any) -> Any:
         """Inside a trace, calls `body(args, kwargs)` with `arrays` in place of the real ones."""
         own, lent = arrays
-        with self._loan.lent(lent):
-            return body(*self._skeleton.fill(own))
+        return self._loan.lend(lambda: body(*self._skeleton.fill(own)), lent)
 
 
-class Compiled:
-    """Compiles `body(call, arrays, *extra)` once for each kind of `Call`."""
+def compiled(body: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiles `body(run, *extra)` once for each kind of `Arguments`, which `run(fn)` passes on."""
+    # They stay out of jit's arguments, where the cache would keep their models alive.
+    current = contextvars.ContextVar[Arguments]("arguments")
 
-    def __init__(self, body: Callable[..., Any]) -> None:
-        # The call stays out of jit's arguments, where the cache would keep its models alive.
-        current = self._current = threading.local()
+    @functools.partial(jax.jit, static_argnums=0)
+    def jhooks_tool(key: _Key, arrays: Any, *extra: Any) -> Any:
+        return body(functools.partial(current.get().run, arrays=arrays), *extra)
 
-        def traced(key: Any, arrays: Any, *extra: Any) -> Any:
-            return body(current.call, arrays, *extra)
+    def call(arguments: Arguments, *extra: Any, only_types: bool = False) -> Any:
+        context = contextvars.copy_context()
+        context.run(current.set, arguments)
+        fn = jhooks_tool.eval_shape if only_types else jhooks_tool
+        return context.run(fn, arguments.key, arguments.arrays, *extra)
 
-        traced.__name__ = body.__name__
-        self._jitted = jax.jit(traced, static_argnums=0)
-
-    def _with(self, fn: Callable[..., Any], call: Call, *extra: Any) -> Any:
-        self._current.call = call
-        try:
-            return fn(call.key, call.arrays, *extra)
-        finally:
-            self._current.call = None
-
-    def __call__(self, call: Call, *extra: Any) -> Any:
-        return self._with(self._jitted, call, *extra)
-
-    def trace(self, call: Call) -> Any:
-        """The types of the result. Nothing is compiled."""
-        return self._with(self._jitted.eval_shape, call)
+    return call

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import re
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -10,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jhooks._api.recording import FORWARD, GRADIENTS, Event, Recording
-from jhooks._core.selector import is_under
-from jhooks._flax.targets import ModuleOrClass
-from jhooks._jax import compat, trees
-from jhooks._jax.errors import HookError
-from jhooks._tools.compiled import Call, Compiled
+from jhooks._adapters.targets import ModuleOrClass
+from jhooks._capture.events import FORWARD, GRADIENTS, Event
+from jhooks._capture.recording import Recording
+from jhooks._core.paths import is_under
+from jhooks._jax import HookError, traces, trees
+from jhooks._tools.compiled import Arguments, compiled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,45 +141,26 @@ def find_nonfinite(
         >>> print(jhooks.find_nonfinite(model)(jnp.ones(2)))
         'layers.1' produced NaN or Inf in the forward pass.
     """
-    both = _finder(fn, target, FORWARD + GRADIENTS)
-    forward_only = _finder(fn, target, FORWARD)
-
-    def find(*args: Any, **kwargs: Any) -> NonFinite | None:
-        try:
-            return both(*args, **kwargs)
-        except (TypeError, NotImplementedError) as error:
-            if not re.search("custom_vjp|custom_lin", str(error)):
-                raise
-        return forward_only(*args, **kwargs)  # Forward mode cannot pass a gradient tap.
-
-    return find
-
-
-def _finder(
-    fn: Callable[..., Any], target: ModuleOrClass | None, kinds: tuple[str, ...]
-) -> Callable[..., NonFinite | None]:
-    recording = Recording(fn, target, "**", "__call__", kinds, _is_bad)
+    recording = Recording(fn, target, "**", "__call__", FORWARD + GRADIENTS, _is_bad)
 
     def check(args: Any, kwargs: Any) -> Any:
+        given = [_is_bad(x) for x in trees.split((args, kwargs))[0]]
         result, events, _ = recording.run(args, kwargs)
         leaves = jax.tree.leaves_with_path(result)
         bare = [dataclasses.replace(event, record=None) for event in events]  # type: ignore[arg-type]
         statics = _Events(bare, [trees.dotted(keypath) for keypath, _ in leaves])
-        return statics, list(map(_flags, events)), [_is_bad(leaf) for _, leaf in leaves]
+        return statics, list(map(_flags, events)), [_is_bad(leaf) for _, leaf in leaves], given
 
-    def check_finite(call: Call, arrays: Any) -> Any:
-        return call.run(check, arrays), [_is_bad(x) for x in arrays[0]]
-
-    compiled = Compiled(check_finite)
+    run_checked = compiled(lambda run: run(check))
 
     def find(*args: Any, **kwargs: Any) -> NonFinite | None:
-        if compat.current_trace() is not None:
+        if traces.current() is not None:
             raise HookError(
                 "find_nonfinite compiles its own run and returns a Python object. Call it outside "
                 "jit and other transforms, with the transformed function as `fn`."
             )
-        flags = jax.device_get(compiled(Call(fn, target, args, kwargs)))
-        (statics, seen, result), arguments = flags
+        flags = jax.device_get(run_checked(Arguments(fn, target, args, kwargs)))
+        statics, seen, result, arguments = flags
         pairs = zip(statics.events, seen, strict=True)
         moments = sorted(m for event, (bad, ran) in pairs for m in _moments(event, bad, ran))
         if (first := _first_cause(moments)) is not None:

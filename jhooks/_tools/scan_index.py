@@ -1,12 +1,11 @@
 """Tells a hook which layer of a scanned stack it is in."""
 
-from collections.abc import Callable
 from typing import Any, TypeVar
 
-from jhooks._core import invoke
+from jhooks._core import stack
 from jhooks._jax import emit, scans
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F")
 
 
 def scan_index() -> Any:
@@ -23,7 +22,7 @@ def scan_index() -> Any:
         ...     float(jax.jit(stack)(0.0))
         21.0
     """
-    now = invoke.running("scan_index")
+    now = stack.running("scan_index")
     if now.scan_indices is None:
         return scans.scan_index()
     return int(now.scan_indices[0]) if now.scan_indices else emit.no_scan()

@@ -12,16 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jhooks._api.captured import Values
-from jhooks._api.recording import Recording
-from jhooks._core import invoke, registry
-from jhooks._core.hook import Hook, Kind
-from jhooks._core.selector import At
-from jhooks._flax import targets
-from jhooks._flax.targets import ModuleOrClass
-from jhooks._jax import compat, scans, trees
-from jhooks._jax.errors import HookError, accepts, describe
-from jhooks._tools.compiled import Call, Compiled
+from jhooks._adapters.targets import ModuleOrClass
+from jhooks._capture.captured import Values
+from jhooks._capture.recording import Recording
+from jhooks._core import At, Hook, Kind, registry, stack
+from jhooks._jax import HookError, accepts, describe, scans, traces, trees
+from jhooks._tools.compiled import Arguments, compiled
 
 _SECONDS_BEFORE_PROGRESS = 1.0
 
@@ -72,8 +68,8 @@ def _items(over: Any) -> tuple[Any, tuple[int, ...]]:
         return None, ()
     try:
         if isinstance(over, range | list | tuple):
-            stack = np.stack if compat.current_trace() is None else jnp.stack
-            over = jax.tree.map(lambda *leaves: stack(leaves), *over)
+            join = np.stack if traces.current() is None else jnp.stack
+            over = jax.tree.map(lambda *leaves: join(leaves), *over)
         (count,) = {x.shape[0] for x in jax.tree.leaves(over)}
     except (AttributeError, IndexError, TypeError, ValueError):
         count = 0
@@ -150,49 +146,44 @@ def sweep(
                 )
         if not layers:
             raise HookError(f"at={hook.selector} matches only points, and sweep edits modules.")
-        return _Plan(tuple(layers.items()), isinstance(hook.target, targets.ClassTarget))
-
-    def plan_sweep(call: Call, arrays: Any) -> _Plan:
-        return call.run(find_sites, arrays)
+        return _Plan(tuple(layers.items()), hook.target.cls is not None)
 
     def edited(plan: _Plan, site: Any, item: Any, args: Any, kwargs: Any) -> Any:
         def hook(module: Any, _: Any, output: Any) -> Any:
-            here = plan.site_here(recording.path_of(invoke.running("sweep")))
+            here = plan.site_here(recording.path_of(stack.running("sweep").match))
             return None if here is None else _choose(here == site, edit(output, item), output, edit)
 
-        selector = targets.selector(at)
-        where = recording.resolve(selector)[-1 if plan.by_class else 0]
-        with registry.using([Hook(Kind.FORWARD, hook, where, selector, "__call__", host=False)]):
-            return fn(*args, **kwargs)
+        found = recording.hooks()[-1 if plan.by_class else 0]
+        editing = Hook(Kind.FORWARD, hook, found.target, found.selector, found.method, host=False)
+        return registry.using([editing], lambda: fn(*args, **kwargs))
 
-    def run_batch(call: Call, arrays: Any, plan: _Plan, items: Any, runs: Any) -> Any:
-        return jax.vmap(functools.partial(run_one, call, arrays, plan, items))(runs)
-
-    def run_one(call: Call, arrays: Any, plan: _Plan, items: Any, run: Any) -> Any:
-        item = jax.tree.map(lambda x: x[run % per_site], items)
-        return call.run(functools.partial(edited, plan, run // per_site, item), arrays)
+    def run_one(run: Any, plan: _Plan, items: Any, number: Any) -> Any:
+        item = jax.tree.map(lambda x: x[number % per_site], items)
+        return run(functools.partial(edited, plan, number // per_site, item))
 
     def is_one_batch(plan: _Plan) -> bool:
         return not batch_size or batch_size >= plan.starts[-1] * per_site
 
-    def run_all(call: Call, arrays: Any, items: Any) -> Values:
-        plan = jax.eval_shape(functools.partial(plan_sweep, call), arrays)
-        results: dict[str, Any] = {}
+    def run_all(run: Any, items: Any) -> Values:
+        plan, results = jax.eval_shape(lambda: run(find_sites)), dict[str, Any]()
         for part in plan.halves() if is_one_batch(plan) else [plan]:
             runs = jnp.arange(part.starts[-1] * per_site)
-            one = functools.partial(run_one, call, arrays, part, items)
-            if is_one_batch(part):
-                results |= part.by_path(jax.vmap(one)(runs), items_shape)
-            else:
-                results |= part.by_path(jax.lax.map(one, runs, batch_size=batch_size), items_shape)
+            one = functools.partial(run_one, run, part, items)
+            size = None if is_one_batch(part) else batch_size
+            ys = jax.lax.map(one, runs, batch_size=size) if size else jax.vmap(one)(runs)
+            results |= part.by_path(ys, items_shape)
         return Values.of(results)
 
-    planner, batch, whole = Compiled(plan_sweep), Compiled(run_batch), Compiled(run_all)
+    def run_batch(run: Any, plan: _Plan, items: Any, runs: Any) -> Any:
+        return jax.vmap(functools.partial(run_one, run, plan, items))(runs)
+
+    planner = compiled(lambda run: run(find_sites))
+    whole, batch = compiled(run_all), compiled(run_batch)
 
     def swept(*args: Any, **kwargs: Any) -> Values:
-        call = Call(fn, target, args, kwargs)
-        is_traced = compat.current_trace() is not None
-        if not batch_size or is_traced or is_one_batch(plan := planner.trace(call)):
+        call = Arguments(fn, target, args, kwargs)
+        is_traced = traces.current() is not None
+        if not batch_size or is_traced or is_one_batch(plan := planner(call, only_types=True)):
             return whole(call, items)
         count = plan.starts[-1] * per_site
         # The last batch repeats the last run, so that every batch has the one compiled shape.
@@ -212,8 +203,8 @@ def _choose(here: Any, new: Any, old: Any, edit: Any) -> Any:
     got, want = ([f"{jax.typeof(x).dtype}{list(x.shape)}" for x in xs] for xs in (news, olds))
     if new_skeleton.treedef != skeleton.treedef or got != want:
         raise HookError(
-            f"The edit {describe(edit)} on {invoke.current_path()!r} returned {got}, but expected "
+            f"The edit {describe(edit)} on {stack.current_path()!r} returned {got}, but expected "
             f"{want} in the output's structure. All sites share one program, so keep the type."
         )
     chosen = [x if x is y else jnp.where(here, x, y) for x, y in zip(news, olds, strict=True)]
-    return trees.Refill(old, skeleton, chosen).tree
+    return trees.Refill(old, skeleton, chosen, only_traced=False).tree

@@ -5,7 +5,7 @@ import importlib
 import os
 import sys
 
-WORK = ["training", "patching", "overhead"]
+WORK = ["training", "patching", "overhead", "scaling"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--work", nargs="+", choices=WORK, default=WORK)

@@ -5,8 +5,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from flax import linen as nn
-from flax import nnx
+from flax import linen as nn, nnx
 from timing import Race, enabled
 from training import ADAM, TOKENS, make_step, plain
 

@@ -6,8 +6,7 @@
 import jax
 import jax.numpy as jnp
 import torch
-from flax import linen as nn
-from flax import nnx
+from flax import linen as nn, nnx
 
 WIDTH, HEADS, VOCABULARY = 128, 4, 256
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 
-from jhooks._core.invoke import check_observer, current_path
+from jhooks._core import check_observer
+from jhooks._core.stack import current_path
 from jhooks._jax import callbacks
 from jhooks._jax.emit import Sink
 

@@ -17,16 +17,13 @@ def arrays(value: Any) -> Iterator[tuple[str, Any]]:
     """The numeric arrays in a captured value, each with its place in it."""
     leaves = [(trees.dotted(keys), x) for keys, x in jax.tree.leaves_with_path(value)]
     for label, x in leaves:
-        if (trees.is_array(x) or isinstance(x, jax.ShapeDtypeStruct)) and not trees.is_key(x):
+        if trees.is_shaped(x) and not trees.is_key(x):
             yield label, x
 
 
 def _is_concrete(x: Any) -> bool:
-    local = not isinstance(x, jax.Array) or isinstance(x, jax.core.Tracer) or _is_readable(x)
-    return local and not isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct)
-
-
-def _is_readable(x: jax.Array) -> bool:
+    if isinstance(x, jax.core.Tracer) or not isinstance(x, jax.Array):
+        return isinstance(x, np.ndarray | np.generic)
     return not x.is_deleted() and (x.is_fully_addressable or x.is_fully_replicated)
 
 

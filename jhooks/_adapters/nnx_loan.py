@@ -5,30 +5,44 @@ function closes over, and would lose the identity of a hook's target. A loan ins
 thread mutate the objects inside the new trace, and afterwards takes the tracers out of them.
 """
 
-import contextlib
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from flax import nnx
 
-from jhooks._flax import compat, nnx_graph
-from jhooks._jax import closures, trees
+from jhooks._adapters import compat, nnx_graph
+from jhooks._jax import Patches, bracket, closures, trees
+
+T = TypeVar("T")
 
 Cell = tuple[Any, str]  # An object, and the name of an attribute that holds arrays.
 _ONE_ARRAY = trees.split(np.zeros(()))[1]
 
 
 def _nodes(roots: Iterable[Any]) -> list[Any]:
-    found = {id(root): root for root in roots}
-    queue = list(found.values())
-    for node in queue:
-        for _, member in nnx_graph.members(node) if isinstance(node, nnx.Pytree) else ():
-            if nnx_graph.is_node(member) and id(member) not in found:
-                found[id(member)] = member
-                queue.append(member)
-    return queue
+    found: dict[int, Any] = {}
+    for root in roots:
+        if id(root) not in found:
+            found |= {id(x): x for _, x, _ in nnx_graph.walk(root) if nnx_graph.is_node(x)}
+    return list(found.values())
+
+
+# For each loan in progress: its trace, and by id the trace states that are valid in it.
+_open: dict[object, tuple[Any, dict[int, Any]]] = {}
+
+
+def _also_if_lent(is_valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    def is_valid_or_lent(self: Any) -> bool:  # A trace is current only on its own thread.
+        loans = list(_open.values())
+        return is_valid(self) or any(is_valid(trace) for trace, ids in loans if id(self) in ids)
+
+    return is_valid_or_lent
+
+
+_patches = Patches(lambda patches: compat.replace(patches, "is_valid", _also_if_lent))
 
 
 def _contents(nodes: Iterable[Any]) -> Iterator[tuple[Cell, list[Any], trees.Skeleton]]:
@@ -36,7 +50,7 @@ def _contents(nodes: Iterable[Any]) -> Iterator[tuple[Cell, list[Any], trees.Ske
         if isinstance(node, nnx.Variable):
             attributes = [(compat.RAW_VALUE, node.get_raw_value())]
         else:
-            attributes = sorted(compat.data_attributes(node), key=lambda item: item[0])
+            attributes = nnx_graph.attributes(node)
         for name, value in attributes:
             if isinstance(value, jax.Array):
                 yield (node, name), [value], _ONE_ARRAY
@@ -46,15 +60,9 @@ def _contents(nodes: Iterable[Any]) -> Iterator[tuple[Cell, list[Any], trees.Ske
                     yield (node, name), arrays, skeleton
 
 
-class Changes:
-    """Which attributes a trace has changed. Their arrays travel separately."""
-
-    def __init__(self, cells: Sequence[tuple[Cell, trees.Skeleton]]) -> None:
-        self._cells = cells
-
-    def write(self, arrays: Sequence[Sequence[Any]]) -> None:
-        for (cell, skeleton), values in zip(self._cells, arrays, strict=True):
-            object.__setattr__(*cell, skeleton.fill(values))
+def _write(cells: Iterable[tuple[Cell, Any, trees.Skeleton]], arrays: Iterable[Any]) -> None:
+    for (cell, _, skeleton), values in zip(cells, arrays, strict=True):
+        object.__setattr__(*cell, skeleton.fill(values))
 
 
 class Loan:
@@ -66,15 +74,11 @@ class Loan:
         self.roots = list({id(x): x for x in leaves if nnx_graph.is_node(x)}.values())
         self._nodes = _nodes(self.roots)
         self._before = list(_contents(self._nodes))
-        self._cells = Changes([(cell, skeleton) for cell, _, skeleton in self._before])
+        self.arrays = [arrays for _, arrays, _ in self._before]
         self._attributes = [(n, dict(vars(n))) for n in self._nodes if isinstance(n, nnx.Pytree)]
         self._states = {id(node): compat.trace_state(node) for node in self._nodes}
         self._mutable = [state for state in self._states.values() if state.is_valid()]
-        self._here = compat.current_trace_state()
-
-    @property
-    def arrays(self) -> list[list[Any]]:
-        return [arrays for _, arrays, _ in self._before]
+        self._here = compat.private("TraceState")()
 
     def structure(self) -> Any:
         """Everything about the objects but their arrays, for a cache key: a cheap graphdef."""
@@ -94,8 +98,8 @@ class Loan:
     def holds(self, x: Any) -> bool:
         return id(x) in self._states
 
-    def take_changes(self) -> tuple[Changes, list[list[Any]]]:
-        """At the end of `lent`, takes the new arrays out of the objects, so that none leaks."""
+    def take_changes(self) -> tuple[Callable[[Any], None], list[list[Any]]]:
+        """Takes the new arrays out of the objects, so that none leaks. Gives a writer for them."""
         before = {(id(node), name): list(map(id, a)) for (node, name), a, _ in self._before}
         changed = [
             (cell, arrays, skeleton)
@@ -104,37 +108,38 @@ class Loan:
         ]
         for cell, _, _ in changed:
             object.__setattr__(*cell, None)
-        return Changes([(c, s) for c, _, s in changed]), [arrays for _, arrays, _ in changed]
+        cells = [(cell, None, skeleton) for cell, _, skeleton in changed]
+        return functools.partial(_write, cells), [arrays for _, arrays, _ in changed]
 
-    @contextlib.contextmanager
-    def lent(self, arrays: Sequence[Sequence[Any]] | None = None) -> Iterator[None]:
-        """Makes the objects mutable in the current trace.
+    def lend(self, fn: Callable[[], T], arrays: Sequence[Sequence[Any]] | None = None) -> T:
+        """Calls `fn`, with the objects mutable in the current trace.
 
-        Follow it with `Changes.write` or `revert`. With `arrays`, the objects hold those for the
+        Follow it with that writer or `revert`. With `arrays`, the objects hold those for the
         duration and are then reverted.
         """
-        inside = compat.current_trace_state()
-        try:
+        inside = compat.private("TraceState")()
+        states = self._mutable if arrays is None else self._states.values()
+
+        def enter() -> None:
+            _patches.hold(self)
+            _open[self] = inside, {id(state): state for state in states}
             if arrays is not None:
-                self._cells.write(arrays)
-            with compat.valid_in_this_trace(
-                self._mutable if arrays is None else self._states.values()
-            ):
-                yield
-        except BaseException:
-            self.revert()
-            raise
-        else:
+                _write(self._before, arrays)
+
+        def leave() -> None:
+            _open.pop(self, None)
+            _patches.release(self)
             if arrays is not None:
                 self.revert()
-        finally:
             for node in _nodes([*self.roots, *self._nodes]):
                 if compat.trace_state(node) == inside:
                     compat.set_trace_state(node, self._states.get(id(node), self._here))
+
+        return bracket(enter, fn, leave)
 
     def revert(self) -> None:
         for node, attributes in self._attributes:
             vars(node).update(attributes)
             for name in vars(node).keys() - attributes.keys():
                 del vars(node)[name]
-        self._cells.write(self.arrays)
+        _write(self._before, self.arrays)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jhooks._jax.errors import HookError
+from jhooks._jax import HookError
 
 _TORCH_NAMES = ("weight", "running_mean", "running_var")
 

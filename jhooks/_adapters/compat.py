@@ -1,0 +1,94 @@
+"""Every private Flax name that jhooks uses."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from flax import nnx
+
+from jhooks._jax import Patches, compat
+
+NAMES = {
+    # `nn.intercept_methods` reaches one thread, and must be left in the order entered.
+    "interceptors": "flax.linen.module:_global_interceptor_stack",
+    # A lifted transform clones its module without a parent.
+    "lift": "flax.linen.transforms:get_module_scopes",
+    # `nn.scan` traces its body once in trial, through this.
+    "scan_partial_eval": "flax.core.axes_scan:pe",
+    # A Linen module built inside a hook would otherwise be adopted by the one being run.
+    "linen_context": "flax.linen.module:_context",
+    "linen_parents": "flax.linen.module:_context.module_stack",
+    # Set on each method that Linen's interceptors see.
+    "intercepted": "flax.linen:Dense.__call__.method_handler_wrapped",
+    # The one attribute that travels with every copy of an NNX module and is not in its state.
+    "node_table": "flax.nnx:Module._pytree__nodes",
+    "node_mapping": "flax.nnx:Module._pytree__nodes._mapping",
+    "is_pytree": "flax.nnx:Module._pytree__is_pytree",
+    # A transform's write-back can overwrite that attribute; it is mended before the next flatten.
+    "flatten": "flax.nnx.graphlib:_graph_flatten",
+    # `capture` traces in place, so NNX must let objects from outside be mutated in its trace.
+    "TraceState": "flax.nnx.tracers:TraceState",
+    "is_valid": "flax.nnx.tracers:TraceState.is_valid",
+    "variable_trace": "flax.nnx:Variable._trace_state",
+    "raw_value": "flax.nnx:Variable._raw_value",
+    "object_trace": "flax.nnx.pytreelib:PytreeState._trace_state",  # Held as `_pytree__state`.
+}
+PRIVATE_NAMES = tuple(NAMES.values())
+
+NodeTable: Any = type(getattr(nnx.Module, "_pytree__nodes", {}))
+NODE_TABLE = "_pytree__nodes"
+RAW_VALUE = "_raw_value"
+require = functools.partial(compat.require, PRIVATE_NAMES)
+
+
+@functools.cache
+def private(name: str) -> Any:
+    """The entry of `NAMES` called `name`."""
+    return compat.look_up(NAMES[name])
+
+
+def replace(patches: Patches, name: str, make: Callable[[Any], Any]) -> None:
+    """Patches the entry of `NAMES` called `name` with `make(what is there)`."""
+    module, _, path = NAMES[name].partition(":")
+    parent, _, attribute = path.rpartition(".")
+    owner = compat.look_up(f"{module}:{parent}")
+    patches.set(owner, attribute, make(getattr(owner, attribute)))
+
+
+def is_lifted(cls: type) -> bool:
+    """Whether `cls` was made by a transform such as `nn.scan`, which calls a clone of its base."""
+    return cls.__module__ == "flax.linen.transforms"
+
+
+def is_intercepted(method: Any) -> bool:
+    """Whether Linen's interceptors see `method`. They miss `nn.nowrap` and plain mixins."""
+    return hasattr(method, "method_handler_wrapped")
+
+
+def is_internal(name: str) -> bool:
+    return name.startswith(("_pytree", "_graph_node"))
+
+
+def is_data(node: nnx.Pytree, name: str) -> bool:
+    """Whether an attribute of an NNX object may hold modules or arrays."""
+    table = vars(node).get(NODE_TABLE)
+    is_declared = table is None or not node._pytree__is_pytree or table._mapping.get(name)
+    return bool(is_declared) and not is_internal(name)
+
+
+def trace_state(node: Any) -> Any:
+    return (node if isinstance(node, nnx.Variable) else node._pytree__state)._trace_state
+
+
+def set_trace_state(node: Any, state: Any) -> None:
+    owner = node if isinstance(node, nnx.Variable) else node._pytree__state
+    object.__setattr__(owner, "_trace_state", state)
+
+
+def unwrap_annotation(value: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """The value inside `nnx.data(value)`, and how to annotate another in the same way."""
+    metadata = getattr(value, "metadata", None) if isinstance(value, dataclasses.Field) else None
+    if metadata and "nnx_value" in metadata:
+        return metadata["nnx_value"], nnx.static if metadata["static"] else nnx.data
+    return value, lambda value: value

@@ -1,0 +1,138 @@
+"""Makes a site of each call of an NNX module.
+
+An NNX module knows neither its parent nor its name, and transforms copy it. So the outermost call
+surveys the model, matches the hooks of each module in advance, and marks it with the result.
+"""
+
+import collections
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jhooks._adapters import compat, nnx_classes, nnx_graph, nnx_marks
+from jhooks._adapters.nnx_marks import Position, mark_of
+from jhooks._core import Call, Hook, Site, call, diagnostics, registry, select, stack
+from jhooks._jax import Patches, trees
+
+_NOWHERE = Position("", (), frozenset())
+
+
+@dataclasses.dataclass(frozen=True)
+class _Model:
+    """The outermost module called, since the last hook on a class was added."""
+
+    module: nnx.Module
+    considered: frozenset[int]  # The ids of the hooks on classes.
+    stand_ins: dict[int, Any] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def sites(self) -> list[Site]:
+        return nnx_graph.modules(self.module)
+
+    @functools.cached_property
+    def paths(self) -> dict[tuple[int, str], str]:
+        """The full path of each module that a hook on an object has pinned."""
+        sites = reversed(self.sites)  # A tied module goes by its first path.
+        return {pin: site.path for site in sites for pin in mark_of(site.subject)[0].items()}
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class _Call(Call):
+    method: str
+    model: _Model
+    known: collections.ChainMap[int, Position]  # By the id of each module surveyed.
+
+    def pinned(self) -> dict[int, tuple[str, str]]:
+        found = dict((_position(self.module, self.known) or _NOWHERE).hooks)
+        for hook, below in mark_of(self.module)[0].items():
+            found[hook] = max(self.model.paths.get((hook, below), ""), below, key=len), below
+        return found
+
+    def admits(self, hook: Hook) -> bool:
+        # A hook that a pre-hook has just added is not among those that the survey considered.
+        is_ruled_out = hook.id in self.model.considered and hook.id not in self.pinned()
+        return hook.method == self.method and not is_ruled_out
+
+    def arrays(self) -> list[Any]:
+        return trees.split(nnx.state(self.module, graph=True), is_leaf=None)[0]
+
+    def pack(self) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+        graphdef, state = nnx.split(self.module, graph=True)
+        arrays, skeleton = trees.split(state, is_leaf=None)
+        is_traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
+        original = (lambda: None) if is_traced else weakref.ref(self.module)
+
+        def rebuild(arrays: Sequence[Any]) -> Any:
+            module = original()
+            return nnx.merge(graphdef, skeleton.fill(arrays)) if module is None else module
+
+        return arrays, rebuild
+
+    def stand_in(self) -> Any:
+        return nnx_graph.stand_in(self.module, self.model.stand_ins)
+
+
+def _survey(
+    sites: list[Site], hooks: list[Hook], considered: frozenset[int], known: Any
+) -> dict[int, tuple[nnx.Module, Position]]:
+    """Decides which of the hooks on classes reach each module. Earlier decisions stand."""
+    found: dict[int, tuple[nnx.Module, Position]] = {}
+    for site in sites:
+        module = site.subject
+        old = _position(module, known) or Position(site.path, (), frozenset())
+        so_far = found[id(module)][1] if id(module) in found else old._replace(path=site.path)
+        hookable = [h for h in hooks if h.method and nnx_classes.has_method(type(module), h.method)]
+        taken = old.considered | {hook for hook, _ in so_far.hooks}
+        new = [(m.hook.id, (m.path, m.relative)) for m in select(site, hookable)]
+        reaching = (*so_far.hooks, *(entry for entry in new if entry[0] not in taken))
+        found[id(module)] = module, Position(so_far.path, reaching, considered)
+    return found
+
+
+def _position(module: nnx.Module, known: Any) -> Position | None:
+    return known.get(id(module)) or mark_of(module)[1]
+
+
+def _intercept(
+    module: nnx.Module, method: str, body: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    view = registry.consult(method == "__call__" or method in registry.view().methods)
+    if not view.methods:
+        return body(*args, **kwargs)
+    considered, enclosing = view.needing(calls), stack.innermost(_Call)
+    known = enclosing.known if enclosing else collections.ChainMap[int, Position]()
+    is_inside = enclosing and considered <= enclosing.model.considered
+    model = enclosing.model if enclosing and is_inside else _Model(module, considered)
+    to_mark: list[tuple[nnx.Module, Position]] = []
+    if not considered <= (_position(module, known) or _NOWHERE).considered:
+        sites, hooks = model.sites, [view.by_id[i] for i in sorted(considered)]
+        if module is not model.module:  # No part of the model: an argument, or made in the call.
+            sites = nnx_graph.modules(module, f"<{type(module).__name__}>", sites[0])
+        hooks = [hook for hook in hooks if any(site.roots(hook.target) for site in sites)]
+        surveyed = _survey(sites, hooks, model.considered, known)
+        known = known.new_child({key: position for key, (_, position) in surveyed.items()})
+        to_mark = list(surveyed.values()) if hooks else []
+        if hooks and not enclosing:
+            own = [site for site in sites if type(site.subject) not in nnx_classes.NNX_ITSELF]
+            diagnostics.report_misses(view.due_in(method), own)
+    path = (_position(module, known) or _NOWHERE).path
+    site = _Call(path, module, module=module, method=method, model=model, known=known)
+    if not to_mark:
+        return call(site, body, args, kwargs)
+    output = nnx_marks.while_placed(to_mark, lambda: call(site, body, args, kwargs))
+    if not enclosing:
+        nnx_marks.unplace_copies(output)
+    return output
+
+
+def _install(patches: Patches) -> None:
+    compat.require()
+    nnx_classes.install(patches, _intercept)
+
+
+calls = Patches(_install)

@@ -1,0 +1,89 @@
+"""Makes sites of an Optax update: one for the step, and one for each parameter's gradient."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import optax
+
+from jhooks._core import Hook, Kind, Match, Site, Target, diagnostics, dispatch, registry, run
+from jhooks._core.gradients import check_array
+from jhooks._core.selector import NAME_ONLY
+from jhooks._jax import HookError, trees
+
+_WHY_UNMATCHED = "Only the result of hooked_optimizer(tx) fires it: make the update with that."
+EVERY_OPTIMIZER = Target("every optimizer", _WHY_UNMATCHED, is_global=True)
+
+
+def target(optimizer: Any) -> Target:
+    identity = getattr(getattr(optimizer, "update", None), "jhooks_identity", None)
+    if identity is None:
+        fix = "Pass its `.tx`, which must be one" if hasattr(optimizer, "tx") else "Wrap it first"
+        raise HookError(
+            f"Expected the result of jhooks.hooked_optimizer(tx), but got "
+            f"{type(optimizer).__name__}. {fix}."
+        )
+    return Target("an optimizer", _WHY_UNMATCHED, lambda subject: subject is identity)
+
+
+class _Parameter(Site):
+    def names(self, hook: Hook) -> Iterable[tuple[str, Any]]:
+        """Its own path, and then those of the modules above it."""
+        if self.parent and self.parent.roots(hook.target):
+            yield (path := self.path), self.subject
+            while path:
+                yield (path := path.rpartition(".")[0]), NAME_ONLY
+
+
+def _path(keypath: Any) -> str:
+    keys = list(keypath)
+    while keys and getattr(keys[-1], "name", None) in ("value", "raw_value"):  # A variable or box.
+        keys.pop()
+    return trees.dotted(keys[1:] if keys and getattr(keys[0], "key", None) == "params" else keys)
+
+
+def _on_parameters(step: Site, tree: Any, hooks: list[Hook]) -> Any:
+    leaves, treedef = jax.tree.flatten_with_path(tree)
+    sites = [_Parameter(_path(keypath), grad, step) for keypath, grad in leaves]
+    grads = [grad for _, grad in leaves]
+    due = [(match, i) for i, site in enumerate(sites) for match in dispatch(site, Kind.PARAM_GRAD)]
+    for match, i in sorted(due, key=lambda pair: pair[0].hook.order):
+        if (result := run(match, grads[i])) is not None:
+            grads[i] = check_array(result, jax.typeof(grads[i]), str(match))
+    diagnostics.report_misses(hooks, sites, "parameter")
+    return jax.tree.unflatten(treedef, grads)
+
+
+def _on_step(match: Match, first: Any, state: Any, params: Any) -> Any:
+    result, name = run(match, first, state, params), match.hook.kind.parameters[0]
+    if result is None:
+        return first
+    structure: Any = jax.tree.structure(result)
+    if structure != jax.tree.structure(first):
+        raise HookError(
+            f"{match.hook.name} returned {structure}, but expected the structure of "
+            f"`{name}`. Return new {name} alone, as from jax.tree.map, or None to keep them."
+        )
+    pairs = zip(jax.tree.leaves_with_path(first), jax.tree.leaves(result), strict=True)
+    for (keypath, old), new in pairs:
+        if trees.is_array(old):
+            check_array(new, jax.typeof(old), f"{match.hook.name} on {_path(keypath)!r}")
+    return result
+
+
+def hooked(tx: optax.GradientTransformationExtraArgs) -> optax.GradientTransformationExtraArgs:
+    identity = object()
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        view, step = registry.consult(is_call=True), Site("", identity)
+        if hooks := [hook for hook in view.unpinned if hook.kind is Kind.PARAM_GRAD]:
+            updates = _on_parameters(step, updates, hooks)
+        for match in dispatch(step, Kind.STEP_PRE):
+            updates = _on_step(match, updates, state, params)
+        updates, state = tx.update(updates, state, params, **extra_args)
+        for match in sorted(dispatch(step, Kind.STEP_POST), key=lambda m: m.hook.target.is_global):
+            updates = _on_step(match, updates, state, params)
+        return updates, state
+
+    vars(update)["jhooks_identity"] = identity
+    return optax.GradientTransformationExtraArgs(tx.init, update)

@@ -1,0 +1,186 @@
+"""Turns what a user passes as a target into a `Target`, or explains why it is none."""
+
+import dataclasses
+import difflib
+import weakref
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from flax import linen as nn, nnx
+
+from jhooks._adapters import compat, linen, linen_modules, nnx_classes, nnx_graph, nnx_marks
+from jhooks._adapters.nnx import calls as nnx_calls
+from jhooks._core import At, Hook, Selector, Site, State, Target, diagnostics, paths, registry
+from jhooks._jax import HookError
+
+Module = nn.Module | nnx.Module
+ModuleOrClass = Module | type[nn.Module] | type[nnx.Module]
+
+_LINEN, _NNX = (linen.calls,), (nnx_calls, nnx_marks.patches)
+_NO_INSTANCE = (
+    "No instance of the class was called through that method. A bound method taken before "
+    "registration is not hooked: call the module itself."
+)
+_NO_EQUAL = (
+    "A Linen target stands for modules of the same class and equal fields, in apply and not in "
+    "init. Check that they are equal (two lambdas never are), or register on the class."
+)
+EVERY_MODULE = Target("global", "No module ran that method.", needs=_LINEN + _NNX, is_global=True)
+ANY_MODEL = Target("the model", _NO_INSTANCE, needs=_LINEN + _NNX, outermost=True)
+
+
+def of_class(cls: type, outermost: bool = False) -> Target:
+    """Every instance of a class, or with `outermost` those that are inside no other."""
+    label, needs = f"class {cls.__name__}", _LINEN if issubclass(cls, nn.Module) else _NNX
+    options: Any = {"needs": needs, "outermost": outermost, "cls": cls}
+    return Target(label, _NO_INSTANCE, lambda x: cls in type(x).__mro__, **options)
+
+
+class _LikeModule:
+    """Accepts any Linen module of the same class and fields. The hooks of a model share one."""
+
+    made: ClassVar = weakref.WeakValueDictionary[int, "_LikeModule"]()
+
+    def __init__(self, module: nn.Module) -> None:
+        self.ref, self._snapshot = weakref.ref(module), linen_modules.snapshot(module)
+        self.made[id(module)] = self
+
+    def __call__(self, x: Any) -> bool:
+        return isinstance(x, self._snapshot[0]) and linen_modules.equal(self._snapshot, x)
+
+
+def _of_nnx_object(model: nnx.Module, selector: Selector, method: str | None) -> Target:
+    """The modules of one NNX object that `selector` picks now, and copies made while marked."""
+    notes, selected = diagnostics[selector], dict[int, tuple[weakref.ref[nnx.Module], str]]()
+
+    def is_hookable(x: Any) -> bool:
+        return isinstance(x, nnx.Module) and (not method or nnx_classes.has_method(type(x), method))
+
+    named = [paths.normalise(part.given) if part.is_path else "*" for part in selector.parts]
+    sites = [Site(path, nnx_graph.find(model, path)) for path in named]
+    if not all(is_hookable(site.subject) for site in sites):
+        sites = [site for site in nnx_graph.modules(model) if is_hookable(site.subject)]
+    for site in sites:
+        if hits := selector.hits(site.path, site.subject):
+            notes.hits |= hits
+            selected.setdefault(id(site.subject), (weakref.ref(site.subject), site.path))
+    if diagnostics.misses(selector):
+        notes.choices = [site.path for site in sites]
+
+    def follow(hook: Hook, state: State) -> None:
+        # Unmarked, the model finds its unhooked programs again. But a hook disabled before its
+        # first use stays marked: a step that returns a new model would otherwise lose it for good.
+        is_off = hook.id not in registry.live or (state is State.DISABLED and notes.has_matched)
+        for ref, path in selected.values():
+            if (module := ref()) is not None:
+                nnx_marks.pin(module, hook.id, None if is_off else path)
+
+    why_unmatched = (
+        "An NNX target reaches that object and the copies made of it after registration. It "
+        "misses a graphdef split earlier and nnx.cached_partial (register on the class, or split "
+        "again), and a bound method taken earlier (call the module itself)."
+    )
+    return Target(type(model).__name__, why_unmatched, None, _NNX, follow=follow)
+
+
+def not_a_module(x: Any) -> HookError:
+    if isinstance(getattr(x, "module", None), Module):
+        fix = "It wraps one: pass its `.module`."
+    elif isinstance(getattr(getattr(x, "apply_fn", None), "__self__", None), Module):
+        fix = "Pass the model itself: here, `state.apply_fn.__self__`."
+    elif isinstance(getattr(x, "__self__", None), Module):
+        fix = "Pass the module, and name the method with `method=`."
+    elif isinstance(x, Mapping):
+        fix = "Pass the model that these parameters belong to, and choose layers with `at=`."
+    else:
+        fix = "Pass the model, and choose layers with `at=`."
+    name = f"the class {x.__name__}" if isinstance(x, type) else type(x).__name__
+    return HookError(f"Expected a Flax module (Linen or NNX), but got {name}. {fix}")
+
+
+def _module_class(cls: type) -> type:
+    if not issubclass(cls, Module):
+        raise not_a_module(cls)
+    return linen_modules.unlifted(cls)
+
+
+def _has_method(cls: type, name: str) -> bool:
+    if issubclass(cls, nnx.Module):
+        return nnx_classes.has_method(cls, name)
+    return name != "setup" and compat.is_intercepted(getattr(cls, name, None))
+
+
+def checked(method: Any) -> str:
+    if not (isinstance(method, str) and method.isidentifier()):
+        raise HookError(f"`method` must be the name of a method, such as 'encode', not {method!r}.")
+    return method
+
+
+def _check_method(classes: list[type], method: str) -> None:
+    family = [sub for cls in classes for sub in (cls, *nnx_classes.subclasses(cls))]
+    if any(_has_method(cls, method) for cls in family):
+        return
+    names = {name for cls in classes for name in dir(cls) if _has_method(cls, name)}
+    near = difflib.get_close_matches(method, sorted(names), n=5, cutoff=0)
+    fix = f"Set `method` to one of {near}" if near else "Select modules inside it with `at`"
+    raise HookError(f"{classes[0].__name__} has no method {method!r} that can be hooked. {fix}.")
+
+
+def selector(at: At) -> Selector:
+    if isinstance(at, Module):
+        fix = "Give its path or its class, or make it the target."
+        raise HookError(f"`at` is a {type(at).__name__} instance. {fix}")
+    return Selector.parse(at, _module_class)
+
+
+def resolve(target: Any, at: Selector, method: str | None) -> Target:
+    """The target of a hook on `method`, or of a state hook if that is None."""
+    if not isinstance(target, type | Module):
+        raise not_a_module(target)
+    cls = _module_class(target if isinstance(target, type) else type(target))
+    if method and at.is_default:
+        _check_method([cls], method)
+    elif method and len(at.classes) == len(at.parts):
+        _check_method(at.classes, method)
+    if isinstance(target, type):
+        found = of_class(cls)
+    elif isinstance(target, nn.Module):
+        like = _LikeModule.made.get(id(target))
+        like = like if like and like.ref() is target else _LikeModule(target)
+        found = Target(cls.__name__, _NO_EQUAL, like, _LINEN)
+    else:
+        found = _of_nnx_object(target, at, method)
+    if method:
+        return found
+    needs = () if found.accepts else (nnx_marks.patches,)  # A state hook sees no calls.
+    return dataclasses.replace(found, needs=needs, why_unmatched=None)
+
+
+def named_modules(target: Module, /, *args: Any, **kwargs: Any) -> list[tuple[str, Any]]:
+    """Lists `(path, module)` for a model and each module in it, starting with `("", model)`.
+
+    These are the paths that `at` takes. A tied module is listed once.
+
+    Args:
+        target: A Linen or NNX model.
+        *args: For Linen, example arguments. The model is run on them abstractly, through `init`.
+        **kwargs: Likewise; `method=` chooses what is run.
+
+    Example:
+        >>> model = nn.Sequential([nn.Dense(4), nn.Dense(2)])
+        >>> [path for path, _ in jhooks.named_modules(model, jnp.ones(3))]
+        ['', 'layers_0', 'layers_1']
+    """
+    if isinstance(target, nnx.Module):
+        return nnx_graph.named_modules(target)
+    if not isinstance(target, nn.Module):
+        raise not_a_module(target)
+    try:
+        return linen.named_modules(target, *args, **kwargs)
+    except TypeError as error:
+        if args or kwargs:
+            raise
+        raise HookError(
+            "A Linen model builds its submodules as it runs. Pass example arguments, as in "
+            "named_modules(model, x)."
+        ) from error

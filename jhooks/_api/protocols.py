@@ -1,0 +1,60 @@
+"""The signature of each kind of hook, for editors and type checkers."""
+
+from typing import Any, Protocol
+
+Keys = list[str]
+
+
+class ForwardPreHook(Protocol):
+    def __call__(self, module: Any, args: Any, /) -> object: ...
+
+
+class ForwardPreHookWithKwargs(Protocol):
+    def __call__(self, module: Any, args: Any, kwargs: Any, /) -> object: ...
+
+
+class ForwardHook(Protocol):
+    def __call__(self, module: Any, args: Any, output: Any, /) -> object: ...
+
+
+class ForwardHookWithKwargs(Protocol):
+    def __call__(self, module: Any, args: Any, kwargs: Any, output: Any, /) -> object: ...
+
+
+class BackwardPreHook(Protocol):
+    def __call__(self, module: Any, grad_output: Any, /) -> object: ...
+
+
+class BackwardHook(Protocol):
+    def __call__(self, module: Any, grad_input: Any, grad_output: Any, /) -> object: ...
+
+
+class GradHook(Protocol):
+    def __call__(self, grad: Any, /) -> object: ...
+
+
+class RegistrationHook(Protocol):
+    def __call__(self, module: Any, name: str, value: Any, /) -> object: ...
+
+
+class StepHook(Protocol):
+    def __call__(self, updates: Any, state: Any, params: Any, /) -> object: ...
+
+
+class SavePreHook(Protocol):
+    def __call__(self, module: Any, prefix: str, keep_vars: bool, /) -> None: ...
+
+
+class SavePostHook(Protocol):
+    def __call__(self, module: Any, state_dict: Any, prefix: str, metadata: Any, /) -> None: ...
+
+
+class LoadPreHook(Protocol):
+    def __call__(
+        self, module: Any, state_dict: Any, prefix: str, metadata: Any, strict: bool,
+        missing_keys: Keys, unexpected_keys: Keys, error_msgs: list[str], /,
+    ) -> None: ...  # fmt: skip
+
+
+class LoadPostHook(Protocol):
+    def __call__(self, module: Any, incompatible_keys: Any, /) -> None: ...

@@ -1,0 +1,1 @@
+"""Runs a function, and gets the values of its calls out."""

@@ -1,0 +1,141 @@
+"""What `capture` returns."""
+
+import dataclasses
+import operator
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jhooks._capture import display
+from jhooks._core.paths import closest, normalise
+from jhooks._jax import HookError, trees
+
+_MAX_SCALARS = 1024
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Values(Mapping[str, Any]):
+    """Maps paths to values. Unlike a dict, it keeps its order through `jit`."""
+
+    def __init__(self, entries: Mapping[str, tuple[list[Any], trees.Skeleton]]) -> None:
+        self._entries = dict(entries)
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        return cls({name: trees.split(value) for name, value in values.items()})
+
+    def __getitem__(self, path: str) -> Any:
+        name = normalise(path) if isinstance(path, str) and path not in self._entries else path
+        if name in self._entries:
+            arrays, skeleton = self._entries[name]
+            return skeleton.fill(arrays)
+        if calls := [key for key in self if re.sub(r"#\d+$", "", key) == name]:
+            raise KeyError(f"{path!r} was called more than once. Ask for one of {calls}.")
+        raise KeyError(f"There is no value for {path!r}. {closest(str(path), self)}".strip())
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __reduce__(self) -> Any:
+        return operator.getitem, (Captured([self], {}, ("",)), "")  # This class has no public name.
+
+    def __repr__(self) -> str:
+        return display.table({"": self})
+
+    __treescope_repr__ = display.tree
+
+    def tree_flatten_with_keys(self) -> tuple[list[Any], Any]:
+        children = [(jax.tree_util.DictKey(k), parts) for k, (parts, _) in self._entries.items()]
+        return children, tuple((name, skeleton) for name, (_, skeleton) in self._entries.items())
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, children: Any) -> Self:
+        pairs = zip(static, children, strict=True)
+        return cls({name: (parts, skeleton) for (name, skeleton), parts in pairs})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Captured(Mapping[str, Values]):
+    """Captured values: `got[kind][path]`. It is a pytree, and prints as a table.
+
+    Attributes:
+        runs: `got.runs[kind][path]` counts how often a module under `cond` or `while_loop` ran.
+            Where it is 0, the value is a filler.
+    """
+
+    __module__ = "jhooks"
+
+    _values: list[Values]
+    runs: dict[str, Values]
+    _kinds: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+
+    def __getitem__(self, kind: str) -> Values:
+        if kind not in self._kinds:
+            raise KeyError(f"{kind!r} is not among the `values` captured: {list(self._kinds)}.")
+        return self._values[self._kinds.index(kind)]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._kinds)
+
+    def __len__(self) -> int:
+        return len(self._kinds)
+
+    def scalars(self) -> dict[str, float]:
+        """Flattens reduced values into `{"output/blocks.0/mean": 0.12, ...}`, for any logger.
+
+        A leading axis, such as that of a scanned stack, gives `"output/blocks[0]/mean"`.
+        """
+        flat = {}
+        for kind, values in jax.device_get(self).items():
+            for name, value in values.items():
+                for label, array in display.arrays(value):
+                    if array.size > _MAX_SCALARS:
+                        raise HookError(
+                            f"The {kind} of {name!r} has shape {array.shape}, which is too much to "
+                            "log as scalars. Capture with `reduce`, such as reduce=jhooks.stats."
+                        )
+                    for index, number in np.ndenumerate(array):
+                        place = (name or display.ROOT) + "".join(f"[{i}]" for i in index)
+                        flat["/".join(filter(None, (kind, place, label)))] = float(number)
+        return flat
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle format 2, of built-in containers."""
+        return {"format": 2, "values": _to_plain(self), "runs": _to_plain(self.runs)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "format" in state:  # Format 1 is the fields themselves.
+            if state["format"] != 2:
+                raise HookError("This pickle of captured values is from a newer jhooks. Upgrade.")
+            values, runs = _from_plain(state["values"]), _from_plain(state["runs"])
+            state = vars(Captured(list(values.values()), runs, tuple(values)))
+        vars(self).update(state)
+
+    def __repr__(self) -> str:
+        return display.table(self)
+
+    _repr_html_ = display.html
+    __treescope_repr__ = display.tree
+
+
+def _to_plain(kinds: Mapping[str, Values]) -> dict[str, Any]:
+    """For each path: its arrays, its structure around zeros, which leaves are arrays, the rest."""
+
+    def entry(arrays: list[Any], s: trees.Skeleton) -> tuple[Any, ...]:
+        return arrays, s.treedef.unflatten([0] * len(s.taken)), s.taken, s.rest
+
+    return {k: {name: entry(*e) for name, e in v._entries.items()} for k, v in kinds.items()}
+
+
+def _from_plain(kinds: dict[str, Any]) -> dict[str, Values]:
+    def entry(arrays: list[Any], template: Any, *leaves: Any) -> tuple[list[Any], trees.Skeleton]:
+        return arrays, trees.Skeleton(jax.tree.structure(template), *leaves)
+
+    return {k: Values({name: entry(*e) for name, e in v.items()}) for k, v in kinds.items()}

@@ -1,0 +1,107 @@
+"""What has matched, and what has been warned about."""
+
+import collections
+import dataclasses
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jhooks._core import paths
+from jhooks._core.hook import Hook
+from jhooks._core.kinds import Kind
+from jhooks._core.selector import Part, Selector
+from jhooks._core.site import Site
+from jhooks._jax import traces, warn
+
+_COMPILES_BEFORE_WARNING = 10
+
+
+@dataclasses.dataclass
+class Notes:
+    """What is known of one hook."""
+
+    has_matched: bool = False
+    hits: set[Part] = dataclasses.field(default_factory=set)  # The parts of `at` that have.
+    choices: Sequence[str] = ()  # The paths that `at` could have named.
+    warned: set[str] = dataclasses.field(default_factory=set)
+    enabled_at: int | None = None  # The activity then, while it is enabled.
+    had_a_chance: bool = False
+    is_compiled: bool = False
+    has_clashed: bool = False  # Its mark has made a module's structure differ from another's.
+    traced_calls: int = 0
+    has_acted: bool = False  # It has returned a value, or left an effect in a program.
+
+
+class Diagnostics:
+    def __init__(self) -> None:
+        # By selector: each hook has its own, which a capture keeps when it builds its hook anew.
+        self._notes = weakref.WeakKeyDictionary[Selector, Notes]()
+        self.compiles = collections.Counter[Any]()  # By the code of the hook's function.
+        self.calls = 0  # Of modules, points and optimizers, while any hook was registered.
+
+    def __getitem__(self, selector: Selector) -> Notes:
+        return self._notes.get(selector) or self._notes.setdefault(selector, Notes())
+
+    def warn_once(self, hook: Hook, topic: str, message: str) -> None:
+        if topic not in (warned := self[hook.selector].warned):
+            warned.add(topic)
+            warn(message)
+
+    def misses(self, selector: Selector) -> list[Part]:
+        """Every part if none has matched, and otherwise the paths that have not."""
+        hits = self[selector].hits
+        return [part for part in selector.parts if not hits or (part.is_path and part not in hits)]
+
+    def explain_miss(self, selector: Selector, what: str) -> str:
+        miss = (self.misses(selector) or selector.parts)[0]  # Another thread may have matched it.
+        hint = paths.closest(paths.normalise(str(miss)), self[selector].choices)
+        return f"at={miss} matches no {what}. {hint}".strip()
+
+    def report_misses(self, hooks: Iterable[Hook], sites: Sequence[Site], what: str = "") -> None:
+        """Given all the sites of a model, warns of each selector that found nothing in it."""
+        for hook in hooks:
+            notes = self[hook.selector]
+            if hook.selector.is_default or notes.choices or not self.misses(hook.selector):
+                continue
+            notes.choices = [path for site in sites for path, _ in list(site.names(hook))[:1]]
+            if notes.choices and hook.kind is not Kind.CAPTURE:  # It raises, once it has traced.
+                among = f"{what or 'module'} of {hook.target.label}"
+                miss = self.explain_miss(hook.selector, among)
+                hint = "" if what else " named_modules() lists them all."
+                self.warn_once(hook, "unmatched", f"{hook.name} does not fire: {miss}{hint}")
+
+    def switched(self, hook: Hook, on: bool) -> None:
+        """Keeps track of whether anything ran while `hook` was enabled."""
+        notes, activity = self[hook.selector], self.calls
+        if hook.target.why_unmatched and not hook.target.needs:
+            # It patches nothing, so it cannot see models run. JAX tells when it traces.
+            activity += traces.counter().total()
+        notes.had_a_chance |= notes.enabled_at not in (None, activity)
+        notes.enabled_at = activity if on else None
+
+    def report_unmatched(self, hook: Hook) -> None:
+        notes, why = self[hook.selector], hook.target.why_unmatched
+        if why and notes.had_a_chance and not notes.has_matched:
+            at = "" if hook.selector.is_default else f" at {hook.selector}"
+            problem = f"{hook.name} on {hook.target.label}{at} never matched while models ran."
+            self.warn_once(hook, "unmatched", f"{problem} {why}")
+
+    def report_compile(self, hooks: Iterable[Hook]) -> None:
+        """Notes that a program is being built for `hooks`, and warns if that keeps happening."""
+        new = {}
+        for hook in hooks:
+            if not self[hook.selector].is_compiled:
+                self[hook.selector].is_compiled = True
+                new[getattr(hook.fn, "__code__", type(hook.fn))] = hook
+        self.compiles.update(new.keys())
+        for code, hook in new.items():
+            if self.compiles[code] == _COMPILES_BEFORE_WARNING:
+                warn(
+                    f"{hook.name} has been registered {_COMPILES_BEFORE_WARNING} times, and each "
+                    "time costs a compile. Register it once and use the handle's disable() and "
+                    "enable(). If it closes over changing values, register it inside the jitted "
+                    "function and pass them as arguments."
+                )
+
+
+diagnostics = Diagnostics()

@@ -1,0 +1,37 @@
+"""Saves a model's arrays to a flat dict."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jhooks._adapters.variables import Node, Slot
+from jhooks._core import Kind
+from jhooks._jax import trees
+from jhooks._state.traversal import run_hooks, traverse
+
+
+def stored(value: Any) -> Any:
+    """`value` as a state dict has it: an array that any checkpoint format can hold."""
+    if isinstance(value, jax.ShapeDtypeStruct):
+        return jax.eval_shape(jax.random.key_data, value) if trees.is_key(value) else value
+    if isinstance(value, jax.Array):
+        return jax.random.key_data(value) if trees.is_key(value) else value
+    return np.array(value)
+
+
+def save(model: Any, variables: Any, prefix: str) -> dict[str, Any]:
+    result, saved = dict[str, Any](), set[Slot]()
+
+    def visit(node: Node, prefix: str) -> None:
+        run_hooks(Kind.SAVE_PRE, node, prefix, False)
+        for name, slot in node.slots.items():
+            if slot not in saved:  # A tied array is saved once, under its first name.
+                saved.add(slot)
+                result[prefix + name] = stored(slot.get())
+        for name, child in node.children.items():
+            visit(child, f"{prefix}{name}.")
+        run_hooks(Kind.SAVE_POST, node, result, prefix, {})
+
+    visit(traverse(model, variables, Kind.SAVE_PRE, Kind.SAVE_POST)[0], prefix)
+    return result

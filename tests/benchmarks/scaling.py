@@ -1,0 +1,69 @@
+"""How the cost in Python grows with the model. Ten times the modules should cost ten times more."""
+
+import functools
+import sys
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn, nnx
+from timing import Race
+
+import jhooks
+
+X = jnp.ones(2)
+
+
+def wide(library, count):
+    if library == "linen":
+        model = nn.Sequential([nn.Dense(2) for _ in range(count)])
+        return model, jax.eval_shape(model.init, jax.random.key(0), X), model.apply
+    model = nnx.Sequential(*(nnx.Linear(2, 2, rngs=nnx.Rngs(0)) for _ in range(count)))
+    return model, model, lambda model, x: model(x)
+
+
+def deep(library, depth):
+    if library == "linen":
+        model = functools.reduce(lambda m, _: nn.Sequential([m]), range(depth), jnp.sin)
+        return model, {}, model.apply
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    for _ in range(depth):
+        model = nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), model)
+    return model, model, lambda model, x: model(x)
+
+
+def trace_capture(model, params, apply):
+    return lambda: jax.jit(jhooks.capture(apply, model)).trace(params, X) and None
+
+
+def register_each(model, params, apply):
+    paths = [path for path, _ in jhooks.named_modules(model, X) if path.startswith("layers")][1:]
+
+    def register():
+        for path in paths:
+            jhooks.register_forward_hook(model, lambda m, args, out: out, at=path)
+        jhooks.remove_all_hooks()
+
+    return register
+
+
+def trace_host_hook(model, params, apply):
+    def trace():
+        with jhooks.register_forward_hook(model, lambda *_: None, at="**", host=True):
+            jax.jit(lambda params, x: apply(params, x)).trace(params, X)
+        jhooks.remove_all_hooks()
+
+    return trace
+
+
+def run(model, rounds):
+    sys.setrecursionlimit(20_000)
+
+    def growth(work, build, size):
+        small, large = (work(*build(model.library, n)) for n in (size, 10 * size))
+        return Race(5, small=small, large=large).ratio("large", "small")
+
+    return {
+        "Tracing a capture, 1,000 modules / 100": growth(trace_capture, wide, 100),
+        "Registering a hook for each path, 1,000 modules / 100": growth(register_each, wide, 100),
+        "Tracing with a host hook on `**`, depth 200 / 20": growth(trace_host_hook, deep, 20),
+    }
