@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen as nn, nnx
+from jax.interpreters import mlir
 from models import Training, X
 from nets import Log, Net, Spec, chain, close, mesh, plain, scale, warm
 
@@ -136,3 +137,25 @@ def test_the_first_exception_reaches_the_user_as_itself(library, error, how):
         jhooks.flush() if how == "flush" else handle.remove()
     assert caught.value is error
     jhooks.flush()
+
+
+def test_a_host_hook_computes_on_the_cpu_whatever_the_default(library):
+    net, log = Net(library, scale()), Log()
+    net.params = jax.device_get(net.params)
+    net.on("forward", lambda m, args, out: log.append(jnp.sin(out).devices()), host=True)
+    for context, value in ((jax.default_device, jax.devices()[-1]), (jax.set_mesh, mesh())):
+        with context(value):
+            net(jnp.ones(())), jax.jit(net)(1.0)
+    assert log.read() == [{jax.devices("cpu")[0]}] * 4
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_a_step_with_host_hooks_lowers_for_accelerators(library, platform, monkeypatch):
+    # Lowering asks the backend only to keep the callback, so none is needed here.
+    monkeypatch.setattr(mlir.ModuleContext, "get_backend", lambda *_, **__: jax.devices()[0].client)
+    run = Training(library)
+    jhooks.register_forward_hook(type(run.model), lambda *_: None, at="fc", host=True)
+    jhooks.register_full_backward_hook(type(run.model), lambda *_: None, at="out", host=True)
+    traced = jax.jit(run.step, static_argnums=2).trace(run.state, X, 2)
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert text.count({"cuda": "python_gpu_callback", "tpu": '"stablehlo.recv"'}[platform]) == 2

@@ -59,3 +59,10 @@ def test_a_gradient_hook(gpt2):
     with jhooks.register_full_backward_hook(gpt2.module, halve, at="transformer.h.1"):
         after = step()["transformer"]["h"]
     close(after, {"0": jax.tree.map(lambda g: g / 2, before["0"]), "1": before["1"]})
+
+
+def test_the_tied_head_has_its_path(gpt2):
+    forward = warm(lambda params: gpt2(TOKENS, params=params).logits, gpt2.params)
+    logits = forward()
+    with jhooks.register_forward_hook(gpt2.module, lambda m, args, out: -out, at="lm_head"):
+        close(forward(), -logits)

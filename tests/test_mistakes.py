@@ -1,5 +1,9 @@
 import functools
 import importlib
+import os
+import re
+import subprocess
+import sys
 import types
 
 import jax
@@ -293,3 +297,71 @@ def test_a_hook_that_ends_with_its_trace_unused_warns(library):
     net = Net(library, scale())
     with pytest.warns(HookWarning, match="register it outside"):
         jax.jit(lambda: net.on("forward", negate) and None)()
+
+
+def test_a_script_that_ends_with_live_hooks_ends_quietly():
+    script = """
+import jhooks
+from flax import nnx
+model = nnx.Sequential(nnx.Linear(1, 1, rngs=nnx.Rngs(0)))
+handle = jhooks.register_forward_hook(model, lambda m, args, out: out, at="**")
+nnx.model = model
+"""
+    env = os.environ | {"JAX_PLATFORMS": "cpu"}
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=env)
+    assert (run.returncode, "Exception" in run.stderr, "Traceback" in run.stderr) == (
+        0,
+        False,
+        False,
+    )
+
+
+@pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])
+@pytest.mark.parametrize("host", [False, True])
+def test_an_exception_from_a_hook_has_a_note_that_says_where(library, kind, host):
+    def faulty(*_):
+        raise KeyError("mine")
+
+    net = Net(library, MODEL)
+    step = warm(jax.grad(net), 1.0)
+    with pytest.raises(KeyError) as caught:
+        with net.on(kind, faulty, at="decoder", host=host):
+            step()
+    notes = [note for note in caught.value.__notes__ if "faulty" in note]
+    assert len(notes) == 1
+    assert re.fullmatch(
+        r".*hook faulty \(test_mistakes.py:\d+\) on 'decoder' raised this.", notes[0]
+    )
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_hook_that_calls_its_own_module_without_end(library, transform):
+    net = Net(library, MODEL)
+    with net.on("forward", lambda m, args, out: m(out), at="decoder"):
+        with pytest.raises(HookError, match="on 'decoder' calls its own module"):
+            transform(lambda x: net(x))(1.0)
+    with net.on("forward", lambda m, args, out: m(out) if out < 50 else None, at="decoder"):
+        assert net(1.0) == 81
+
+
+def test_a_hook_that_forgets_to_return_is_told_so(library):
+    net = Net(library, scale())
+    forward = warm(net, 1.0)
+    net.on("forward", lambda m, args, out: (2 * out, None)[1])
+    with pytest.warns(HookWarning, match="To change the value, return the new one"):
+        forward()
+
+
+def test_a_sweep_shows_the_structure_that_differs(library):
+    net = Net(library, Spec(lambda m, x: (x,)))
+    with pytest.raises(HookError, match=r"returned PyTreeDef\(\*\), but .* PyTreeDef\(\(\*,\)\)"):
+        jhooks.sweep(net, net.model, lambda out, _: out[0], at="")(jnp.ones(4))
+
+
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit], ids=["", "jit"])
+def test_capturing_the_gradient_of_a_frozen_layer_says_that_it_is_frozen(library, inner):
+    net = Net(library, MODEL)
+    grad = inner(jax.grad(lambda w, x: net.forward(net.params | {"decoder": {"w": w}}, x)))
+    with pytest.raises(HookError, match="frozen") as caught:
+        jhooks.capture(grad, at="encoder", values="grad_output")(1.0, 2.0)
+    assert "inside the capture" not in str(caught.value)

@@ -1,9 +1,11 @@
+import re
 import types
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen as nn, nnx
 from models import NnxMlp, Training, X, numbers
 from nets import Net, Spec, chain, close, scale
 
@@ -116,3 +118,32 @@ def test_an_nnx_model_with_an_unhashable_config():
     model = NnxMlp()
     model.config = types.SimpleNamespace(width=4)
     assert find_nonfinite(model)(X) is None
+
+
+@pytest.mark.parametrize("how", ["linen", "nnx", "nnx.jit", "nnx refs"])
+def test_the_step_that_breaks_a_weight_names_it(how):
+    def loss(y, bias):
+        return y.sum() + jnp.linalg.norm(bias)  # Its gradient at zero is NaN.
+
+    if how == "linen":
+        model = nn.Sequential([nn.Dense(2)])
+        state = model.init(jax.random.key(0), X)
+
+        def step(state):
+            grads = jax.grad(lambda v: loss(model.apply(v, X), v["params"]["layers_0"]["bias"]))(
+                state
+            )
+            return jax.tree.map(jnp.subtract, state, grads)
+    else:
+        with nnx.var_defaults(ref=how == "nnx refs"):
+            state = nnx.Sequential(nnx.Linear(3, 2, rngs=nnx.Rngs(0)))
+        state.mask = jnp.array(-jnp.inf)
+
+        def step(model):
+            bias = model.layers[0].bias
+            bias[...] -= jax.grad(lambda bias: loss(model(X), bias))(bias[...])
+
+    found = find_nonfinite(nnx.jit(step) if how == "nnx.jit" else step)(state)
+    assert (found.path, found.origin) == (None, "between")
+    assert re.search(r"at '.*layers.0\.bias'", str(found))
+    assert how == "linen" or not state.layers[0].bias[...].any()

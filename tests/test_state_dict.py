@@ -1,4 +1,6 @@
 import copy
+import functools
+import re
 
 import flax
 import jax
@@ -7,9 +9,10 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import safetensors.flax
+import safetensors.numpy
 from flax import linen as nn, nnx
 from models import LinenMlp, NnxMlp, X
-from nets import Net, Spec, chain, close, in_torch, mesh, plain, scale
+from nets import Net, Spec, chain, close, in_torch, mesh, plain, scale, warm
 
 import jhooks
 from jhooks import HookError, load_state_dict, state_dict
@@ -348,3 +351,94 @@ def test_compact_modules_are_selected_by_path_and_warn_when_selected_by_class():
     with jhooks.register_state_dict_pre_hook(nn.Dense, hook):
         with pytest.warns(jhooks.HookWarning, match="Select it by path"):
             state_dict(model, **saved)
+
+
+def test_variables_that_hold_refs_are_saved_and_loaded_in_place():
+    with nnx.var_defaults(ref=True):
+        model, source = (nnx.Linear(3, 2, rngs=nnx.Rngs(seed)) for seed in (0, 1))
+    model.count, source.count = jax.new_ref(jnp.zeros(())), jax.new_ref(jnp.ones(()))
+    forward, before = warm(lambda x: model(x), X), state_dict(model)
+    assert list(before) == ["bias", "count", "kernel"]
+    with pytest.raises(HookError, match="Unexpected"):
+        load_state_dict(model, state_dict(source) | {"extra": X})
+    assert_same(state_dict(model), before)
+    load_state_dict(model, state_dict(source, keep_vars=True))
+    close((forward(), model.count[...]), (source(X), 1))
+    assert not np.array_equal(before["kernel"], model.kernel[...])
+
+
+@pytest.mark.parametrize("how", ["held", "loaded"])
+def test_a_transposed_numpy_weight_survives_safetensors(library, how, tmp_path):
+    w, net = np.arange(6.0, dtype=np.float32).reshape(2, 3).T, Net(library, scale())
+    net.params = {"w": w if how == "held" else np.zeros((3, 2), np.float32)}
+    if library == "nnx":
+        net.model.w.set_raw_value(net.params["w"])
+    state = (
+        state_dict(net.model, **net.saved)
+        if how == "held"
+        else load(net.model, {"w": w}, net.saved)
+    )
+    safetensors.numpy.save_file(state, tmp_path / "w")
+    assert_same(safetensors.numpy.load_file(tmp_path / "w"), {"w": w})
+
+
+def test_two_variables_with_one_key_are_an_error(library):
+    net = Net(library, Spec(None, a=chain(b=scale()), **{"a.b": scale()}))
+    for action in (state_dict, functools.partial(load_state_dict, state={"a.b.w": 1})):
+        with pytest.raises(HookError, match="would have the key 'a.b.w'.*Rename"):
+            action(net.model, **net.saved)
+
+
+def test_two_members_of_one_nnx_module_with_one_key_are_an_error():
+    model = nnx.Dict({"a.b": nnx.Param(X), "a": nnx.data({"b": nnx.Param(X)})})
+    with pytest.raises(HookError, match="would have the key 'a.b'"):
+        state_dict(model)
+
+
+def test_a_dotted_name_beside_its_prefix_loads(library):
+    net = Net(library, Spec(None, a=chain(c=Spec(None, v=1.0)), **{"a.c": scale()}))
+    assert plain(load(net.model, {"a.c.v": 5, "a.c.w": 6}, net.saved)) == {"a.c.v": 5, "a.c.w": 6}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "lossy", "exact"),
+    [
+        ("int8", 0.5, 3.0),
+        ("int8", 300, 3),
+        ("bool", 2, 1),
+        ("float16", 1e6, 0.1),
+        ("float32", 1j, 1),
+    ],
+)
+def test_a_cast_that_changes_values_warns(library, dtype, lossy, exact):
+    net = Net(library, scale())
+    net.params = {"w": jnp.zeros((), dtype)}
+    if library == "nnx":
+        net.model.w.set_raw_value(net.params["w"])
+    assert load(net.model, {"w": exact}, net.saved)["w"] == np.array(exact, dtype)
+    with pytest.warns(Warning) as caught:
+        load(net.model, {"w": lossy}, net.saved)
+    assert re.match(
+        f"Loading 'w' casts .* {dtype}, which", str(caught.pop(jhooks.HookWarning).message)
+    )
+
+
+def test_pytorchs_parameters_and_bfloat16_load(library, torch):
+    net, reference = Net(library, PARENT), in_torch(torch, PARENT)
+    state = dict(reference.named_parameters()) | {"a.w": torch.tensor(1.5, dtype=torch.bfloat16)}
+    assert plain(load(net.model, state, net.saved)) == {"w": 3, "a.w": 1.5, "b.c.w": 2}
+
+
+def test_keep_vars(library):
+    net, flags = Net(library, PARENT), []
+    net.on("state_dict_pre", lambda m, prefix, keep_vars: flags.append(keep_vars))
+    kept = state_dict(net.model, **net.saved, keep_vars=True)
+    assert kept["a.w"] is (net.model.a.w if library == "nnx" else net.params["a"]["w"])
+    assert plain(load(net.model, kept, net.saved)) == {"w": 3, "a.w": 1, "b.c.w": 2}
+    assert flags == [True, False]
+
+
+def test_linen_variables_with_numbers_for_names():
+    saved = {"variables": {"params": {"layers": {0: {"w": 1.0}, 1: 2.0}}}}
+    state = load(nn.Dense(1), {"layers.0.w": 3, "layers.1": 4}, saved)
+    assert plain(state) == {"layers.1": 4, "layers.0.w": 3}

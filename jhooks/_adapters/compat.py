@@ -19,6 +19,8 @@ NAMES = {
     # A Linen module built inside a hook would otherwise be adopted by the one being run.
     "linen_context": "flax.linen.module:_context",
     "linen_parents": "flax.linen.module:_context.module_stack",
+    # A child that is run through its own `apply` has forgotten its parent, which holds this.
+    "children": "flax.linen.module:_uninitialized_module_internal_state.children",  # As `_state`.
     # Set on each method that Linen's interceptors see.
     "intercepted": "flax.linen:Dense.__call__.method_handler_wrapped",
     # The one attribute that travels with every copy of an NNX module and is not in its state.
@@ -64,6 +66,16 @@ def is_lifted(cls: type) -> bool:
 def is_intercepted(method: Any) -> bool:
     """Whether Linen's interceptors see `method`. They miss `nn.nowrap` and plain mixins."""
     return hasattr(method, "method_handler_wrapped")
+
+
+def children(module: Any) -> dict[Any, Any]:
+    """A bound Linen module's submodules, by name, among other things."""
+    return module._state.children
+
+
+def without_capturing(method: Any) -> Any:
+    """`method` without the wrapper of `nnx.capture`, which sets `_does_capturing`."""
+    return method.__wrapped__ if hasattr(method, "_does_capturing") else method
 
 
 def is_internal(name: str) -> bool:

@@ -10,9 +10,9 @@ import jax
 from flax import linen as nn
 
 from jhooks._adapters import compat, linen_modules
-from jhooks._adapters.linen_modules import as_parent, path_of
+from jhooks._adapters.linen_modules import as_parent, equal, path_of, snapshot
 from jhooks._core import Call, Hook, Kind, Site, Target, call, diagnostics, registry, stack
-from jhooks._core.paths import is_under
+from jhooks._core.paths import is_under, join
 from jhooks._jax import Patches, emit, layers, trees
 
 _ORIGIN = "jhooks_origin"
@@ -22,7 +22,7 @@ _ORIGIN = "jhooks_origin"
 class _Model:
     """What has been found out during one outermost call. The dicts are by the id of a module."""
 
-    sites: dict[int, tuple[nn.Module, Site]] = dataclasses.field(default_factory=dict)
+    sites: dict[int, tuple[nn.Module, "_Place"]] = dataclasses.field(default_factory=dict)
     stand_ins: dict[int, Any] = dataclasses.field(default_factory=dict)
     called: list[Site] = dataclasses.field(default_factory=list)
 
@@ -31,16 +31,32 @@ class _Model:
         enclosing = stack.innermost(_Call)
         return enclosing.model if enclosing else _Model()
 
-    def site(self, module: nn.Module) -> Site:
+    def site(self, module: nn.Module) -> "_Place":
         if id(module) not in self.sites:
-            path, parent = path_of(module), module.parent
-            origin = module.scope and module.scope.flags.get(_ORIGIN)
-            if isinstance(parent, nn.Module):
-                site = Site(path, module, self.site(parent))
-            else:
-                site = origin.site_of(module) if origin else Site(path, module)
-            self.sites[id(module)] = module, site
+            self.sites[id(module)] = module, self._find(module)
         return self.sites[id(module)][1]
+
+    def _find(self, module: nn.Module) -> "_Place":
+        if isinstance(module.parent, nn.Module):
+            parent = self.site(module.parent)
+            return _Place.of(module, parent, parent.base)
+        if module.scope and (origin := module.scope.flags.get(_ORIGIN)):
+            return origin.site_of(module)
+        caller = stack.innermost(_Call)
+        child = caller and compat.children(caller.module).get(module.name)
+        if isinstance(child, nn.Module) and equal(snapshot(child), module):
+            own = self.site(child)  # Its parent has called it through its own `apply`.
+            return _Place.of(module, own.parent, own.path)
+        return _Place.of(module, None, "")
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class _Place(Site):
+    base: str  # The path of the module on which `apply` was called, from which Linen counts.
+
+    @classmethod
+    def of(cls, module: nn.Module, parent: Site | None, base: str) -> "_Place":
+        return cls(join(base, path_of(module)), module, parent, base=base)
 
 
 class _Origin:
@@ -51,9 +67,10 @@ class _Origin:
     otherwise mistake equal modules at different paths for each other.
     """
 
-    def __init__(self, site: Site, view: registry.View) -> None:
+    def __init__(self, site: _Place, view: registry.View) -> None:
         self._roots = {hook.target: site.roots(hook.target) for hook in view.unpinned}
         self._key = site.path, tuple(self._roots.values())
+        self._base = site.base
         self._site, self._module = weakref.ref(site), weakref.ref(site.subject)
 
     def __eq__(self, other: object) -> bool:
@@ -66,10 +83,11 @@ class _Origin:
         site = self._site()  # For a hook added inside the transform.
         return site.roots(target) if site else self._roots.get(target, ())
 
-    def site_of(self, clone: nn.Module) -> Site:
-        path, original = path_of(clone), self._module()
+    def site_of(self, clone: nn.Module) -> _Place:
+        path, original = join(self._base, path_of(clone)), self._module()
         is_subclass = path == self._key[0] and _extends_lifted(type(original), type(clone))
-        return Site(path, original if is_subclass else clone, _Surroundings(path, self))
+        subject = original if is_subclass else clone
+        return _Place(path, subject, _Surroundings(path, self), base=self._base)
 
 
 class _Surroundings(Site):
@@ -96,12 +114,33 @@ def _extends_lifted(cls: type, base: type) -> bool:
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class _Call(Call):
+    method: str
     fn: Callable[..., Any]
     model: _Model
 
+    @classmethod
+    def of(cls, context: Any, model: _Model) -> "_Call":
+        module, method, fn = context.module, context.method_name, context.orig_method.func
+        at = model.site(module)
+        return cls(at.path, at.subject, at.parent, module=module, method=method, fn=fn, model=model)
+
     def admits(self, hook: Hook) -> bool:
         """True for the class's own version of the method, and so not for one of `super()`."""
-        return self.fn in layers(getattr(type(self.subject), hook.method or "", None))
+        cls, name = type(self.subject), hook.method or ""
+        if self.fn in layers(getattr(cls, name, None)):
+            return True
+        # Autoreload, or a wrapper assigned to the class, hides the function that Linen runs.
+        versions = (vars(base).get(name) for base in cls.__mro__)
+        return self.method == name and not any(self.fn in layers(fn) for fn in versions)
+
+    @staticmethod
+    def why_hidden(cls: type, hook: Hook) -> str | None:
+        if compat.is_intercepted(getattr(cls, hook.method or "", None)):
+            return None
+        return (
+            f"{cls.__name__}.{hook.method} was replaced by a function that Linen does not "
+            "intercept. Override it in a subclass."
+        )
 
     def _variables(self) -> Any:
         return self.module.variables if self.module.scope else {}
@@ -126,10 +165,8 @@ def _intercept(body: Callable[..., Any], args: Any, kwargs: Any, context: Any) -
     if not (is_call and view.methods):
         return body(*args, **kwargs)
     model = _Model.current()
-    place, is_outermost = model.site(module), not model.called
-    model.called.append(place)
-    fn = context.orig_method.func
-    site = _Call(place.path, place.subject, place.parent, module=module, fn=fn, model=model)
+    site, is_outermost = _Call.of(context, model), not model.called
+    model.called.append(model.site(module))
     # The module adopts the submodules that its body builds, but not those that a hook does.
     output = as_parent(None, call, site, functools.partial(as_parent, module, body), args, kwargs)
     if is_outermost and registry.view() is view:  # Else some hooks saw only part of it.
@@ -186,8 +223,12 @@ def named_modules(model: nn.Module, *args: Any, **kwargs: Any) -> list[tuple[str
             found[site.path] = linen_modules.stand_in(site.subject, seen.stand_ins)
 
     def intercept(body: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        if context.method_name == "setup":  # Until it has run, `nn.share_scope` may move it.
+            result = body(*args, **kwargs)
+            note(seen.site(context.module))
+            return result
         note(seen.site(context.module))
-        return body(*args, **kwargs)
+        return stack.within(_Call.of(context, seen), lambda: body(*args, **kwargs))
 
     def init(arrays: list[Any]) -> None:
         args, kwargs = skeleton.fill(arrays)

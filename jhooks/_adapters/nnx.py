@@ -7,6 +7,7 @@ surveys the model, matches the hooks of each module in advance, and marks it wit
 import collections
 import dataclasses
 import functools
+import types
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from flax import nnx
 
 from jhooks._adapters import compat, nnx_classes, nnx_graph, nnx_marks
 from jhooks._adapters.nnx_marks import Position, mark_of
-from jhooks._core import Call, Hook, Site, call, diagnostics, registry, select, stack
+from jhooks._core import Call, Hook, Match, Site, call, diagnostics, registry, select, stack
 from jhooks._jax import Patches, trees
 
 _NOWHERE = Position("", (), frozenset())
@@ -122,12 +123,47 @@ def _intercept(
             diagnostics.report_misses(view.due_in(method), own)
     path = (_position(module, known) or _NOWHERE).path
     site = _Call(path, module, module=module, method=method, model=model, known=known)
-    if not to_mark:
-        return call(site, body, args, kwargs)
-    output = nnx_marks.while_placed(to_mark, lambda: call(site, body, args, kwargs))
-    if not enclosing:
+    _report_copy_made_asleep(site, view)
+    if to_mark:
+        output = nnx_marks.while_placed(to_mark, lambda: call(site, body, args, kwargs))
+    else:
+        output = call(site, body, args, kwargs)
+    if not enclosing and to_mark:
         nnx_marks.unplace_copies(output)
+    if not enclosing and (to_mark or "paths" in vars(model)):
+        _report_bound_methods(site, view)
     return output
+
+
+def _report_copy_made_asleep(site: _Call, view: registry.View) -> None:
+    for key, path in mark_of(site.module)[0].items():
+        if hook := view.by_id.get(nnx_marks.asleep(key)):
+            diagnostics.warn_once(
+                hook,
+                "lost",
+                f"{Match(hook, path, path)} does not fire in a copy or graphdef that was made "
+                "while it was disabled. Make that again, or register the hook on the class.",
+            )
+
+
+def _report_bound_methods(outermost: _Call, view: registry.View) -> None:
+    """Warns of each hook that is bypassed by a bound method which the model has stored."""
+    sites = outermost.model.sites
+    held = (x for site in sites for x in vars(site.subject).values() if type(x) is types.MethodType)
+    for bound in filter(nnx_classes.is_stale, held):
+        # In a transform's copy of the model, it is still bound to the original.
+        alike = [site.subject for site in sites if type(site.subject) is type(bound.__self__)]
+        for module in [m for m in alike if m is bound.__self__] or alike:
+            site = dataclasses.replace(
+                outermost, subject=module, module=module, method=bound.__name__
+            )
+            for match in select(site, [view.by_id[i] for i in site.pinned() if i in view.by_id]):
+                diagnostics.warn_once(
+                    match.hook,
+                    "lost",
+                    f"{match} misses calls through the bound method {bound.__name__} that the "
+                    "model stored before registration. Call it on the module, or store it again.",
+                )
 
 
 def _install(patches: Patches) -> None:

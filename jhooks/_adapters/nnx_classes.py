@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -57,8 +58,21 @@ def _wrapper(cls: Any, name: str, is_inherited: bool, intercept: Interceptor) ->
     return method
 
 
+def is_stale(bound: types.MethodType) -> bool:
+    """Whether a bound method was taken before its class was wrapped, and so fires no hooks."""
+    current = _outermost_wrapper(getattr(type(bound.__self__), bound.__name__, None))
+    return current is not None and current not in layers(bound.__func__)
+
+
 def install(patches: Patches, intercept: Interceptor) -> None:
     """Wraps every method of every class: any of them may be the call that paths count from."""
+
+    def wrap(cls: type, name: str, base: type, value: Any) -> None:
+        is_ours = base is cls or not issubclass(base, nnx.Module)  # Or from a plain mixin.
+        # An annotated function is the default of a dataclass field.
+        if is_ours and _is_method(name, value) and name not in inspect.get_annotations(base):
+            wrapper = _wrapper(cls, name, base is not cls, intercept)
+            patches.set(cls, name, functools.update_wrapper(wrapper, value))
 
     def wrap_class(cls: type) -> None:
         found: dict[str, tuple[type, Any]] = {}
@@ -66,16 +80,23 @@ def install(patches: Patches, intercept: Interceptor) -> None:
             if base not in NNX_ITSELF:
                 found |= {name: (base, value) for name, value in vars(base).items()}
         for name, (base, value) in found.items():
-            is_ours = base is cls or not issubclass(base, nnx.Module)  # Or from a plain mixin.
-            # An annotated function is the default of a dataclass field.
-            if is_ours and _is_method(name, value) and name not in inspect.get_annotations(base):
-                wrapper = _wrapper(cls, name, base is not cls, intercept)
-                patches.set(cls, name, functools.update_wrapper(wrapper, value))
+            wrap(cls, name, base, value)
 
     def init_subclass(cls: Any, **kwargs: Any) -> None:
         super(nnx.Module, cls).__init_subclass__(**kwargs)
         wrap_class(cls)
 
+    def assign(cls: Any, name: str, value: Any) -> None:
+        """`cls.name = value`, which on its own would drop the wrapper."""
+        old: Any = vars(cls).get(name)
+        if patches.is_installed and id(old) in _wrappers and value is old.__wrapped__:
+            value = compat.without_capturing(value)  # It took our wrapper for its own.
+        super(type(nnx.Module), cls).__setattr__(name, value)
+        is_covered = id(value) in _wrappers or id(compat.without_capturing(value)) in _wrappers
+        if patches.is_installed and cls not in NNX_ITSELF and not is_covered:
+            wrap(cls, name, cls, value)
+
     for cls in dict.fromkeys(subclasses(nnx.Module)):
         wrap_class(cls)
     patches.set(nnx.Module, "__init_subclass__", classmethod(init_subclass))
+    patches.set(type(nnx.Module), "__setattr__", assign)

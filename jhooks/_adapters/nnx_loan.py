@@ -95,6 +95,17 @@ class Loan:
 
         return tuple(map(describe, self._nodes))
 
+    def named_arrays(self) -> list[tuple[str, Any]]:
+        """Each array or ref that the objects hold now, with its path. Models come first."""
+        return [
+            (path, leaf)
+            for root in sorted(self.roots, key=nnx_graph.is_nnx_module, reverse=True)
+            for path, x, _ in nnx_graph.walk(root)
+            if not isinstance(x, nnx.Pytree)
+            for leaf in jax.tree.leaves(x)
+            if trees.is_array(leaf) or isinstance(leaf, jax.Ref)
+        ]
+
     def holds(self, x: Any) -> bool:
         return id(x) in self._states
 

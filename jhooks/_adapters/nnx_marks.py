@@ -113,6 +113,14 @@ def _mend(module: Any) -> None:
                 del _originals[id(module)]
 
 
+def asleep(hook: int) -> int:
+    """The key that stands for a hook among the pins while it is disabled, and the other way round.
+
+    No hook has it, so it changes no structure. It only tells on the copies made meanwhile.
+    """
+    return -hook
+
+
 def pin(module: nnx.Module, hook: int, path: str | None) -> None:
     """Marks `module` as reached by `hook` at `path`, or with None unmarks it."""
     original = _originals.get(id(module)) or _Original(module)

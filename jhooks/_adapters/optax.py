@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import optax
 
+from jhooks._adapters.variables import is_variable
 from jhooks._core import Hook, Kind, Match, Site, Target, diagnostics, dispatch, registry, run
 from jhooks._core.gradients import check_array
 from jhooks._core.selector import NAME_ONLY
@@ -35,17 +36,20 @@ class _Parameter(Site):
                 yield (path := path.rpartition(".")[0]), NAME_ONLY
 
 
-def _path(keypath: Any) -> str:
-    keys = list(keypath)
-    while keys and getattr(keys[-1], "name", None) in ("value", "raw_value"):  # A variable or box.
-        keys.pop()
-    return trees.dotted(keys[1:] if keys and getattr(keys[0], "key", None) == "params" else keys)
+def _paths(tree: Any) -> list[str]:
+    """The path of each leaf, without Linen's `params` or the attribute of a variable or box."""
+    found = []
+    for outer, x in jax.tree.leaves_with_path(tree, is_variable):
+        outer = outer[1:] if outer and getattr(outer[0], "key", None) == "params" else outer
+        for inner, _ in jax.tree.leaves_with_path(x):
+            is_whole = all(getattr(key, "name", None) in ("value", "raw_value") for key in inner)
+            found.append(trees.dotted(outer if is_whole else (*outer, *inner)))
+    return found
 
 
 def _on_parameters(step: Site, tree: Any, hooks: list[Hook]) -> Any:
-    leaves, treedef = jax.tree.flatten_with_path(tree)
-    sites = [_Parameter(_path(keypath), grad, step) for keypath, grad in leaves]
-    grads = [grad for _, grad in leaves]
+    grads, treedef = jax.tree.flatten(tree)
+    sites = [_Parameter(path, grad, step) for path, grad in zip(_paths(tree), grads, strict=True)]
     due = [(match, i) for i, site in enumerate(sites) for match in dispatch(site, Kind.PARAM_GRAD)]
     for match, i in sorted(due, key=lambda pair: pair[0].hook.order):
         if (result := run(match, grads[i])) is not None:
@@ -64,10 +68,9 @@ def _on_step(match: Match, first: Any, state: Any, params: Any) -> Any:
             f"{match.hook.name} returned {structure}, but expected the structure of "
             f"`{name}`. Return new {name} alone, as from jax.tree.map, or None to keep them."
         )
-    pairs = zip(jax.tree.leaves_with_path(first), jax.tree.leaves(result), strict=True)
-    for (keypath, old), new in pairs:
+    for path, old, new in zip(_paths(first), *map(jax.tree.leaves, (first, result)), strict=True):
         if trees.is_array(old):
-            check_array(new, jax.typeof(old), f"{match.hook.name} on {_path(keypath)!r}")
+            check_array(new, jax.typeof(old), f"{match.hook.name} on {path!r}")
     return result
 
 

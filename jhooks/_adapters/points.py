@@ -6,6 +6,7 @@ from typing import Any
 
 from jhooks._adapters.multi_grad import MultiGrad
 from jhooks._core import Hook, Kind, Match, Site, Target, dispatch, gradients, registry, select
+from jhooks._core.diagnostics import diagnostics
 from jhooks._core.paths import normalise
 from jhooks._core.selector import NAME_ONLY
 from jhooks._core.site import Recorder
@@ -46,6 +47,8 @@ def tap(
     Unless `is_fixed`, a hook that has gone by the time of the backward pass is passed over.
     """
     floats, skeleton = trees.split(x, trees.is_float)
+    for match in matches:
+        diagnostics.report_blind_spot(match, skeleton.rest, "its value")
     if not ((matches or recorders) and closures.tracers_in(floats)):
         return x
     closed_over = closures.live_tracers([match.hook.fn for match in matches if not match.hook.host])

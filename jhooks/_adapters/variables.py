@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import flax
 import jax
@@ -16,6 +16,7 @@ from jhooks._core import Hook, Site
 from jhooks._core.paths import join, relative
 from jhooks._jax import HookError, trees
 
+T = TypeVar("T")
 _USUAL_COLLECTIONS = frozenset({"params", "batch_stats", "cache", "intermediates", "perturbations"})
 
 
@@ -26,14 +27,18 @@ class Slot:
     read: Callable[[], Any]  # Of the value that holds it, which may be a box or any other pytree.
     write: Callable[[Any], None]
     index: int
+    variable: Any = None  # The NNX variable that holds it, and nothing else.
 
     def get(self) -> Any:
-        return jax.tree.leaves(self.read())[self.index]
+        return plain_value(jax.tree.leaves(self.read())[self.index])
 
     def set(self, array: Any) -> None:
         leaves, treedef = jax.tree.flatten(self.read())
-        leaves[self.index] = array
-        self.write(jax.tree.unflatten(treedef, leaves))
+        if isinstance(leaves[self.index], jax.Ref):  # Compiled functions hold this very one.
+            leaves[self.index][...] = array
+        else:
+            leaves[self.index] = array
+            self.write(jax.tree.unflatten(treedef, leaves))
 
 
 @dataclasses.dataclass
@@ -47,18 +52,39 @@ class Node:
         for child in self.children.values():
             yield from child.walk()
 
+    def all_keys(self) -> Iterator[str]:
+        yield from self.slots
+        for name, child in self.children.items():
+            yield from (f"{name}.{key}" for key in child.all_keys())
+
+
+def _put(members: dict[str, T], name: str, member: T, owner: Node) -> None:
+    if members.setdefault(name, member) is not member:
+        raise same_key(join(owner.site.path, name))
+
+
+def same_key(key: str) -> HookError:
+    return HookError(
+        f"Two of the model's variables would have the key {key!r}, because a name has a dot in it. "
+        "Rename that module or variable."
+    )
+
 
 def _slots(name: str, read: Callable[[], Any], write: Callable[[Any], None]) -> dict[str, Slot]:
-    unboxed = jax.tree.map(plain_value, read(), is_leaf=_is_box)
+    unboxed = jax.tree.map(lambda x: x.value if _is_box(x) else x, read(), is_leaf=_is_box)
     return {
         join(name, trees.dotted(keypath)): Slot(read, write, i)
         for i, (keypath, leaf) in enumerate(jax.tree.leaves_with_path(unboxed))
-        if trees.is_shaped(leaf) or isinstance(leaf, int | float)
+        if trees.is_shaped(leaf) or isinstance(leaf, jax.Ref | int | float | complex)
     }
 
 
 def _is_box(x: Any) -> bool:
     return isinstance(x, nn.meta.AxisMetadata) and hasattr(x, "value")
+
+
+def is_variable(x: Any) -> bool:
+    return isinstance(x, nnx.Variable | nn.meta.AxisMetadata)
 
 
 class _NnxSite(Site):
@@ -74,18 +100,20 @@ def _nnx_node(model: nnx.Module) -> Node:
         if node is None or nnx_graph.is_nnx_module(x):
             owners[i] = Node(_NnxSite(path, x, node.site if node else None))
             if node:
-                node.children[key] = owners[i]
+                _put(node.children, key, owners[i], node)
         elif isinstance(x, nnx.Pytree):
             owners[i] = node
         elif isinstance(x, nnx.Variable):
             own = shared.setdefault(id(x), _slots("", x.get_raw_value, x.set_raw_value))
-            node.slots |= {join(key, name): slot for name, slot in own.items()}
-        elif trees.is_shaped(x):
+            for name, slot in own.items():
+                slot.variable = None if name else x
+                _put(node.slots, join(key, name), slot, node)
+        elif trees.is_shaped(x) or isinstance(x, jax.Ref):
             holder, name = found[above][1], relative(path, found[above][0])
-            attribute = name.partition(".")[0]
+            attribute = name if name in vars(holder) else name.partition(".")[0]
             get, put = (functools.partial(f, holder, attribute) for f in (getattr, setattr))
             own = shared.setdefault((id(holder), attribute), _slots(attribute, get, put))
-            node.slots[key] = own[name]
+            _put(node.slots, key, own[name], node)
     return owners[0]
 
 
@@ -111,12 +139,13 @@ def _linen_node(site: Site, levels: dict[str, dict[str, Any]]) -> Node:
         level = levels[collection]
         for name, value in level.items():
             if isinstance(value, dict):
-                below.setdefault(name, {})[collection] = value
+                below.setdefault(str(name), {})[collection] = value
             else:
                 taken = sum(name in other for other in levels.values()) > 1
-                key = f"{name}:{collection}" if taken and collection != "params" else name
-                get = functools.partial(level.get, name)
-                node.slots |= _slots(key, get, functools.partial(level.__setitem__, name))
+                key = f"{name}:{collection}" if taken and collection != "params" else str(name)
+                get, put = (functools.partial(f, name) for f in (level.get, level.__setitem__))
+                for inner, slot in _slots(key, get, put).items():
+                    _put(node.slots, inner, slot, node)
     for name, own in below.items():
         node.children[name] = _linen_node(Site(join(site.path, name), modules.get(name), site), own)
     return node
@@ -148,10 +177,9 @@ def tree_of(model: Any, variables: Any, with_modules: bool) -> tuple[Node, Calla
 
 
 def plain_value(x: Any) -> Any:
-    """The array in a variable or box that a user has put in a state dict."""
-    if isinstance(x, nnx.Variable):
-        return x.get_raw_value()
-    return x.value if _is_box(x) else x
+    """The array in a variable, a box or a ref."""
+    x = x.get_raw_value() if isinstance(x, nnx.Variable) else x.value if _is_box(x) else x
+    return x[...] if isinstance(x, jax.Ref) else x
 
 
 def selects_linen_by_class(hook: Hook, model: Site) -> bool:

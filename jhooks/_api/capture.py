@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from jhooks._adapters.targets import ModuleOrClass
 from jhooks._capture.captured import Captured, Values
-from jhooks._capture.events import FORWARD, GRADIENTS
+from jhooks._capture.events import FORWARD, GRADIENTS, check_distinct
 from jhooks._capture.recording import Recording
 from jhooks._core import At
 from jhooks._jax import HookError, accepts
@@ -63,6 +63,7 @@ def capture(
         got, runs = [], {}
         for kind in kinds:
             own = [event for event in events if event.kind == kind]
+            check_distinct(own)
             got.append(Values({e.name: (e.record.values, e.skeleton) for e in own}))
             counts = {e.name: e.record.runs for e in own if e.record.runs is not None}
             runs[kind] = Values.of(counts)

@@ -12,7 +12,9 @@ from jhooks._state.load import LoadResult, load
 from jhooks._state.save import save
 
 
-def state_dict(model: Module, *, variables: Any = None, prefix: str = "") -> dict[str, Any]:
+def state_dict(
+    model: Module, *, variables: Any = None, prefix: str = "", keep_vars: bool = False
+) -> dict[str, Any]:
     """Returns a model's arrays in a flat dict, which safetensors and Orbax save as it is.
 
     A key is the module's path and the variable's name, joined by dots, in Linen and NNX alike.
@@ -21,13 +23,14 @@ def state_dict(model: Module, *, variables: Any = None, prefix: str = "") -> dic
         model: A Linen or NNX model.
         variables: For Linen, all its collections, as `init` returns them.
         prefix: Put before every key.
+        keep_vars: For NNX, give the model's variables themselves in place of their arrays.
 
     Example:
         >>> model = nnx.Sequential(nnx.BatchNorm(2, rngs=nnx.Rngs(0)))
         >>> list(jhooks.state_dict(model))
         ['layers.0.bias', 'layers.0.mean', 'layers.0.scale', 'layers.0.var']
     """
-    return save(model, variables, prefix)
+    return save(model, variables, prefix, keep_vars)
 
 
 def load_state_dict(
@@ -61,7 +64,7 @@ def register_state_dict_pre_hook(
 ) -> RemovableHandle:
     """Calls `hook(module, prefix, keep_vars)` before `state_dict` saves a selected module.
 
-    `keep_vars` is always False. `target` and `at` are as for `register_forward_hook`.
+    `target` and `at` are as for `register_forward_hook`.
     """
     return register(Kind.SAVE_PRE, target, hook, at, None)
 

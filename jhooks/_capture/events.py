@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from jhooks._core import registry
-from jhooks._jax import HookError, collect, emit, scans, trees
+from jhooks._jax import HookError, closures, collect, emit, scans, trees, warn
 from jhooks._jax.rewrite import Record
 
 FORWARD = ("input", "kwargs", "output")
@@ -29,9 +29,13 @@ class TracedCall:
     def record(self, kind: str, value: Any) -> None:
         # An output always goes: it numbers the call. After the capture, nobody is listening.
         if (kind == "output" or kind in self.kinds) and self.hook_id in registry.local().internal:
-            arrays, skeleton = trees.export(value)
+            (arrays, skeleton), who = trees.split(value), f"The capture of {self.path!r}"
+            is_wanted = kind in self.kinds or (kind == "output" and self.wants_gradients)
+            if is_wanted and (problem := closures.blind_spot(skeleton.rest, f"its {kind}")):
+                warn(f"{who} {problem}")
             scans.intercept()
-            emit.emit(arrays, emit.Sink(Note(self, kind, skeleton)))
+            note = Note(self, kind, skeleton.blank(closures.is_constant))
+            emit.emit(arrays, emit.Sink(who, note))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -82,6 +86,17 @@ def name_events(records: list[Record], hook_id: int) -> list[Event]:
                 Event(kind, path, name, note.call.is_point, note.skeleton, ordered, axes, starts, i)
             )
     return sorted(events, key=lambda event: event.position)
+
+
+def check_distinct(events: list[Event]) -> None:
+    """A module's own name may look like the number of another's call."""
+    paths: dict[str, str] = {}
+    for event in events:
+        if (other := paths.setdefault(event.name, event.path)) != event.path:
+            raise HookError(
+                f"Cannot capture both {other!r} and {event.path!r}: a call of each has the key "
+                f"{event.name!r}. Rename one, or capture them apart."
+            )
 
 
 def _numbers(

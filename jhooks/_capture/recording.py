@@ -11,7 +11,7 @@ from jhooks._adapters.nnx_graph import is_nnx_module
 from jhooks._adapters.nnx_loan import Loan
 from jhooks._capture.events import GRADIENTS, Event, Note, TracedCall, name_events
 from jhooks._core import At, Call, Hook, Kind, Match, Site, diagnostics, new_id, registry
-from jhooks._jax import HookError, collect, describe, rewrite, trees
+from jhooks._jax import HookError, closures, collect, describe, rewrite, trees
 
 
 class Recording:
@@ -79,6 +79,7 @@ class Recording:
         self._can_mark = False
         return outcome
 
+    @jax.disable_jit(False)  # Else scans would be unrolled, and their values lose an axis.
     def _run(
         self, hooks: list[Hook], args: Any, kwargs: Any, needs_gradients: bool
     ) -> tuple[Any, list[Event], Hook]:
@@ -88,6 +89,8 @@ class Recording:
         def traced() -> Any:
             result = registry.using(hooks, lambda: self.fn(*args, **kwargs))
             arrays, statics["result"] = trees.split(result, is_leaf=loan.holds)
+            if problem := closures.blind_spot(statics["result"].rest, "its result"):
+                raise HookError(f"The capture of {describe(self.fn)} {problem}")
             statics["write"], changed = loan.take_changes()
             return arrays, changed
 
@@ -96,10 +99,13 @@ class Recording:
 
         try:
             program, shapes = jax.make_jaxpr(lambda: loan.lend(traced), return_shape=True)()
-            ours = list(filter(self._owns, collect.notes(program.eqns)))
+            ours = collect.find(program, self._owns)
             met = {note.call.hook_id for note in ours if not note.call.is_point}
             hook = next((hook for hook in hooks if hook.id in met), hooks[0])
-            self._check(hook, [n for n in ours if n.call.hook_id == hook.id], needs_gradients)
+            notes = [note for note in ours if note.call.hook_id == hook.id]
+            self._check(hook, notes)
+            if needs_gradients and not any(note.kind in GRADIENTS for note in notes):
+                raise self._no_gradients(program)
             collector = collect.Collector(self._owns, keeps, self.reduce, self._caches[hook.id])
             outs, records = rewrite.evaluate(program, collector)
             events = name_events(records, hook.id)
@@ -113,7 +119,7 @@ class Recording:
     def _owns(self, note: Any) -> bool:
         return isinstance(note, Note) and note.call.hook_id in self._selectors
 
-    def _check(self, hook: Hook, notes: list[Note], needs_gradients: bool) -> None:
+    def _check(self, hook: Hook, notes: list[Note]) -> None:
         who, selector = f"Cannot capture from {describe(self.fn)}:", hook.selector
         if diagnostics.misses(selector) and (notes or diagnostics[selector].choices):
             having = "" if self.method == "__call__" else f" with the method {self.method!r}"
@@ -125,9 +131,19 @@ class Recording:
                 f"{selector}, and reaches no such point. Check the target, `at` and `method`; in "
                 "Linen's `init` nothing is captured."
             )
-        if needs_gradients and not any(note.kind in GRADIENTS for note in notes):
-            raise HookError(
-                f"{who} gradients are asked for, but it takes none through the selected modules. "
-                "Put the gradient inside the capture, as in capture(jax.grad(loss), ...), or ask "
-                "only for forward values."
+
+    def _no_gradients(self, program: Any) -> HookError:
+        if any(rewrite.is_backward(eqn) for eqn, _ in collect.equations(program.eqns)):
+            problem = (
+                "its gradient does not pass through the selected modules: they are frozen, or do "
+                "not lead to the loss. Differentiate their input or parameters too"
             )
+        else:
+            problem = (
+                "it takes none. Put the gradient inside the capture, as in "
+                "capture(jax.grad(loss), ...)"
+            )
+        return HookError(
+            f"Cannot capture from {describe(self.fn)}: gradients are asked for, but {problem}, or "
+            "ask only for forward values."
+        )

@@ -35,7 +35,10 @@ def traced(match: Match, run: Callable[..., Any], args: Sequence[Any], state: Ar
 
     def complain_if_idle() -> None:
         if not (notes.has_acted or sys.exception()):
-            complain("changes nothing, and under jit it runs only while tracing, not at each step.")
+            complain(
+                "changes nothing, and under jit it runs only while tracing, not at each step. To "
+                "change the value, return the new one."
+            )
 
     kept_before, before, added_effect = kept(), contents(), traces.watch_effects()
     result = run(*args)

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from jhooks._core import gradients, registry
+from jhooks._core.diagnostics import diagnostics
 from jhooks._core.gradients import Layout, Step
 from jhooks._core.site import Call, Match, Recorder
 from jhooks._jax import Grads, HookError, closures, taps, traces, trees
@@ -24,10 +25,15 @@ class Backward:
         self._recorders = [recorder for recorder in recorders if recorder.wants_gradients]
         self._is_needed = (pre or full or self._recorders) and traces.current() is not None
 
+    def _check(self, skeleton: trees.Skeleton, what: str, matches: list[Match]) -> None:
+        for match in matches:
+            diagnostics.report_blind_spot(match, skeleton.rest, what)
+
     def tap_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         if not self._is_needed:
             return args
         floats, skeleton = trees.split(args, trees.is_float)
+        self._check(skeleton, "its arguments", self._full)
         # A hook local to this trace may bring in a value that is vmapped over.
         local = registry.local().enabled | registry.local().internal
         self._closed_over = closures.live_tracers([hook.fn for hook in local.values()])
@@ -45,6 +51,7 @@ class Backward:
         is_tuple = isinstance(output, tuple)
         slots = output if is_tuple else (output,)
         floats, skeleton = trees.split(slots, trees.is_float)
+        self._check(skeleton, "its output", self._pre + self._full)
         varied = taps.spread(floats, self._closed_over)
         inputs, outputs = self._inputs, Layout("grad_output", skeleton, varied)
         editor = gradients.editor(self._pre + self._full)

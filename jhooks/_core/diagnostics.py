@@ -10,8 +10,8 @@ from jhooks._core import paths
 from jhooks._core.hook import Hook
 from jhooks._core.kinds import Kind
 from jhooks._core.selector import Part, Selector
-from jhooks._core.site import Site
-from jhooks._jax import traces, warn
+from jhooks._core.site import Match, Site
+from jhooks._jax import closures, traces, warn
 
 _COMPILES_BEFORE_WARNING = 10
 
@@ -21,6 +21,8 @@ class Notes:
     """What is known of one hook."""
 
     has_matched: bool = False
+    # For each class of site and of subject that it has matched, one path.
+    classes: dict[tuple[type[Site], type], str] = dataclasses.field(default_factory=dict)
     hits: set[Part] = dataclasses.field(default_factory=set)  # The parts of `at` that have.
     choices: Sequence[str] = ()  # The paths that `at` could have named.
     warned: set[str] = dataclasses.field(default_factory=set)
@@ -46,6 +48,14 @@ class Diagnostics:
         if topic not in (warned := self[hook.selector].warned):
             warned.add(topic)
             warn(message)
+
+    def matched(self, match: Match, site: Site) -> None:
+        notes = self[match.hook.selector]
+        notes.has_matched, notes.classes[type(site), type(site.subject)] = True, match.path
+
+    def report_blind_spot(self, match: Match, leaves: Iterable[Any], what: str) -> None:
+        if problem := closures.blind_spot(leaves, what):
+            self.warn_once(match.hook, "blind", f"{match} {problem}")
 
     def misses(self, selector: Selector) -> list[Part]:
         """Every part if none has matched, and otherwise the paths that have not."""
@@ -85,6 +95,9 @@ class Diagnostics:
             at = "" if hook.selector.is_default else f" at {hook.selector}"
             problem = f"{hook.name} on {hook.target.label}{at} never matched while models ran."
             self.warn_once(hook, "unmatched", f"{problem} {why}")
+        for (site, cls), path in notes.classes.items():
+            if why := site.why_hidden(cls, hook):
+                self.warn_once(hook, "lost", f"{hook.name} stopped firing on {path!r}: {why}")
 
     def report_compile(self, hooks: Iterable[Hook]) -> None:
         """Notes that a program is being built for `hooks`, and warns if that keeps happening."""

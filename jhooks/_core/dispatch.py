@@ -4,12 +4,15 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import jax
+import numpy as np
+
 from jhooks._core import audit, registry, stack
 from jhooks._core.diagnostics import diagnostics
 from jhooks._core.hook import Hook
 from jhooks._core.kinds import Kind
 from jhooks._core.site import Match, Site, match
-from jhooks._jax import HookError, callbacks, trees
+from jhooks._jax import HookError, callbacks, closures, traces, trees
 
 
 def select(site: Site, hooks: Iterable[Hook]) -> list[Match]:
@@ -27,13 +30,23 @@ def dispatch(site: Site, *kinds: Kind) -> list[Match]:
     hooks += [hook for hook in view.unpinned if hook.id not in pinned]
     matches = select(site, [hook for hook in hooks if hook.kind in kinds])
     for found in matches:
-        diagnostics[found.hook.selector].has_matched = True
+        diagnostics.matched(found, site)
     return sorted(matches, key=lambda found: found.hook.order)
 
 
-def run_plainly(found: Match, *args: Any, scan_indices: Sequence[Any] | None = None) -> Any:
+def run_plainly(found: Match, *args: Any, scan_indices: Sequence[int] | None = None) -> Any:
     """Calls the hook here and now."""
-    return stack.within(stack.Running(found, scan_indices), found.hook.fn, *args)
+    try:
+        return stack.within(stack.Running(found, scan_indices), found.hook.fn, *args)
+    except Exception as error:
+        if isinstance(error, RecursionError) and stack.is_running(found):
+            raise HookError(
+                f"{found} calls its own module, which fires the hook again without end. Use the "
+                "output that it is given, or have it return early when it is already running."
+            ) from None
+        if (note := f"{found} raised this.") not in getattr(error, "__notes__", ()):
+            error.add_note(note)
+        raise
 
 
 def run(found: Match, *args: Any, module: Sequence[Any] = (), state: audit.Arrays = list) -> Any:
@@ -43,13 +56,38 @@ def run(found: Match, *args: Any, module: Sequence[Any] = (), state: audit.Array
     """
     if not found.hook.host:
         return audit.traced(found, functools.partial(run_plainly, found), (*module, *args), state)
-    arrays, skeleton = trees.export(args)
+    arrays, skeleton = trees.split(args)
+    diagnostics.report_blind_spot(found, skeleton.rest, "its arguments")
+    skeleton = skeleton.blank(closures.is_constant)
+    # As in PyTorch, a module's backward hooks are fixed by its call, and a phase by its start.
+    is_fixed = found.hook.kind in (Kind.BACKWARD_PRE, Kind.BACKWARD) or traces.current() is None
 
-    def receive(arrays: list[Any], scan_indices: list[Any]) -> None:
-        result = run_plainly(found, *module, *skeleton.fill(arrays), scan_indices=scan_indices)
-        check_observer(str(found), result)
+    def receive(arrays: list[Any], scan_indices: list[int]) -> None:
+        if is_fixed or found.hook not in registry.muted:
+            _observe(found, module, skeleton, arrays, scan_indices)
 
-    return callbacks.send(arrays, receive)
+    return callbacks.send(str(found), arrays, receive)
+
+
+def _observe(
+    found: Match, module: Sequence[Any], skeleton: trees.Skeleton, arrays: list[Any], at: list[int]
+) -> None:
+    copies = [x.copy() if isinstance(x, np.ndarray) else x for x in arrays]
+    args = skeleton.fill(copies)
+    leaves = jax.tree.leaves(args)
+    check_observer(str(found), run_plainly(found, *module, *args, scan_indices=at))
+    if not (trees.same(leaves, jax.tree.leaves(args)) and all(map(_is_intact, copies, arrays))):
+        diagnostics.warn_once(
+            found.hook,
+            "edit",
+            f"{found} changed an argument in place, but on the host that is a copy, so the model "
+            "does not see it. To change the value, return it from a hook without host=True.",
+        )
+
+
+def _is_intact(copy: Any, original: Any) -> bool:
+    """Compares bytes, so that NaN equals itself."""
+    return copy is original or np.array_equal(*(x.ravel().view(np.uint8) for x in (copy, original)))
 
 
 def check_observer(who: str, result: Any) -> None:

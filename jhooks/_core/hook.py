@@ -26,6 +26,7 @@ class Target:
         outermost: Whether a target inside another is passed over.
         cls: The class, if the target is one.
         follow: Called, perhaps more than once, with the hook and each state that it is put in.
+            It may return a warning.
     """
 
     label: str
@@ -35,7 +36,7 @@ class Target:
     is_global: bool = False
     outermost: bool = False
     cls: type | None = None
-    follow: Callable[["Hook", State], None] = lambda hook, state: None
+    follow: Callable[["Hook", State], str | None] = lambda hook, state: None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

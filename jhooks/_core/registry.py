@@ -9,7 +9,7 @@ from typing import TypeVar
 from jhooks._core.diagnostics import diagnostics
 from jhooks._core.hook import Hook, State
 from jhooks._core.selector import Selector
-from jhooks._jax import Patches, bracket, compat, completely, traces
+from jhooks._jax import Patches, bracket, callbacks, compat, completely, traces
 from jhooks._jax.cache_key import Keys, SharedKeys
 
 K = TypeVar("K")
@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 lock = threading.RLock()
 live: dict[int, dict["Table", Hook]] = {}  # By id, each hook that is registered on any thread.
+# Host hooks that a host hook has switched off. Programs already under way pass them over.
+muted = weakref.WeakSet[Hook]()
 _expired = weakref.WeakSet[Selector]()
 _supported_jax = Patches(lambda _: compat.require())
 
@@ -53,6 +55,7 @@ class Table:
     def put(self, hook: Hook, state: State, is_internal: bool = False) -> None:
         """Puts `hook` in `state`. An interrupt is raised only once all of that is done."""
         is_live, is_on = state is not State.REMOVED, state is State.ENABLED
+        problems = []
 
         def change() -> None:
             self.keys.before_change()
@@ -65,7 +68,9 @@ class Table:
                 users = _keep(self._users.get(patches, {}), hook.id, hook, is_live)
                 _keep(self._users, patches, users, bool(users))
                 (patches.hold if users else patches.release)(self)
-            hook.target.follow(hook, state)
+            if is_on or callbacks.is_in_callback():
+                (muted.discard if is_on else muted.add)(hook)
+            problems.append(hook.target.follow(hook, state))
             diagnostics.switched(hook, is_on)
             if not is_live:
                 self.keys.forget(hook.id)
@@ -76,6 +81,8 @@ class Table:
             was_live = self in live.get(hook.id, ())
             if (was_live, hook.id in self.enabled) != (is_live, is_on):
                 completely(change)
+        if problem := next(filter(None, problems), None):
+            diagnostics.warn_once(hook, "lost", f"{hook.name} {problem}")
 
     def view(self, base: View | None = None) -> View:
         cached = self._view

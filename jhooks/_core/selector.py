@@ -34,10 +34,11 @@ class Part:
 
     given: Any
     test: Predicate
+    spellings: tuple[str, ...] = ()  # Of a path. A module's own name may have a slash in it.
 
     @property
     def is_path(self) -> bool:
-        return isinstance(self.given, str)
+        return bool(self.spellings)
 
     def __str__(self) -> str:
         return repr(self.given) if self.is_path else describe(self.given)
@@ -45,7 +46,9 @@ class Part:
 
 def _parts(at: Any, as_class: Callable[[type], type] | None) -> Iterator[Part]:
     if isinstance(at, str):
-        yield Part(at, _glob(normalise(at)))
+        spellings = tuple(dict.fromkeys([normalise(at), at]))
+        globs = list(map(_glob, spellings))
+        yield Part(at, lambda path, _: any(glob(path, _) for glob in globs), spellings)
     elif isinstance(at, list | tuple | set | frozenset):
         for entry in at:
             yield from _parts(entry, as_class)

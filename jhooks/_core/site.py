@@ -27,6 +27,11 @@ class Site:
         """Whether `hook` may apply here, whatever its target and selector."""
         return True
 
+    @staticmethod
+    def why_hidden(cls: type, hook: Hook) -> str | None:
+        """Explains it if sites of this kind, with subjects of `cls`, can no longer be seen."""
+        return None
+
     def pinned(self) -> Mapping[int, tuple[str, str]]:
         """For each hook that was matched ahead of time, by id, the two paths of its `Match`."""
         return {}

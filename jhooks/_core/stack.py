@@ -37,6 +37,11 @@ def within(entry: Site | Running, fn: Callable[..., T], /, *args: Any) -> T:
         _thread.entries = outer
 
 
+def is_running(match: Match) -> bool:
+    running = (entry.match for entry in _thread.entries if isinstance(entry, Running))
+    return any((other.hook, other.path) == (match.hook, match.path) for other in running)
+
+
 def running(asker: str) -> Running:
     now = innermost(Running)
     if now is None:

@@ -1,6 +1,7 @@
 """Runs the emits that go to the host: once, in program order, with whole arrays."""
 
 import atexit
+import contextlib
 import dataclasses
 import functools
 import threading
@@ -12,8 +13,16 @@ import numpy as np
 from jax.interpreters import mlir
 
 from jhooks._jax import compat, scans, trees
-from jhooks._jax.emit import HostEffect, Sink, emit, emit_p, host_effect, values_and_indices
-from jhooks._jax.errors import HookError
+from jhooks._jax.emit import (
+    HostEffect,
+    Sink,
+    collected,
+    emit,
+    emit_p,
+    host_effect,
+    values_and_indices,
+)
+from jhooks._jax.errors import HookError, warn
 
 
 class _Thread(threading.local):
@@ -25,22 +34,30 @@ _errors: list[BaseException] = []
 
 
 def send(
+    who: str,
     values: Sequence[Any],
     host: Callable[[list[Any], list[Any]], None],
     returned: Sink | None = None,
 ) -> None:
-    """Calls `host(values, scan indices)` with NumPy arrays whenever this point is executed."""
+    """Calls `host(values, scan indices)` with NumPy arrays whenever this point is executed.
+
+    The arrays are views of buffers that XLA reuses once `host` returns.
+    """
     compat.private("shardable_effects").add_type(HostEffect)
     scans.intercept()
     keys = {i: jax.random.key_impl(x) for i, x in enumerate(values) if trees.is_key(x)}
 
     def receive(values: list[Any], indices: list[Any]) -> None:
         for i, impl in keys.items():
-            values[i] = jax.random.wrap_key_data(values[i], impl=impl)
-        host(values, indices)
+            values[i] = jax.random.wrap_key_data(values[i].copy(), impl=impl)
+        host(values, list(map(int, indices)))
 
     plain = [jax.random.key_data(x) if i in keys else x for i, x in enumerate(values)]
-    emit(plain, Sink(host=receive, returned=returned))
+    emit(plain, Sink(who, host=receive, returned=returned))
+
+
+def is_in_callback() -> bool:
+    return _thread.in_callback
 
 
 def wait() -> None:
@@ -73,18 +90,35 @@ def _report_unflushed() -> None:
         raise _errors.pop()
 
 
+@functools.cache
+def _cpu() -> Any:
+    with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS has left it out.
+        return jax.local_devices(backend="cpu")[0]
+
+
 def _deliver(sink: Sink, axes: Any, *args: Any) -> None:
     assert sink.host
     outer, _thread.in_callback = _thread.in_callback, True
     try:
-        # Copies: XLA reuses these buffers once the callback returns.
-        sink.host(*values_and_indices([np.array(x) for x in args], axes))
+        # A hook that computed on the accelerator could wait for the step that is waiting for it.
+        with jax.default_device(_cpu()), jax.set_mesh(None):
+            sink.host(*values_and_indices(list(map(np.asarray, args)), axes))
     finally:
         _thread.in_callback = outer
 
 
+def _check_collected(sink: Sink) -> None:
+    """A capture removes its emits. One that gets to run was hidden from it, and is lost."""
+    if not sink.host and sink not in collected:
+        warn(
+            f"{sink.who} misses a call that JAX runs apart from the traced function, as under "
+            "jax.ensure_compile_time_eval. Put the capture inside that, or narrow `at`."
+        )
+
+
 @emit_p.def_impl
 def _emit_eagerly(*args: Any, sink: Sink, axes: Any, **params: Any) -> list[Any]:
+    _check_collected(sink)
     if sink.host and not sink.returned:
         wait()
         _deliver(sink, axes, *args)
@@ -117,9 +151,15 @@ def _gather(sink: Sink, axes: Any, params: dict[str, Any], *args: Any) -> list[A
 
 
 def _lower(ctx: Any, *args: Any, sink: Sink, axes: Any, **params: Any) -> Any:
+    _check_collected(sink)
     if not sink.host or sink.returned:
         ctx.set_tokens_out(ctx.tokens_in)
         return []
+    if host_effect not in ctx.tokens_in.effects():
+        raise HookError(
+            f"{sink.who} has host=True, but is inside a JAX operation that cannot call the host, "
+            "such as lax.composite. Leave that operation's modules out of `at`."
+        )
     if jax.sharding.get_abstract_mesh().manual_axes and not sink.is_gathered:
         return mlir.lower_fun(functools.partial(_gather, sink, axes, params))(ctx, *args)
 

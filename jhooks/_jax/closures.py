@@ -1,9 +1,10 @@
 """Finds what a function closes over, and turns the tracers among it into arguments."""
 
+import functools
 import gc
 import types
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +13,8 @@ from jax.extend import core
 from jhooks._jax import compat, traces, trees
 from jhooks._jax.errors import is_library
 
-_OPAQUE = (type, types.ModuleType, types.FrameType, types.CodeType, jax.core.Tracer, jax.Array)
+_ENDS = (type, types.ModuleType, types.FrameType, types.CodeType, jax.core.Tracer, jax.Array)
+_CONTAINERS = frozenset({dict, list, tuple, types.CellType})
 
 
 def _global_names(code: types.CodeType) -> Iterator[str]:
@@ -23,10 +25,16 @@ def _global_names(code: types.CodeType) -> Iterator[str]:
 
 
 def _referents(x: Any) -> list[Any]:
-    if not isinstance(x, types.FunctionType):
+    if isinstance(x, types.FunctionType):
+        is_users = not is_library(x.__globals__.get("__name__", ""))
+        named = map(x.__globals__.get, _global_names(x.__code__)) if is_users else ()
+        return [x.__closure__, x.__defaults__, x.__kwdefaults__, x.__dict__, *named]
+    if type(x) in _CONTAINERS:
         return gc.get_referents(x)
-    named = () if is_library(x.__globals__) else map(x.__globals__.get, _global_names(x.__code__))
-    return [x.__closure__, x.__defaults__, x.__kwdefaults__, x.__dict__, *named]
+    # A library's object may lead to its caches, so of those only what it shows is followed.
+    is_closed = is_library(type(x).__module__) and not isinstance(x, functools.partial)
+    inside = jax.tree.leaves(x, lambda child: child is not x) if is_closed else gc.get_referents(x)
+    return [getattr(x, "__dict__", None), *inside]
 
 
 def reachable(root: Any, stop: Callable[[Any], bool] = lambda _: False) -> list[Any]:
@@ -36,7 +44,7 @@ def reachable(root: Any, stop: Callable[[Any], bool] = lambda _: False) -> list[
     """
     found, seen = [root], {id(root)}
     for x in found:
-        if not (issubclass(type(x), _OPAQUE) or stop(x)):
+        if not (issubclass(type(x), _ENDS) or stop(x)):
             for child in _referents(x):
                 if (gc.is_tracked(child) or type(child) is dict) and id(child) not in seen:
                     seen.add(id(child))
@@ -50,6 +58,34 @@ def tracers_in(objects: Sequence[Any]) -> dict[int, Any]:
 
 def live_tracers(root: Any) -> list[Any]:
     return list(filter(traces.is_live, tracers_in(reachable(root)).values()))
+
+
+def conceals_arrays(leaf: Any) -> bool:
+    """Whether a pytree's leaf holds arrays that are lost to a transform, as a dataclass might.
+
+    A hashable object that holds only constants, such as a config, can travel as it is.
+    """
+    is_known = (
+        isinstance(leaf, jax.core.Tracer | jax.Ref) or trees.is_opaque(leaf) or callable(leaf)
+    )
+    if is_known or trees.is_array(leaf) or not gc.is_tracked(leaf):
+        return False
+    wanted = jax.core.Tracer if isinstance(leaf, Hashable) else (jax.core.Tracer, jax.Array)
+    return any(issubclass(type(x), wanted) for x in reachable(leaf, stop=trees.is_opaque))
+
+
+def blind_spot(leaves: Iterable[Any], what: str) -> str | None:
+    """Words for a message, if one of the `leaves` of `what` conceals arrays."""
+    name = next((type(x).__name__ for x in leaves if conceals_arrays(x)), None)
+    return name and (
+        f"cannot reach the arrays in {what}, because {name} is not a pytree. Register that class "
+        "with jax.tree_util.register_dataclass or register_pytree_node."
+    )
+
+
+def is_constant(leaf: Any) -> bool:
+    """Whether a leaf that is no array can outlive its trace."""
+    return isinstance(leaf, Hashable) and not (trees.is_opaque(leaf) or conceals_arrays(leaf))
 
 
 def _snapshot(objects: Sequence[Any]) -> Callable[[], None]:

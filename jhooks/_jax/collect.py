@@ -9,18 +9,58 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from jhooks._jax import trees
-from jhooks._jax.emit import Axis, emit_p, values_and_indices
-from jhooks._jax.rewrite import Record, Result
+from jhooks._jax import compat, traces, trees
+from jhooks._jax.emit import Axis, collected, emit_p, values_and_indices
+from jhooks._jax.errors import HookError
+from jhooks._jax.rewrite import Record, Result, is_understood
 
 
-def notes(eqns: Iterable[core.JaxprEqn]) -> Iterator[Any]:
-    """Yields the note of each emit in `eqns`, at any depth."""
+def _programs(value: Any) -> Iterator[core.Jaxpr]:
+    """The jaxprs in a parameter, also where an object holds them among its own `params`."""
+    if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+        yield compat.open_jaxpr(value)[0]
+    elif isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _programs(item)
+    elif isinstance(params := getattr(value, "params", None), dict):
+        yield from _programs(params)
+
+
+def equations(
+    eqns: Iterable[core.JaxprEqn], closed: core.JaxprEqn | None = None
+) -> Iterator[tuple[core.JaxprEqn, core.JaxprEqn | None]]:
+    """Each equation at any depth, with the nearest around it that the rewriter cannot enter.
+
+    It does not go by effects, because some operations hide those of their programs.
+    """
+    for eqn in eqns:
+        yield eqn, closed
+        for inner in _programs(eqn.params):
+            yield from equations(inner.eqns, closed if is_understood(eqn) else eqn)
+
+
+def find(program: Any, owns: Callable[[Any], bool]) -> list[Any]:
+    """The notes in `program` that are owned. Raises if one of them could not be got out."""
+    found = []
+    for eqn, closed in equations(program.eqns):
+        if eqn.primitive is emit_p and owns((sink := eqn.params["sink"]).note):
+            if closed:
+                raise HookError(
+                    f"{sink.who} cannot get a value out of the JAX operation "
+                    f"{compat.operation_name(closed)!r}. Put the capture inside that operation or "
+                    "leave its modules out of `at`."
+                )
+            found.append(sink.note)
+    return found
+
+
+def _notes(eqns: Iterable[core.JaxprEqn]) -> Iterator[Any]:
+    """Yields the note of each emit that the effects of `eqns` lead to."""
     for eqn in eqns:
         if eqn.primitive is emit_p:
             yield eqn.params["sink"].note
         for inner in core.jaxprs_in_params(eqn.params) if eqn.effects else ():
-            yield from notes(inner.eqns)
+            yield from _notes(inner.eqns)
 
 
 @jax.tree_util.register_static
@@ -34,9 +74,10 @@ class Collector:
     cache: MutableMapping[Any, Any]
 
     def wants(self, eqn: core.JaxprEqn) -> bool:
-        return any(map(self.owns, notes([eqn])))
+        return any(map(self.owns, _notes([eqn])))
 
     def visit(self, eqn: core.JaxprEqn, args: list[Any]) -> Result:
+        collected.add(eqn.params["sink"])
         note, axes = eqn.params["sink"].note, eqn.params["axes"]
         values = values_and_indices(args, axes)[0] if self.keeps(note) else []
         vmaps = tuple(axis.size for axis in reversed(axes) if axis.kind == "vmap")
@@ -44,7 +85,8 @@ class Collector:
             # Applied here, after differentiation, so it needs no derivative and saves no residual.
             reduce = functools.reduce(lambda fn, _: jax.vmap(fn), vmaps, self.reduce)
             values = [x if trees.is_key(x) else reduce(jnp.asarray(x)) for x in values]
-        values = jax.tree.map(jnp.asarray, values)
+        # Outside jit these are real buffers, which a later call might donate.
+        values = jax.tree.map(jnp.asarray if traces.staging() else jnp.array, values)
         return [], [Record(values, None, note, vmaps, axes, eqn.params["differentiated"])]
 
     def inside_scan(self) -> "Collector":

@@ -91,6 +91,12 @@ def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
-def uses_remat3() -> bool:
-    """Whether `jax.checkpoint` is the experimental one, which hides the effects inside it."""
-    return bool(getattr(jax.config, "jax_remat3", False))
+def flag_that_hides_effects() -> str | None:
+    """An experimental flag that is on, under which JAX drops the effects of nested programs."""
+    flags = ["jax_remat3"] + ["jax_scan3"] * (jax.__version_info__ >= (0, 11))
+    return next((flag for flag in flags if getattr(jax.config, flag, False)), None)
+
+
+def operation_name(eqn: core.JaxprEqn) -> str:
+    """Newer JAX has one primitive for many operations, and tells them apart by this parameter."""
+    return type(eqn.params["_prim"]).__name__ if "_prim" in eqn.params else eqn.primitive.name

@@ -5,6 +5,7 @@ Both are effects, so transforms neither drop nor repeat them. An emit either bec
 """
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -14,7 +15,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jhooks._jax import compat
-from jhooks._jax.errors import HookError
+from jhooks._jax.errors import HookError, warn
 
 # True during a trace whose program is thrown away. As a context, it keeps caches apart.
 discarding = jax.make_user_context(False)
@@ -26,6 +27,9 @@ class _Pending(jax.debug.DebugEffect):
 
 class HostEffect(jax.debug.OrderedDebugEffect):
     """Calls the host in program order."""
+
+    def __repr__(self) -> str:  # JAX's own errors quote it, where they come before ours.
+        return "<a jhooks hook with host=True, which cannot run in operations like lax.composite>"
 
 
 pending_effect = _Pending()
@@ -45,17 +49,21 @@ class Sink:
     """Where an emit goes.
 
     Attributes:
+        who: Names the hook and the path, for messages.
         note: What the collector should know about the values.
         host: Called with the values and the enclosing scans' indices, innermost first.
         returned: Makes the emit a marker of differentiation. It sends no values, and calls `host`
             only if they are differentiated; `returned` then follows in the backward pass.
     """
 
+    who: str
     note: Any = None
     host: Callable[[list[Any], list[Any]], None] | None = None
     returned: "Sink | None" = None
     is_gathered: bool = False  # Whether the values of a `shard_map`'s devices have been stacked.
 
+
+collected = weakref.WeakSet[Sink]()  # Those that a capture has turned into outputs.
 
 # Operands: the values, each with the enclosing vmaps as leading axes, then one index per scan.
 # Parameters: `axes` lists the scans and vmaps innermost first.
@@ -64,10 +72,10 @@ emit_p.multiple_results = True
 
 
 def emit(values: Sequence[Any], sink: Sink) -> None:
-    if compat.uses_remat3():
+    if flag := compat.flag_that_hides_effects():
         raise HookError(
-            "capture and host hooks do not support the experimental jax_remat3, under which they "
-            "would miss or repeat values. Turn that flag off."
+            f"{sink.who} cannot run under the experimental {flag}, with which capture and host "
+            "hooks would miss or repeat values. Turn that flag off."
         )
     if not discarding.value:
         emit_p.bind(*values, sink=sink, axes=(), differentiated=False)
@@ -93,7 +101,7 @@ def _emit_jvp(
     moving = [t for t in tangents if not isinstance(t, ad.Zero)]
     if sink.returned and moving:
         _, indices = values_and_indices(primals, axes)
-        emit_p.bind(*indices, sink=Sink(host=sink.host), axes=axes, differentiated=True)
+        emit_p.bind(*indices, sink=Sink(sink.who, host=sink.host), axes=axes, differentiated=True)
         # On the tangents it is silent, until it is transposed.
         emit_p.bind(moving[0], *indices, sink=sink, axes=axes, differentiated=True)
     else:
@@ -103,7 +111,13 @@ def _emit_jvp(
 
 def _emit_transpose(_: Any, *args: Any, sink: Sink, axes: Any, differentiated: bool) -> list[None]:
     _, indices = values_and_indices(args, axes)
-    emit_p.bind(*indices, sink=sink.returned, axes=axes, differentiated=differentiated)
+    if sink.returned:
+        emit_p.bind(*indices, sink=sink.returned, axes=axes, differentiated=differentiated)
+    else:
+        warn(
+            f"{sink.who} gets no forward values inside jax.linear_transpose, which never computes "
+            "them. To see them, use jax.vjp in its place."
+        )
     return [None] * len(args)
 
 

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-_LIBRARIES = ("jhooks", "jax", "flax", "optax", "numpy", "contextlib")
+_LIBRARIES = ("jhooks", "jax", "jaxlib", "flax", "optax", "numpy", "contextlib")
 
 
 class HookError(RuntimeError):
@@ -25,15 +25,15 @@ class HookWarning(UserWarning):
     __module__ = "jhooks"
 
 
-def is_library(namespace: dict[str, Any]) -> bool:
-    """Whether these are the globals of code that is not the user's."""
-    return namespace.get("__name__", "").partition(".")[0] in _LIBRARIES
+def is_library(module: str) -> bool:
+    """Whether the Python module of that name is not the user's code."""
+    return module.partition(".")[0] in _LIBRARIES
 
 
 def warn(message: str, category: type[Warning] = HookWarning) -> None:
     """Warns at the nearest line of the user's own code."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    ours = itertools.takewhile(lambda frame: is_library(frame.f_globals), frames)
+    ours = itertools.takewhile(lambda f: is_library(f.f_globals.get("__name__", "")), frames)
     warnings.warn(message, category, stacklevel=1 + len(list(ours)))
 
 

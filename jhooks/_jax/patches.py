@@ -39,7 +39,7 @@ class Patches:
     def __init__(self, install: Callable[["Patches"], None]) -> None:
         self._install = install
         self._holders: set[object] = set()
-        self._is_installed = False
+        self.is_installed = False
         self._undo: list[tuple[Any, str, Any, Any]] = []
         self._lock = threading.RLock()
 
@@ -51,11 +51,11 @@ class Patches:
 
     def hold(self, holder: object) -> None:
         with self._lock:
-            if not self._is_installed:
+            if not self.is_installed:
                 self._restore()  # What an interrupted attempt left.
                 self._holders.add(holder)
                 self._install(self)
-                self._is_installed = True
+                self.is_installed = True
             self._holders.add(holder)
 
     def release(self, holder: object) -> None:
@@ -65,7 +65,7 @@ class Patches:
                 self._restore()
 
     def _restore(self) -> None:
-        self._is_installed = False
+        self.is_installed = False
         self._holders.clear()
         while self._undo:
             owner, name, old, ours = self._undo[-1]

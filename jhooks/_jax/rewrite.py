@@ -90,8 +90,8 @@ def evaluate(program: Any, visitor: Visitor, *args: Any) -> Result:
             elif eqn.primitive in (emit_p, index_p):
                 outs, new = visitor.visit(eqn, operands)
             else:
-                outs, new = _RULES.get(eqn.primitive.name, _unknown)(eqn, visitor, operands)
-        if new and any(type(s) is type(_TRANSPOSE) and s == _TRANSPOSE for s in scopes.stack):
+                outs, new = _RULES[eqn.primitive.name](eqn, visitor, operands)
+        if new and is_backward(eqn):
             new = [replace(record, backward=True) for record in new]
         records += new
         env.update(zip(eqn.outvars, outs, strict=True))
@@ -99,6 +99,16 @@ def evaluate(program: Any, visitor: Visitor, *args: Any) -> Result:
             if last_use[id(v)] is eqn and not isinstance(v, core.Literal):
                 env.pop(v, None)
     return list(map(read, jaxpr.outvars)), records
+
+
+def is_backward(eqn: core.JaxprEqn) -> bool:
+    stack = eqn.source_info.name_stack.stack
+    return any(type(entry) is type(_TRANSPOSE) and entry == _TRANSPOSE for entry in stack)
+
+
+def is_understood(eqn: core.JaxprEqn) -> bool:
+    """Whether a rule can carry records out of the programs of `eqn`, which show their effects."""
+    return eqn.primitive.name in _RULES and bool(eqn.effects)
 
 
 def can_enter(eqn: core.JaxprEqn) -> bool:
@@ -185,7 +195,8 @@ def _filler(aval: Any) -> jax.Array:
     zeros = trees.zeros(aval)
     if jnp.issubdtype(aval.dtype, jnp.integer):
         return zeros + aval.dtype.type(jnp.iinfo(aval.dtype).max)
-    return zeros + jnp.nan if jnp.issubdtype(aval.dtype, jnp.inexact) else zeros
+    is_nan = jnp.issubdtype(aval.dtype, jnp.inexact) and not jax.debug_nans.value
+    return zeros + jnp.nan if is_nan else zeros
 
 
 def _did_not_run(types: list[Record]) -> list[Record]:
@@ -288,13 +299,6 @@ def _custom(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
     call = jax.custom_jvp(lambda *args: rewritten(*args))
     call.defjvp(derivative, symbolic_zeros=True)
     return call(*args)
-
-
-def _unknown(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
-    raise HookError(
-        f"Cannot capture inside the JAX operation {eqn.primitive.name!r}. Put the capture inside "
-        "that operation or leave its modules out of `at`."
-    )
 
 
 _RULES: dict[str, Callable[[core.JaxprEqn, Visitor, list[Any]], Result]] = {

@@ -49,6 +49,10 @@ def is_key(x: Any) -> bool:
 
 def zeros(aval: Any) -> jax.Array:
     """Zeros of the full type `aval`, sharding included."""
+    if is_key(aval):
+        data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct((), aval.dtype))
+        key = jax.random.wrap_key_data(jnp.zeros_like(data), dtype=aval.dtype)
+        return vary(jnp.broadcast_to(key, aval.shape), aval.manual_axis_type.varying)
     return ad.zeros_like_aval(aval)
 
 
@@ -97,12 +101,6 @@ def split(
     taken = tuple(map(take, leaves))
     rest = tuple(x for x, t in zip(leaves, taken, strict=True) if not t)
     return [x for x, t in zip(leaves, taken, strict=True) if t], Skeleton(treedef, taken, rest)
-
-
-def export(tree: Any) -> tuple[list[Any], Skeleton]:
-    """Splits `tree` so that the skeleton can outlive a trace: it keeps only constants."""
-    arrays, skeleton = split(tree)
-    return arrays, skeleton.blank(lambda x: not is_opaque(x) and type(x).__hash__ is not None)
 
 
 def children(tree: Any) -> tuple[list[Any], Any]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jhooks._adapters.variables import Node, Slot, plain_value
 from jhooks._core import Kind
-from jhooks._jax import HookError, trees
+from jhooks._jax import HookError, trees, warn
 from jhooks._state import report
 from jhooks._state.save import stored
 from jhooks._state.traversal import run_hooks, traverse
@@ -53,6 +53,9 @@ def _as_array(value: Any) -> Any:
     if isinstance(value, jax.Array):
         return stored(value)
     try:
+        if hasattr(value, "detach"):  # PyTorch's, which may need a gradient or a dtype NumPy lacks.
+            value = value.detach().cpu()
+            value = value.float() if value.is_floating_point() and value.itemsize < 4 else value
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError):
         return None
@@ -62,7 +65,7 @@ def _as_array(value: Any) -> Any:
 def _placed_like(value: Any, old: Any) -> Any:
     """A copy of `value` with the dtype and sharding of `old`."""
     if not isinstance(old, jax.Array | jax.ShapeDtypeStruct):
-        array = np.array(value, np.asarray(old).dtype)
+        array = np.array(value, np.asarray(old).dtype, order="C")
         return array if trees.is_array(old) else array.item()
     is_traced = isinstance(old, jax.core.Tracer) or isinstance(value, jax.core.Tracer)
     sharding = None if is_traced else old.sharding
@@ -75,6 +78,27 @@ def _placed_like(value: Any, old: Any) -> Any:
         key_type: Any = old.dtype
         value = jax.random.wrap_key_data(jnp.asarray(value), dtype=key_type)
     return jax.device_put(value, sharding) if is_placed and not is_traced else jnp.asarray(value)
+
+
+def _report_loss(key: str, value: Any, dtype: Any) -> None:
+    """Warns if casting does more than round one float to another."""
+    if value.dtype == dtype:
+        return
+    is_exact = not jnp.issubdtype(dtype, jnp.inexact)
+    is_lossy: Any = jnp.iscomplexobj(value) and not jnp.issubdtype(dtype, jnp.complexfloating)
+    if isinstance(value, jax.core.Tracer):
+        is_lossy |= is_exact and trees.is_float(value)
+    elif not is_lossy:
+        with np.errstate(all="ignore"):
+            cast = (value := np.asarray(value)).astype(dtype)
+            is_lossy = np.any(
+                cast != value if is_exact else np.isfinite(cast) != np.isfinite(value)
+            )
+    if is_lossy:
+        warn(
+            f"Loading {key!r} casts {value.dtype} to the model's {dtype}, which changes its "
+            "values. Convert it yourself, or build the model with a dtype that can hold it."
+        )
 
 
 def _is_abstract(sharding: Any) -> bool:
@@ -96,7 +120,11 @@ def _respell(node: Node, prefix: str, state: dict[str, Any]) -> None:
 
 def _child_for(node: Node, key: str) -> str | None:
     heads = (key[: dot.start()] for dot in re.finditer(r"\.", key))
-    return next((head for head in heads if head in node.children), None)
+    found = [head for head in heads if head in node.children]
+    if len(found) > 1:  # One child's name has a dot in it, and starts with another's.
+        rests = {head: key[len(head) + 1 :] for head in found}
+        found = [head for head in found if rests[head] in node.children[head].all_keys()] or found
+    return found[0] if found else None
 
 
 class _Load:
@@ -142,6 +170,7 @@ class _Load:
         elif value.shape != (shape := stored(old).shape):
             self.errors.append(report.wrong_shape(key, value.shape, shape))
         elif first_key == key:
+            _report_loss(key, value, stored(old).dtype)
             slot.set(_placed_like(value, old))
         elif first is not None and not np.array_equal(first, value, equal_nan=True):
             self.errors.append(f"{first_key!r} and {key!r} are tied in the model, but differ.")

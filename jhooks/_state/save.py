@@ -17,18 +17,19 @@ def stored(value: Any) -> Any:
         return jax.eval_shape(jax.random.key_data, value) if trees.is_key(value) else value
     if isinstance(value, jax.Array):
         return jax.random.key_data(value) if trees.is_key(value) else value
-    return np.array(value)
+    return np.array(value, order="C")  # safetensors writes the buffer, whatever its strides.
 
 
-def save(model: Any, variables: Any, prefix: str) -> dict[str, Any]:
+def save(model: Any, variables: Any, prefix: str, keep_vars: bool) -> dict[str, Any]:
     result, saved = dict[str, Any](), set[Slot]()
 
     def visit(node: Node, prefix: str) -> None:
-        run_hooks(Kind.SAVE_PRE, node, prefix, False)
+        run_hooks(Kind.SAVE_PRE, node, prefix, keep_vars)
         for name, slot in node.slots.items():
             if slot not in saved:  # A tied array is saved once, under its first name.
                 saved.add(slot)
-                result[prefix + name] = stored(slot.get())
+                is_kept = keep_vars and slot.variable is not None
+                result[prefix + name] = slot.variable if is_kept else stored(slot.get())
         for name, child in node.children.items():
             visit(child, f"{prefix}{name}.")
         run_hooks(Kind.SAVE_POST, node, result, prefix, {})

@@ -1,9 +1,10 @@
 """Makes a site of each module's turn in a save or a load."""
 
+import collections
 from collections.abc import Callable
 from typing import Any
 
-from jhooks._adapters.variables import Node, selects_linen_by_class, tree_of
+from jhooks._adapters.variables import Node, same_key, selects_linen_by_class, tree_of
 from jhooks._core import Kind, diagnostics, dispatch, registry, run_plainly, select
 from jhooks._core.paths import natural
 from jhooks._jax import HookError, warn
@@ -16,6 +17,9 @@ def traverse(model: Any, variables: Any, *kinds: Kind) -> tuple[Node, Callable[[
     for node in root.walk():
         node.slots = {name: node.slots[name] for name in sorted(node.slots, key=natural)}
         node.children = {name: node.children[name] for name in sorted(node.children, key=natural)}
+    for key, count in collections.Counter(root.all_keys()).most_common(1):
+        if count > 1:
+            raise same_key(key)
     sites = [node.site for node in root.walk()]
     unknown = next((site for site in sites if site.subject is None), None)
     for hook in hooks:

@@ -41,7 +41,11 @@ class Arguments:
     def run(self, body: Callable[[Any, Any], Any], arrays: Any) -> Any:
         """Inside a trace, calls `body(args, kwargs)` with `arrays` in place of the real ones."""
         own, lent = arrays
-        return self._loan.lend(lambda: body(*self._skeleton.fill(own)), lent)
+        refs = [(x, x[...]) for _, x in self._loan.named_arrays() if isinstance(x, jax.Ref)]
+        result = self._loan.lend(lambda: body(*self._skeleton.fill(own)), lent)
+        for ref, value in refs:
+            ref[...] = value
+        return result
 
 
 def compiled(body: Callable[..., Any]) -> Callable[..., Any]:
@@ -53,6 +57,7 @@ def compiled(body: Callable[..., Any]) -> Callable[..., Any]:
     def jhooks_tool(key: _Key, arrays: Any, *extra: Any) -> Any:
         return body(functools.partial(current.get().run, arrays=arrays), *extra)
 
+    @jax.disable_jit(False)  # Else scans would be unrolled, and their layers be one site.
     def call(arguments: Arguments, *extra: Any, only_types: bool = False) -> Any:
         context = contextvars.copy_context()
         context.run(current.set, arguments)

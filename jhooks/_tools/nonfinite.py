@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jhooks._adapters.nnx_loan import Loan
 from jhooks._adapters.targets import ModuleOrClass
 from jhooks._capture.events import FORWARD, GRADIENTS, Event
 from jhooks._capture.recording import Recording
@@ -23,7 +24,7 @@ class NonFinite:
 
     Attributes:
         path: The module that produced it or, if none did, the first that received it. None if
-            only the function's result has it.
+            only what the function returns or writes has it; the sentence then names the array.
         phase: "forward" or "backward".
         index: The iteration of the innermost scan around that module, or None.
         origin: "module" if that module produced it; "input" if it was in the function's arguments;
@@ -60,11 +61,20 @@ class _Moment(NamedTuple):
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Events:
     events: list[Event]  # Without their records.
-    result_paths: list[str]
+    ends: list[tuple[str, str]]  # What the function returns or writes, and the path in that.
 
 
 def _is_bad(x: Any) -> Any:
-    return ~jnp.isfinite(x).all() if trees.is_float(x) else jnp.asarray(False)
+    x = x[...] if isinstance(x, jax.Ref) else x
+    is_float = trees.is_float(x) or isinstance(x, float | complex)
+    return ~jnp.isfinite(x).all() if is_float else jnp.asarray(False)
+
+
+def _bad_by_path(arrays: list[tuple[str, Any]]) -> dict[str, Any]:
+    flags: dict[str, Any] = {}
+    for path, x in arrays:
+        flags[path] = flags[path] | _is_bad(x) if path in flags else _is_bad(x)
+    return flags
 
 
 def _flags(event: Event) -> Any:
@@ -75,7 +85,10 @@ def _flags(event: Event) -> Any:
         return x.any(tuple(i for i in range(x.ndim) if i not in scans))
 
     none = jnp.zeros([event.axes[i].size for i in scans], bool)
-    bad = functools.reduce(jnp.logical_or, map(over_scans, event.record.values), none)
+    flags = [over_scans(x) for x in event.record.values if not trees.is_key(x)]
+    if event.kind == "output":  # It may be a Python number.
+        flags += [_is_bad(x) for x in event.skeleton.rest if isinstance(x, float | complex)]
+    bad = functools.reduce(jnp.logical_or, flags, none)
     return bad, ~none if event.record.runs is None else over_scans(event.record.runs)
 
 
@@ -133,8 +146,9 @@ def find_nonfinite(
 ) -> Callable[..., NonFinite | None]:
     """Returns a function that runs `fn` and says where a NaN or Inf first appears, or gives None.
 
-    It is one compiled run that checks the inputs, outputs and gradients of every module. `fn` may
-    be a whole training step; NNX objects are left as they were.
+    It is one compiled run that checks the inputs, outputs and gradients of every module, and
+    what `fn` returns or writes to NNX objects. So `fn` may be a whole training step; the objects
+    are left as they were.
 
     Example:
         >>> model = nnx.Sequential(nnx.Sequential(jnp.negative), nnx.Sequential(jnp.log))
@@ -145,11 +159,15 @@ def find_nonfinite(
 
     def check(args: Any, kwargs: Any) -> Any:
         given = [_is_bad(x) for x in trees.split((args, kwargs))[0]]
+        loan = Loan(fn, (args, kwargs, target))
+        before = _bad_by_path(loan.named_arrays())
         result, events, _ = recording.run(args, kwargs)
-        leaves = jax.tree.leaves_with_path(result)
+        returned = [(trees.dotted(keypath), x) for keypath, x in jax.tree.leaves_with_path(result)]
+        ends = {("the result", path): bad for path, bad in _bad_by_path(returned).items()}
+        for path, bad in _bad_by_path(loan.named_arrays()).items():  # A mask may hold -inf.
+            ends["what is written", path] = bad & ~jnp.asarray(before.get(path, False))
         bare = [dataclasses.replace(event, record=None) for event in events]  # type: ignore[arg-type]
-        statics = _Events(bare, [trees.dotted(keypath) for keypath, _ in leaves])
-        return statics, list(map(_flags, events)), [_is_bad(leaf) for _, leaf in leaves], given
+        return _Events(bare, list(ends)), list(map(_flags, events)), list(ends.values()), given
 
     run_checked = compiled(lambda run: run(check))
 
@@ -168,9 +186,9 @@ def find_nonfinite(
         if not any(result):
             return None
         phase: Any = "backward" if any(m.kind in GRADIENTS for m in moments) else "forward"
-        where = statics.result_paths[result.index(True)]
+        what, where = statics.ends[result.index(True)]
         text = (
-            f"NaN or Inf arose between the modules and the result{where and f', at {where!r}'}: "
+            f"NaN or Inf arose between the modules and {what}{where and f', at {where!r}'}: "
             "in the loss, a parameter's gradient or the update."
         )
         return NonFinite(None, phase, None, "between", text)

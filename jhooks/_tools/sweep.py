@@ -16,7 +16,7 @@ from jhooks._adapters.targets import ModuleOrClass
 from jhooks._capture.captured import Values
 from jhooks._capture.recording import Recording
 from jhooks._core import At, Hook, Kind, registry, stack
-from jhooks._jax import HookError, accepts, describe, scans, traces, trees
+from jhooks._jax import HookError, accepts, closures, describe, scans, traces, trees, warn
 from jhooks._tools.compiled import Arguments, compiled
 
 _SECONDS_BEFORE_PROGRESS = 1.0
@@ -134,6 +134,8 @@ def sweep(
     per_site = math.prod(items_shape)
     recording = Recording(fn, target, at, "__call__", ["output"], reduce=None)
 
+    has_edited: set[bool] = set()
+
     def find_sites(args: Any, kwargs: Any) -> _Plan:
         _, events, hook = recording.run(args, kwargs)
         layers: dict[str, tuple[int, ...]] = {}
@@ -151,7 +153,10 @@ def sweep(
     def edited(plan: _Plan, site: Any, item: Any, args: Any, kwargs: Any) -> Any:
         def hook(module: Any, _: Any, output: Any) -> Any:
             here = plan.site_here(recording.path_of(stack.running("sweep").match))
-            return None if here is None else _choose(here == site, edit(output, item), output, edit)
+            if here is None or (new := edit(output, item)) is None:
+                return None
+            has_edited.add(True)
+            return _choose(here == site, new, output, edit)
 
         found = recording.hooks()[-1 if plan.by_class else 0]
         editing = Hook(Kind.FORWARD, hook, found.target, found.selector, found.method, host=False)
@@ -181,7 +186,15 @@ def sweep(
     whole, batch = compiled(run_all), compiled(run_batch)
 
     def swept(*args: Any, **kwargs: Any) -> Values:
-        call = Arguments(fn, target, args, kwargs)
+        results = run_sweep(Arguments(fn, target, args, kwargs))
+        if not has_edited:
+            warn(
+                f"The edit {describe(edit)} returned None at each of {list(results)}, so every "
+                "result is that of the unedited model. Return the new output."
+            )
+        return results
+
+    def run_sweep(call: Arguments) -> Values:
         is_traced = traces.current() is not None
         if not batch_size or is_traced or is_one_batch(plan := planner(call, only_types=True)):
             return whole(call, items)
@@ -196,15 +209,29 @@ def sweep(
     return swept
 
 
+def _is_number(x: Any) -> bool:
+    return trees.is_array(x) or isinstance(x, int | float | complex)
+
+
 def _choose(here: Any, new: Any, old: Any, edit: Any) -> Any:
-    if new is None:
-        return old
-    (news, new_skeleton), (olds, skeleton) = trees.split(new), trees.split(old)
-    got, want = ([f"{jax.typeof(x).dtype}{list(x.shape)}" for x in xs] for xs in (news, olds))
-    if new_skeleton.treedef != skeleton.treedef or got != want:
+    """`new` in the run whose site this is, and `old` in all the others."""
+    who = f"The edit {describe(edit)} on {stack.current_path()!r}"
+    (news, new_skeleton), (olds, skeleton) = (trees.split(x, _is_number) for x in (new, old))
+    if problem := closures.blind_spot(skeleton.rest, "the output"):
+        raise HookError(f"{who} {problem}")
+    got, want = (
+        [f"{jax.typeof(x).dtype}{list(jnp.shape(x))}" for x in xs] + list(s.rest)
+        for xs, s in ((news, new_skeleton), (olds, skeleton))
+    )
+    if new_skeleton.treedef != skeleton.treedef:
         raise HookError(
-            f"The edit {describe(edit)} on {stack.current_path()!r} returned {got}, but expected "
-            f"{want} in the output's structure. All sites share one program, so keep the type."
+            f"{who} returned {new_skeleton.treedef}, but the output is {skeleton.treedef}. Keep "
+            "its structure, as jax.tree.map does."
+        )
+    if got != want or new_skeleton.taken != skeleton.taken:
+        raise HookError(
+            f"{who} returned {got}, but expected {want}. All sites share one program, so keep each "
+            "type, and change only numbers."
         )
     chosen = [x if x is y else jnp.where(here, x, y) for x, y in zip(news, olds, strict=True)]
     return trees.Refill(old, skeleton, chosen, only_traced=False).tree
