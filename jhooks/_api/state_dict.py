@@ -43,7 +43,7 @@ def load_state_dict(
 
     Args:
         model: A Linen or NNX model.
-        state: NumPy or JAX arrays, in a flat dict like `state_dict`'s or a nested one.
+        state: NumPy, JAX or PyTorch arrays, in a flat dict like `state_dict`'s or a nested one.
         variables: For Linen, its current variables.
         strict: Whether missing and unexpected keys are errors. A wrong shape always is.
 
