@@ -127,3 +127,20 @@ def test_gradient_taps_in_a_shard_map_without_jit(library):
     f = jax.shard_map(lambda x: net(jhooks.hook_grad(x, jnp.square)), **specs)
     net.on("full_backward", lambda m, gi, go: (gi[0] + 1,))
     assert plain((f(x), jax.grad(lambda x: f(x).sum())(x))) == ([0, 3, 6, 9], [16] * 4)
+
+
+def test_an_input_that_a_hidden_vmap_shares_warns(library):
+    net = Net(library, Spec(lambda m, x: x * jax.lax.axis_index("i")))
+    batched = lambda x: jax.vmap(net, None, axis_name="i", axis_size=3)(x).sum()  # noqa: E731
+    step = warm(jax.grad(batched), 1.0)
+    net.on("full_backward", lambda m, gi, go: (2 * go[0],))
+    with pytest.warns(jhooks.HookWarning, match="on the root module .* summed over a vmap"):
+        assert step() == 6
+
+
+def test_transposing_a_linear_module_is_a_backward_pass(library):
+    net, log = Net(library, scale()), Log()
+    step = warm(lambda g: jax.linear_transpose(net, 1.0)(g), 2.0)
+    net.on("full_backward", log.hook(), host=True)
+    net.on("full_backward", lambda m, gi, go: (gi[0] + 1,))
+    assert (step(), log.read()) == ((7,), [((6,), (2,))])

@@ -165,6 +165,15 @@ def test_a_bound_method_that_the_model_stored_earlier_warns(by, transform):
         assert model(1.0) == 7
 
 
+@pytest.mark.parametrize("hold", [lambda f: (f,), lambda f: (functools.partial(f),)])
+def test_a_stored_bound_method_warns_even_if_it_is_the_only_call(hold):
+    model = Nnx(Spec(lambda m, x: m.held[0](x), a=scale()))
+    model.held = hold(model.a.__call__)
+    jhooks.register_forward_hook(model, add_one, at="a")
+    with pytest.warns(HookWarning, match="on 'a' misses calls through the bound method"):
+        model(1.0)
+
+
 def test_a_first_hook_registered_inside_nnx_capture_outlives_it():
     model, forward = doubler("nnx")
     unpatched = type(model).__call__

@@ -147,3 +147,15 @@ def test_the_step_that_breaks_a_weight_names_it(how):
     assert (found.path, found.origin) == (None, "between")
     assert re.search(r"at '.*layers.0\.bias'", str(found))
     assert how == "linen" or not state.layers[0].bias[...].any()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_found"), [(1, "nan", True), ("inf", "nan", True), ("inf", "inf", False)]
+)
+def test_a_write_is_judged_against_what_that_variable_held(old, new, is_found):
+    def step(model, other):
+        model.w[...] = jnp.float32(new)
+        return {"loss": model.a(1.0), "best": float("inf")}
+
+    model, other = (Net("nnx", Spec(None, a=scale(), w=float(w))).model for w in (old, "nan"))
+    assert bool(find_nonfinite(step)(model, other)) == is_found

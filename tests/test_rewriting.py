@@ -152,9 +152,11 @@ def test_a_donating_call_deletes_no_captured_value(library):
 def test_debug_nans_passes_over_fillers(library):
     net = Net(library, DOUBLE)
     loop = lambda x: jax.lax.cond(x > 99, net, abs, jax.lax.while_loop(lambda x: x < 3, net, x))  # noqa: E731
-    with jax.debug_nans(True):
-        _, got = capture(loop)(1.0)
-    assert (got["output"]["#0"], plain(list(got.runs["output"].values()))) == (4, [2, 0])
+    for step in (capture(loop), capture(jax.jit(loop))):
+        step(1.0)
+        with jax.debug_nans(True):
+            _, got = step(1.0)
+        assert (got["output"]["#0"], plain(list(got.runs["output"].values()))) == (4, [2, 0])
 
 
 def test_a_scan_keeps_its_axis_under_disable_jit(library):

@@ -179,3 +179,15 @@ def test_mistakes(library):
             sweep(net, net.model, jnp.add, at="fc", **options)
     with pytest.raises(HookError, match="`edit`"):
         sweep(net, net.model, lambda out: out, at="fc")
+
+
+@pytest.mark.parametrize("batch_size", [None, 1])
+def test_an_edit_made_in_place_reaches_only_its_own_run(library, batch_size):
+    def zero(out, _):
+        out["h"] *= 0
+        return out
+
+    layers = {f"k{k}": Spec(lambda m, x, k=k: {"h": k * x}) for k in (1, 2, 4, 8)}
+    net = Net(library, Spec(lambda m, x: sum(getattr(m, k)(x)["h"] for k in layers), **layers))
+    results = sweep(net, net.model, zero, at="*", batch_size=batch_size)(jnp.ones(()))
+    assert list(results.values()) == [14, 13, 11, 7]

@@ -23,7 +23,12 @@ class Hashable:
     y: object
 
 
-@pytest.fixture(params=[Plain, Hashable, types.SimpleNamespace])
+class Callable(Plain):
+    def __call__(self):
+        return self.y
+
+
+@pytest.fixture(params=[Plain, Hashable, Callable, types.SimpleNamespace])
 def boxed(request, library):
     """A model whose child returns its result in an object that is no pytree."""
     child = Spec(lambda m, x: request.param(y=2 * x))
@@ -106,10 +111,12 @@ def crowded(first, how):
     """A container that has `first` a long way from its end, or behind very many objects."""
     if how == "long":
         return {"first": first} | dict.fromkeys(range(100))
+    if how == "bulk":
+        return {"first": [[{"row": [first]}], *([] for _ in range(2000))]}
     return {"crowd": [[[i] for i in range(60)] for _ in range(60)], "first": [[[[first]]]]}
 
 
-@pytest.mark.parametrize("how", ["long", "many"])
+@pytest.mark.parametrize("how", ["long", "many", "bulk"])
 def test_a_closed_over_module_is_updated_wherever_it_is_held(how):
     norm, x = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0)), jnp.full((2, 1), 4.0)
     held = crowded(norm, how)
@@ -117,7 +124,7 @@ def test_a_closed_over_module_is_updated_wherever_it_is_held(how):
     assert plain(norm.mean[...]) == [2]
 
 
-@pytest.mark.parametrize("how", ["long", "many"])
+@pytest.mark.parametrize("how", ["long", "many", "bulk"])
 def test_a_closed_over_tracer_is_found_wherever_it_is_held(how):
     @jax.jit
     def loss(x):
@@ -125,3 +132,34 @@ def test_a_closed_over_tracer_is_found_wherever_it_is_held(how):
         return jhooks.hook_grad(x, lambda g: g * jax.tree.leaves(held["first"])[0])
 
     assert jax.grad(loss)(2.0) == 10
+
+
+def test_a_tracer_that_joins_a_data_set_during_a_trace_is_found():
+    rows = [[] for _ in range(2000)]
+    hook = lambda g: g * (rows[0] or [1.0])[0]  # noqa: E731
+
+    @jax.jit
+    def loss(x):
+        y = jhooks.hook_grad(x, lambda g: g + 0 * len(rows))
+        rows[0] = [5 * x]
+        y = jhooks.hook_grad(y, hook)
+        rows[0] = []
+        return y
+
+    assert jax.grad(loss)(2.0) == 10
+
+
+def test_constants_in_a_plain_dataclass_are_no_obstacle_to_gradients_or_results(library):
+    net, config = Net(library, Spec(lambda m, x, c, f: f(c.y * x))), Plain(jnp.int32(2))
+    net.on("full_backward", lambda m, gi, go: (-gi[0], None, None))
+    step = lambda x, k: (jax.grad(lambda x: net(x, config, lambda y: k * y))(x), config)  # noqa: E731
+    assert jax.jit(lambda x, k: step(x, k)[0])(1.0, 3.0) == -6
+    assert capture(step)(1.0, 3.0)[0] == (-6, config)
+
+
+def test_a_module_that_returns_a_closure_warns(library):
+    net = Net(library, Spec(lambda m, x: m.fc(x)(), fc=Spec(lambda m, x: lambda: 2 * x)))
+    step = warm(jax.grad(net), 1.0)
+    net.on("full_backward_pre", lambda m, go: go, at="fc")
+    with pytest.warns(HookWarning, match=blind("Backward")):
+        step()

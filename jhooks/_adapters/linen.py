@@ -171,6 +171,8 @@ def _intercept(body: Callable[..., Any], args: Any, kwargs: Any, context: Any) -
     output = as_parent(None, call, site, functools.partial(as_parent, module, body), args, kwargs)
     if is_outermost and registry.view() is view:  # Else some hooks saw only part of it.
         diagnostics.report_misses(view.due_in(method), model.called)
+        for hook in view.unpinned:
+            diagnostics.report_hidden(hook)
     return output
 
 

@@ -21,6 +21,7 @@ from jhooks._core import Call, Hook, Match, Site, call, diagnostics, registry, s
 from jhooks._jax import Patches, trees
 
 _NOWHERE = Position("", (), frozenset())
+_HOLDERS = frozenset({types.MethodType, functools.partial, tuple, list, dict})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,32 +107,32 @@ def _intercept(
     if not view.methods:
         return body(*args, **kwargs)
     considered, enclosing = view.needing(calls), stack.innermost(_Call)
-    known = enclosing.known if enclosing else collections.ChainMap[int, Position]()
     is_inside = enclosing and considered <= enclosing.model.considered
     model = enclosing.model if enclosing and is_inside else _Model(module, considered)
-    to_mark: list[tuple[nnx.Module, Position]] = []
-    if not considered <= (_position(module, known) or _NOWHERE).considered:
+    known = enclosing.known if enclosing else collections.ChainMap[int, Position]()
+    position, to_mark = _position(module, known) or _NOWHERE, list[tuple[nnx.Module, Position]]()
+    if not considered <= position.considered:
         sites, hooks = model.sites, [view.by_id[i] for i in sorted(considered)]
         if module is not model.module:  # No part of the model: an argument, or made in the call.
             sites = nnx_graph.modules(module, f"<{type(module).__name__}>", sites[0])
         hooks = [hook for hook in hooks if any(site.roots(hook.target) for site in sites)]
         surveyed = _survey(sites, hooks, model.considered, known)
         known = known.new_child({key: position for key, (_, position) in surveyed.items()})
-        to_mark = list(surveyed.values()) if hooks else []
+        position, to_mark = known[id(module)], list(surveyed.values()) if hooks else []
         if hooks and not enclosing:
             own = [site for site in sites if type(site.subject) not in nnx_classes.NNX_ITSELF]
             diagnostics.report_misses(view.due_in(method), own)
-    path = (_position(module, known) or _NOWHERE).path
-    site = _Call(path, module, module=module, method=method, model=model, known=known)
+    elif is_inside and not (position.hooks or mark_of(module)[0]):
+        return body(*args, **kwargs)
+    site = _Call(position.path, module, module=module, method=method, model=model, known=known)
     _report_copy_made_asleep(site, view)
-    if to_mark:
-        output = nnx_marks.while_placed(to_mark, lambda: call(site, body, args, kwargs))
-    else:
-        output = call(site, body, args, kwargs)
-    if not enclosing and to_mark:
-        nnx_marks.unplace_copies(output)
-    if not enclosing and (to_mark or "paths" in vars(model)):
+    if not enclosing and (to_mark or len(view.unpinned) < len(view.by_id)):
         _report_bound_methods(site, view)
+    if not to_mark:
+        return call(site, body, args, kwargs)
+    output = nnx_marks.while_placed(to_mark, lambda: call(site, body, args, kwargs))
+    if not enclosing:
+        nnx_marks.unplace_copies(output)
     return output
 
 
@@ -149,8 +150,10 @@ def _report_copy_made_asleep(site: _Call, view: registry.View) -> None:
 def _report_bound_methods(outermost: _Call, view: registry.View) -> None:
     """Warns of each hook that is bypassed by a bound method which the model has stored."""
     sites = outermost.model.sites
-    held = (x for site in sites for x in vars(site.subject).values() if type(x) is types.MethodType)
-    for bound in filter(nnx_classes.is_stale, held):
+    held = [x for site in sites for x in vars(site.subject).values() if type(x) in _HOLDERS]
+    leaves = jax.tree.leaves(held, nnx_graph.is_node)
+    functions = (x.func if type(x) is functools.partial else x for x in leaves)
+    for bound in (x for x in functions if type(x) is types.MethodType and nnx_classes.is_stale(x)):
         # In a transform's copy of the model, it is still bound to the original.
         alike = [site.subject for site in sites if type(site.subject) is type(bound.__self__)]
         for module in [m for m in alike if m is bound.__self__] or alike:

@@ -95,16 +95,20 @@ class Loan:
 
         return tuple(map(describe, self._nodes))
 
-    def named_arrays(self) -> list[tuple[str, Any]]:
-        """Each array or ref that the objects hold now, with its path. Models come first."""
-        return [
-            (path, leaf)
+    def read(self) -> dict[tuple[str, int, int], Any]:
+        """What the objects hold now, by its path, object and leaf. Models come first."""
+        return {
+            (path, id(root), i): leaf[...] if isinstance(leaf, jax.Ref) else leaf
             for root in sorted(self.roots, key=nnx_graph.is_nnx_module, reverse=True)
             for path, x, _ in nnx_graph.walk(root)
             if not isinstance(x, nnx.Pytree)
-            for leaf in jax.tree.leaves(x)
-            if trees.is_array(leaf) or isinstance(leaf, jax.Ref)
-        ]
+            for i, leaf in enumerate(jax.tree.leaves(x))
+        }
+
+    def refs(self) -> list[jax.Ref]:
+        held = (x for root in self.roots for _, x, _ in nnx_graph.walk(root))
+        leaves = jax.tree.leaves([x for x in held if not isinstance(x, nnx.Pytree)])
+        return [x for x in leaves if isinstance(x, jax.Ref)]
 
     def holds(self, x: Any) -> bool:
         return id(x) in self._states

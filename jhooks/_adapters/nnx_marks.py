@@ -123,6 +123,8 @@ def asleep(hook: int) -> int:
 
 def pin(module: nnx.Module, hook: int, path: str | None) -> None:
     """Marks `module` as reached by `hook` at `path`, or with None unmarks it."""
+    if path is None and hook not in mark_of(module)[0]:
+        return _mend(module)
     original = _originals.get(id(module)) or _Original(module)
     original.pins = original.pins.copy()  # Earlier marks keep the old ones.
     if path is None:
@@ -141,7 +143,9 @@ def while_placed(modules: Sequence[tuple[nnx.Module, Position]], fn: Callable[[]
         with registry.lock:
             for module, position in modules:
                 placed = (_originals.get(id(module)) or _Original(module)).placed
-                placed.update({fn: position}) if is_placed else placed.pop(fn, None)
+                placed[fn] = position
+                if not is_placed:
+                    del placed[fn]
                 _mend(module)
 
     return bracket(lambda: place(True), fn, lambda: place(False))

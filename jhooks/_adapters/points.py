@@ -48,7 +48,7 @@ def tap(
     """
     floats, skeleton = trees.split(x, trees.is_float)
     for match in matches:
-        diagnostics.report_blind_spot(match, skeleton.rest, "its value")
+        diagnostics.report_blind_spot(match, closures.blind_spot(skeleton.rest, "its value"))
     if not ((matches or recorders) and closures.tracers_in(floats)):
         return x
     closed_over = closures.live_tracers([match.hook.fn for match in matches if not match.hook.host])

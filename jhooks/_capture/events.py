@@ -31,7 +31,8 @@ class TracedCall:
         if (kind == "output" or kind in self.kinds) and self.hook_id in registry.local().internal:
             (arrays, skeleton), who = trees.split(value), f"The capture of {self.path!r}"
             is_wanted = kind in self.kinds or (kind == "output" and self.wants_gradients)
-            if is_wanted and (problem := closures.blind_spot(skeleton.rest, f"its {kind}")):
+            problem = closures.blind_spot(skeleton.rest, f"its {kind}", kind in self.kinds)
+            if is_wanted and problem:
                 warn(f"{who} {problem}")
             scans.intercept()
             note = Note(self, kind, skeleton.blank(closures.is_constant))

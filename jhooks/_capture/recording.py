@@ -106,7 +106,8 @@ class Recording:
             self._check(hook, notes)
             if needs_gradients and not any(note.kind in GRADIENTS for note in notes):
                 raise self._no_gradients(program)
-            collector = collect.Collector(self._owns, keeps, self.reduce, self._caches[hook.id])
+            cache = {} if jax.debug_nans.value else self._caches[hook.id]  # The fillers differ.
+            collector = collect.Collector(self._owns, keeps, self.reduce, cache)
             outs, records = rewrite.evaluate(program, collector)
             events = name_events(records, hook.id)
         except BaseException:

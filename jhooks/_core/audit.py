@@ -23,7 +23,7 @@ def traced(match: Match, run: Callable[..., Any], args: Sequence[Any], state: Ar
         return run(*args)
 
     def kept() -> dict[int, Any]:
-        return closures.tracers_in(closures.reachable(hook.fn, stop=trees.is_opaque))
+        return closures.tracers_in(closures.reachable(hook.fn, trees.is_opaque, roughly=True))
 
     def contents() -> list[Any]:
         return [] if notes.has_acted else [*jax.tree.leaves(args, trees.is_opaque), *state()]

@@ -12,7 +12,7 @@ from jhooks._core import gradients, registry
 from jhooks._core.diagnostics import diagnostics
 from jhooks._core.gradients import Layout, Step
 from jhooks._core.site import Call, Match, Recorder
-from jhooks._jax import Grads, HookError, closures, taps, traces, trees
+from jhooks._jax import Grads, HookError, closures, taps, traces, trees, warn
 
 
 class Backward:
@@ -25,15 +25,13 @@ class Backward:
         self._recorders = [recorder for recorder in recorders if recorder.wants_gradients]
         self._is_needed = (pre or full or self._recorders) and traces.current() is not None
 
-    def _check(self, skeleton: trees.Skeleton, what: str, matches: list[Match]) -> None:
-        for match in matches:
-            diagnostics.report_blind_spot(match, skeleton.rest, what)
-
     def tap_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         if not self._is_needed:
             return args
         floats, skeleton = trees.split(args, trees.is_float)
-        self._check(skeleton, "its arguments", self._full)
+        data = [x for x in skeleton.rest if not callable(x)]
+        for match in self._full:
+            diagnostics.report_blind_spot(match, closures.blind_spot(data, "its arguments"))
         # A hook local to this trace may bring in a value that is vmapped over.
         local = registry.local().enabled | registry.local().internal
         self._closed_over = closures.live_tracers([hook.fn for hook in local.values()])
@@ -51,7 +49,8 @@ class Backward:
         is_tuple = isinstance(output, tuple)
         slots = output if is_tuple else (output,)
         floats, skeleton = trees.split(slots, trees.is_float)
-        self._check(skeleton, "its output", self._pre + self._full)
+        for match in self._pre + self._full:
+            diagnostics.report_blind_spot(match, closures.blind_spot(skeleton.rest, "its output"))
         varied = taps.spread(floats, self._closed_over)
         inputs, outputs = self._inputs, Layout("grad_output", skeleton, varied)
         editor = gradients.editor(self._pre + self._full)
@@ -104,6 +103,12 @@ class _Rule:
         grads = arrival.apply(functools.partial(self._at_output, arrival.perturbed))
 
         def finish(at_inputs: taps.Arrival) -> Grads:
+            if self.full and at_inputs.is_summed(since=arrival):
+                warn(
+                    f"{self.full[0].who} gets a grad_input that is summed over a vmap, because the "
+                    "module computes with a mapped value that is neither an argument nor one of "
+                    "its variables. Pass that value as an argument."
+                )
             rule = functools.partial(self._at_inputs, at_inputs.perturbed)
             return at_inputs.apply(rule, earlier=arrival._replace(grads=grads))
 

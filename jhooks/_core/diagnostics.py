@@ -11,7 +11,7 @@ from jhooks._core.hook import Hook
 from jhooks._core.kinds import Kind
 from jhooks._core.selector import Part, Selector
 from jhooks._core.site import Match, Site
-from jhooks._jax import closures, traces, warn
+from jhooks._jax import traces, warn
 
 _COMPILES_BEFORE_WARNING = 10
 
@@ -53,8 +53,8 @@ class Diagnostics:
         notes = self[match.hook.selector]
         notes.has_matched, notes.classes[type(site), type(site.subject)] = True, match.path
 
-    def report_blind_spot(self, match: Match, leaves: Iterable[Any], what: str) -> None:
-        if problem := closures.blind_spot(leaves, what):
+    def report_blind_spot(self, match: Match, problem: str | None) -> None:
+        if problem:
             self.warn_once(match.hook, "blind", f"{match} {problem}")
 
     def misses(self, selector: Selector) -> list[Part]:
@@ -95,7 +95,10 @@ class Diagnostics:
             at = "" if hook.selector.is_default else f" at {hook.selector}"
             problem = f"{hook.name} on {hook.target.label}{at} never matched while models ran."
             self.warn_once(hook, "unmatched", f"{problem} {why}")
-        for (site, cls), path in notes.classes.items():
+
+    def report_hidden(self, hook: Hook) -> None:
+        """Warns if something that `hook` has matched can no longer be seen."""
+        for (site, cls), path in list(self[hook.selector].classes.items()):
             if why := site.why_hidden(cls, hook):
                 self.warn_once(hook, "lost", f"{hook.name} stopped firing on {path!r}: {why}")
 

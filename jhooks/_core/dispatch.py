@@ -57,7 +57,8 @@ def run(found: Match, *args: Any, module: Sequence[Any] = (), state: audit.Array
     if not found.hook.host:
         return audit.traced(found, functools.partial(run_plainly, found), (*module, *args), state)
     arrays, skeleton = trees.split(args)
-    diagnostics.report_blind_spot(found, skeleton.rest, "its arguments")
+    problem = closures.blind_spot(skeleton.rest, "its arguments", constants_too=True)
+    diagnostics.report_blind_spot(found, problem)
     skeleton = skeleton.blank(closures.is_constant)
     # As in PyTorch, a module's backward hooks are fixed by its call, and a phase by its start.
     is_fixed = found.hook.kind in (Kind.BACKWARD_PRE, Kind.BACKWARD) or traces.current() is None

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jhooks._core.dispatch import run, run_plainly
 from jhooks._core.site import Match
-from jhooks._jax import Grads, HookError, closures, trees
+from jhooks._jax import Grads, HookError, staging, trees
 
 
 def check_array(got: Any, want: Any, who: str) -> Any:
@@ -115,7 +115,7 @@ def prepare(
         return layouts[0].parse(result, who)
 
     avals = [layout.avals for layout in layouts]
-    if match.hook.host or not (staged := closures.hoist(now, match.hook.fn, *avals)):
+    if match.hook.host or not (staged := staging.hoist(now, match.hook.fn, *avals)):
         return Step(who, later, is_hoisted=False)
     residuals += staged.consts
     span, staged.consts = slice(start, len(residuals)), ()

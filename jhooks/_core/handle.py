@@ -63,6 +63,7 @@ class RemovableHandle:
                 callbacks.flush()
             if not quietly:
                 diagnostics.report_unmatched(hook)
+                diagnostics.report_hidden(hook)
         self._on_removal()
 
     def __enter__(self) -> Self:
@@ -130,3 +131,5 @@ def remove_all_hooks() -> None:
     diagnostics.compiles.clear()
     if any(hook.host for _, hook in registered):
         callbacks.flush()
+    for _, hook in registered:
+        diagnostics.report_hidden(hook)

@@ -54,7 +54,8 @@ class Hook:
 
     @functools.cached_property
     def name(self) -> str:
-        return f"{self.kind.title.capitalize()} {describe(self.fn)}"
+        is_users = self.kind is not Kind.CAPTURE
+        return f"{self.kind.title.capitalize()} {describe(self.fn)}" if is_users else "The capture"
 
     @property
     def order(self) -> tuple[bool, int]:

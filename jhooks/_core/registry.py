@@ -95,7 +95,10 @@ class Table:
 
 def _keep(entries: dict[K, T], key: K, value: T, is_wanted: bool) -> dict[K, T]:
     """Adds or drops an entry."""
-    entries.update({key: value}) if is_wanted else entries.pop(key, None)
+    if is_wanted:
+        entries[key] = value
+    else:
+        entries.pop(key, None)
     return entries
 
 

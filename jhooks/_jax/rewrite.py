@@ -16,9 +16,9 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core, source_info_util
 
 from jhooks._jax import compat, trees
-from jhooks._jax.closures import Staged
 from jhooks._jax.emit import Axis, count_scans, emit_p, index_p
 from jhooks._jax.errors import HookError
+from jhooks._jax.staging import Staged
 
 
 def static(**options: Any) -> Any:

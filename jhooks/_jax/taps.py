@@ -18,6 +18,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jhooks._jax import trees
+from jhooks._jax.errors import HookError
 from jhooks._jax.trees import Grads
 
 _NO_TOKEN = np.zeros((), np.float32)
@@ -44,13 +45,19 @@ class Arrival(NamedTuple):
     def is_reached(self) -> bool:
         return any(g is not None for g in self.grads)
 
+    def is_summed(self, since: "Arrival") -> bool:
+        """Whether the gradient has been summed over a vmap that still mapped it at another tap."""
+        pairs = zip(self.vmaps, since.vmaps, strict=True)
+        return any(own.values is None and its.values is not None for own, its in pairs)
+
     def apply(self, rule: Callable[..., Grads], earlier: "Arrival | None" = None) -> Grads:
         """Calls `rule(residuals, grads)` on each example, or with what an `earlier` tap had,
-        `rule(its residuals, grads, its grads)`."""
+        `rule(its residuals, grads, its grads)`. The results for a shared value are summed."""
         source, extra = earlier or self, [earlier.grads] if earlier else []
         for (axis, dim, _), its in zip(self.vmaps, source.vmaps, strict=True):
             in_axes = its.residuals, dim, *[its.values] * len(extra)
-            rule = jax.vmap(rule, in_axes, dim, axis.name, axis.size, axis.spmd_name)
+            names = {"axis_name": axis.name, "spmd_axis_name": axis.spmd_name}
+            rule = jax.vmap(rule, in_axes, dim, axis_size=axis.size, sum_match=True, **names)
         return rule(source.residuals, self.grads, *extra)
 
 
@@ -172,12 +179,23 @@ def _transpose(cotangents: Sequence[Any], *args: Any, tap: _Tap) -> Grads:
     return [None, *grads, *[None] * len(residuals)]
 
 
+def _tap_transpose(cotangents: Sequence[Any], *args: Any, tap: _Tap) -> Grads:
+    """A tap on a linear function that is transposed as it is. That is a backward pass too."""
+    token, values, residuals = tap.split(args)
+    if any(map(ad.is_undefined_primal, residuals)):
+        raise HookError(f"{tap.editor} reads variables that are being transposed. Use jax.vjp.")
+    linear = dataclasses.replace(tap, perturbed=(True,) * len(values))
+    grads = _transpose(cotangents, token, *values, *residuals, tap=linear)
+    return grads + [None] * (len(args) - len(grads))
+
+
 def _split_for_remat(policy: Any, unknown: Any, recomputed: Any, eqn: core.JaxprEqn) -> Any:
     """Divides a tap between the forward pass and its recomputation.
 
     With a tap in each, a second backward pass would send part of the gradient through one and
     part through the other. So the forward tap returns its values twice, and the recomputed values
-    take their tangents from the second copy. Nothing reads that copy, and XLA does not keep it.
+    take their tangents from the second copy. Nothing reads that copy, so XLA drops it if both
+    passes are in one program. Otherwise it is kept: a later `grad` may yet need it.
     """
     tap, count = eqn.params["tap"], len(eqn.outvars)
     saved = [v for v, is_there in zip(eqn.invars, recomputed, strict=True) if not is_there]
@@ -198,5 +216,5 @@ def _rejoin_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, tap: _Tap) -
 
 
 ad.primitive_jvps.update({_tap_p: _tap_jvp, _tangent_p: _tangent_jvp, _rejoin_p: _rejoin_jvp})
-ad.primitive_transposes[_tangent_p] = _transpose
+ad.primitive_transposes.update({_tap_p: _tap_transpose, _tangent_p: _transpose})
 partial_eval.partial_eval_jaxpr_custom_rules[_tap_p] = _split_for_remat

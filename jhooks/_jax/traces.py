@@ -100,7 +100,7 @@ def _install_watcher(patches: Patches) -> None:
 _watcher = Patches(_install_watcher)
 
 
-def on_end(trace: Any, callback: Callable[[], None]) -> None:
+def on_end(trace: Any, callback: Callable[[], object]) -> None:
     """Calls `callback` when `trace`, which is in progress on this thread, returns or raises."""
     watch = _watches.get(id(trace)) or _Watch()
 

@@ -41,7 +41,7 @@ class Arguments:
     def run(self, body: Callable[[Any, Any], Any], arrays: Any) -> Any:
         """Inside a trace, calls `body(args, kwargs)` with `arrays` in place of the real ones."""
         own, lent = arrays
-        refs = [(x, x[...]) for _, x in self._loan.named_arrays() if isinstance(x, jax.Ref)]
+        refs = [(ref, ref[...]) for ref in self._loan.refs()]
         result = self._loan.lend(lambda: body(*self._skeleton.fill(own)), lent)
         for ref, value in refs:
             ref[...] = value

@@ -65,16 +65,14 @@ class _Events:
 
 
 def _is_bad(x: Any) -> Any:
-    x = x[...] if isinstance(x, jax.Ref) else x
-    is_float = trees.is_float(x) or isinstance(x, float | complex)
-    return ~jnp.isfinite(x).all() if is_float else jnp.asarray(False)
+    return ~jnp.isfinite(x).all() if trees.is_float(x) else jnp.asarray(False)
 
 
-def _bad_by_path(arrays: list[tuple[str, Any]]) -> dict[str, Any]:
-    flags: dict[str, Any] = {}
-    for path, x in arrays:
-        flags[path] = flags[path] | _is_bad(x) if path in flags else _is_bad(x)
-    return flags
+def _got_worse(old: Any, new: Any) -> Any:
+    """A variable may hold Inf by design, as a mask does, so only what is new counts."""
+    if not (trees.is_float(old) and trees.is_float(new) and old.shape == new.shape):
+        return _is_bad(new)
+    return ((jnp.isfinite(old) & ~jnp.isfinite(new)) | (~jnp.isnan(old) & jnp.isnan(new))).any()
 
 
 def _flags(event: Event) -> Any:
@@ -87,7 +85,7 @@ def _flags(event: Event) -> Any:
     none = jnp.zeros([event.axes[i].size for i in scans], bool)
     flags = [over_scans(x) for x in event.record.values if not trees.is_key(x)]
     if event.kind == "output":  # It may be a Python number.
-        flags += [_is_bad(x) for x in event.skeleton.rest if isinstance(x, float | complex)]
+        flags += [~np.isfinite(x) for x in event.skeleton.rest if isinstance(x, float | complex)]
     bad = functools.reduce(jnp.logical_or, flags, none)
     return bad, ~none if event.record.runs is None else over_scans(event.record.runs)
 
@@ -160,14 +158,18 @@ def find_nonfinite(
     def check(args: Any, kwargs: Any) -> Any:
         given = [_is_bad(x) for x in trees.split((args, kwargs))[0]]
         loan = Loan(fn, (args, kwargs, target))
-        before = _bad_by_path(loan.named_arrays())
+        before = loan.read()
         result, events, _ = recording.run(args, kwargs)
-        returned = [(trees.dotted(keypath), x) for keypath, x in jax.tree.leaves_with_path(result)]
-        ends = {("the result", path): bad for path, bad in _bad_by_path(returned).items()}
-        for path, bad in _bad_by_path(loan.named_arrays()).items():  # A mask may hold -inf.
-            ends["what is written", path] = bad & ~jnp.asarray(before.get(path, False))
+        ends = [
+            (("the result", trees.dotted(keypath)), _is_bad(x))
+            for keypath, x in jax.tree.leaves_with_path(result)
+        ]
+        for key, x in loan.read().items():
+            if x is not before.get(key):
+                ends.append((("what is written", key[0]), _got_worse(before.get(key), x)))
         bare = [dataclasses.replace(event, record=None) for event in events]  # type: ignore[arg-type]
-        return _Events(bare, list(ends)), list(map(_flags, events)), list(ends.values()), given
+        statics = _Events(bare, [where for where, _ in ends])
+        return statics, list(map(_flags, events)), [bad for _, bad in ends], given
 
     run_checked = compiled(lambda run: run(check))
 

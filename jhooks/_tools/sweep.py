@@ -1,6 +1,7 @@
 """Runs one intervention at each of many sites, with one compile."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import math
@@ -53,7 +54,7 @@ class _Plan:
     def by_path(self, results: Any, items: tuple[int, ...]) -> dict[str, Any]:
         def piece(start: int, stop: int, shape: tuple[int, ...], x: Any) -> Any:
             count = math.prod(items)
-            return x[start * count : stop * count].reshape(*shape, *items, *x.shape[1:])
+            return x[start * count : stop * count].reshape((*shape, *items, *x.shape[1:]))
 
         bounds = zip(self.layers, self.starts, self.starts[1:], strict=False)
         return {
@@ -134,7 +135,7 @@ def sweep(
     per_site = math.prod(items_shape)
     recording = Recording(fn, target, at, "__call__", ["output"], reduce=None)
 
-    has_edited: set[bool] = set()
+    has_edited = False
 
     def find_sites(args: Any, kwargs: Any) -> _Plan:
         _, events, hook = recording.run(args, kwargs)
@@ -152,10 +153,11 @@ def sweep(
 
     def edited(plan: _Plan, site: Any, item: Any, args: Any, kwargs: Any) -> Any:
         def hook(module: Any, _: Any, output: Any) -> Any:
+            nonlocal has_edited
             here = plan.site_here(recording.path_of(stack.running("sweep").match))
-            if here is None or (new := edit(output, item)) is None:
+            if here is None or (new := edit(_copy(output), item)) is None:
                 return None
-            has_edited.add(True)
+            has_edited = True
             return _choose(here == site, new, output, edit)
 
         found = recording.hooks()[-1 if plan.by_class else 0]
@@ -209,6 +211,11 @@ def sweep(
     return swept
 
 
+def _copy(tree: Any) -> Any:
+    """New containers around the same leaves: an edit made in place must not reach every run."""
+    return copy.deepcopy(tree, {id(x): x for x in jax.tree.leaves(tree, trees.is_opaque)})
+
+
 def _is_number(x: Any) -> bool:
     return trees.is_array(x) or isinstance(x, int | float | complex)
 
@@ -217,7 +224,7 @@ def _choose(here: Any, new: Any, old: Any, edit: Any) -> Any:
     """`new` in the run whose site this is, and `old` in all the others."""
     who = f"The edit {describe(edit)} on {stack.current_path()!r}"
     (news, new_skeleton), (olds, skeleton) = (trees.split(x, _is_number) for x in (new, old))
-    if problem := closures.blind_spot(skeleton.rest, "the output"):
+    if problem := closures.blind_spot(skeleton.rest, "the output", constants_too=True):
         raise HookError(f"{who} {problem}")
     got, want = (
         [f"{jax.typeof(x).dtype}{list(jnp.shape(x))}" for x in xs] + list(s.rest)
