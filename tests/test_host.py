@@ -139,6 +139,14 @@ def test_the_first_exception_reaches_the_user_as_itself(library, error, how):
     jhooks.flush()
 
 
+def test_a_host_hook_may_run_on_a_thread_that_is_in_a_transform(library):
+    net, log = Net(library, scale()), Log()
+    net.params, one = jax.device_get(net.params), jax.make_mesh((1,), ("d",))
+    net.on("forward", lambda m, args, out: log.append(out), host=True)
+    jax.shard_map(lambda x: net(x), mesh=one, in_specs=jax.P(), out_specs=jax.P())(np.float32(1))
+    assert plain(log.read()) == [[3]]
+
+
 def test_a_host_hook_computes_on_the_cpu_whatever_the_default(library):
     net, log = Net(library, scale()), Log()
     net.params = jax.device_get(net.params)

@@ -107,13 +107,14 @@ def interrupted(action, at):
     lines = itertools.count()
 
     def trace(frame, event, _):
-        # Python checks for signals only in calls and loops, so never between a `with` and its exit.
-        if event == "line" and not is_with(frame) and next(lines) == at:
+        if event == "line" and can_be_interrupted(frame) and next(lines) == at:
             raise KeyboardInterrupt
         return trace if frame.f_code.co_filename.startswith(PACKAGE) else None
 
-    def is_with(frame):
-        return linecache.getline(frame.f_code.co_filename, frame.f_lineno).split()[0] == "with"
+    def can_be_interrupted(frame):
+        """Python checks for signals in calls and loops, not as it leaves a `with` or a `try`."""
+        before, line = linecache.getlines(frame.f_code.co_filename)[frame.f_lineno - 2 :][:2]
+        return line.split()[0] != "with" and not (before.strip() == "finally:" and "(" not in line)
 
     sys.settrace(trace)
     try:
@@ -158,7 +159,7 @@ def test_an_interrupted_capture_leaves_nothing_behind(library):
     captured = jhooks.capture(net, net.model, at="a")
     for at in itertools.count(0, 37):
         was_cut = interrupted(lambda: captured(1.0), at)
-        assert (net(1.0), patched(before)) == (3, set())
+        assert (Net(library, scale())(1.0), net(1.0), patched(before)) == (3, 3, set())
         if not was_cut:
             break
     assert at > 500

@@ -1,4 +1,5 @@
 import concurrent.futures
+import functools
 import gc
 import itertools
 import os
@@ -343,3 +344,17 @@ for threshold in range(1, 60):
     jhooks.register_hook("x", abs).remove()
 """
     subprocess.run([sys.executable, "-c", script], check=True, env=ENV, timeout=120)
+
+
+@pytest.mark.parametrize("kind", ["forward_pre", "forward"])
+def test_hooks_leave_room_on_the_stack_for_a_deep_nnx_model(kind):
+    class Outer(nnx.Module):
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __call__(self, x):
+            return self.inner(x) + 1
+
+    model, log = functools.reduce(lambda m, _: Outer(m), range(150), abs), Log()
+    getattr(jhooks, f"register_{kind}_hook")(model, log.hook("ran"), at="**", host=True)
+    assert (jax.jit(lambda x: model(x))(0.0), len(log.read())) == (150, 150)

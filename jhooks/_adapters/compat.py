@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from flax import nnx
@@ -82,11 +82,13 @@ def is_internal(name: str) -> bool:
     return name.startswith(("_pytree", "_graph_node"))
 
 
-def is_data(node: nnx.Pytree, name: str) -> bool:
-    """Whether an attribute of an NNX object may hold modules or arrays."""
-    table = vars(node).get(NODE_TABLE)
-    is_declared = table is None or not node._pytree__is_pytree or table._mapping.get(name)
-    return bool(is_declared) and not is_internal(name)
+def data_attributes(node: nnx.Pytree, names: Iterable[str]) -> list[tuple[str, Any]]:
+    """Those of an NNX object's attributes that may hold modules or arrays."""
+    held = vars(node)
+    if NODE_TABLE in held and node._pytree__is_pytree:
+        is_data = held[NODE_TABLE]._mapping.get
+        return [(k, held[k]) for k in names if is_data(k) and k != "_pytree__state" and k in held]
+    return [(k, held[k]) for k in names if k in held and not is_internal(k)]
 
 
 def trace_state(node: Any) -> Any:

@@ -7,6 +7,7 @@ surveys the model, matches the hooks of each module in advance, and marks it wit
 import collections
 import dataclasses
 import functools
+import threading
 import types
 import weakref
 from collections.abc import Callable, Sequence
@@ -81,7 +82,7 @@ class _Call(Call):
 
 def _survey(
     sites: list[Site], hooks: list[Hook], considered: frozenset[int], known: Any
-) -> dict[int, tuple[nnx.Module, Position]]:
+) -> list[tuple[nnx.Module, Position]]:
     """Decides which of the hooks on classes reach each module. Earlier decisions stand."""
     found: dict[int, tuple[nnx.Module, Position]] = {}
     for site in sites:
@@ -93,7 +94,7 @@ def _survey(
         new = [(m.hook.id, (m.path, m.relative)) for m in select(site, hookable)]
         reaching = (*so_far.hooks, *(entry for entry in new if entry[0] not in taken))
         found[id(module)] = module, Position(so_far.path, reaching, considered)
-    return found
+    return list(found.values())
 
 
 def _position(module: nnx.Module, known: Any) -> Position | None:
@@ -116,9 +117,11 @@ def _intercept(
         if module is not model.module:  # No part of the model: an argument, or made in the call.
             sites = nnx_graph.modules(module, f"<{type(module).__name__}>", sites[0])
         hooks = [hook for hook in hooks if any(site.roots(hook.target) for site in sites)]
-        surveyed = _survey(sites, hooks, model.considered, known)
-        known = known.new_child({key: position for key, (_, position) in surveyed.items()})
-        position, to_mark = known[id(module)], list(surveyed.values()) if hooks else []
+        to_mark = _survey(sites, hooks, model.considered, known) if hooks else []
+        unreached = Position("", (), model.considered)
+        known = known.new_child({id(site.subject): unreached for site in sites})
+        known.update({id(surveyed): position for surveyed, position in to_mark})
+        position = known[id(module)]
         if hooks and not enclosing:
             own = [site for site in sites if type(site.subject) not in nnx_classes.NNX_ITSELF]
             diagnostics.report_misses(view.due_in(method), own)
@@ -138,7 +141,9 @@ def _intercept(
 
 def _report_copy_made_asleep(site: _Call, view: registry.View) -> None:
     for key, path in mark_of(site.module)[0].items():
-        if hook := view.by_id.get(nnx_marks.asleep(key)):
+        hook = view.by_id.get(nnx_marks.asleep(key))
+        # If another thread enabled it, that may have been in the middle of this call.
+        if hook and diagnostics[hook.selector].switched_by == threading.get_ident():
             diagnostics.warn_once(
                 hook,
                 "lost",

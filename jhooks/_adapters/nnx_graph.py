@@ -21,7 +21,7 @@ def is_node(x: Any) -> bool:
 
 def attributes(node: nnx.Pytree) -> list[tuple[str, Any]]:
     """The attributes that may hold modules or arrays, in the order of the parameter tree."""
-    data = [item for item in vars(node).items() if compat.is_data(node, item[0])]
+    data = compat.data_attributes(node, vars(node))
     return sorted(data, key=lambda x: (False, int(x[0])) if x[0].isdecimal() else (True, x[0]))
 
 
@@ -84,7 +84,7 @@ def find(model: nnx.Module, path: str) -> Any:
         if isinstance(x, list | tuple) and name.isdecimal():
             return x[int(name)] if int(name) < len(x) else None
         if isinstance(x, nnx.Pytree):
-            return vars(x).get(name) if compat.is_data(x, name) else None
+            return dict(compat.data_attributes(x, [name])).get(name)
         return x.get(name) if isinstance(x, dict) else None
 
     return functools.reduce(child, path.split(".") if path else (), model)
@@ -102,6 +102,7 @@ def stand_in(node: Any, made: dict[int, Any]) -> Any:
         made[id(node)] = node, jax.tree.map(trees.abstract, node)
     else:
         made[id(node)] = node, object.__new__(type(node))
-        stripped = {k: jax.tree.map(strip, v, is_leaf=is_node) for k, v in attributes(node)}
-        vars(made[id(node)][1]).update(vars(node) | stripped)
+        (copied := vars(made[id(node)][1])).update(vars(node))
+        for name, x in attributes(node):
+            copied[name] = strip(x) if is_node(x) else jax.tree.map(strip, x, is_leaf=is_node)
     return made[id(node)][1]

@@ -1,6 +1,6 @@
 """Runs a call with its hooks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jhooks._core import registry, stack
@@ -15,51 +15,78 @@ _KINDS = Kind.CAPTURE, Kind.FORWARD_PRE, Kind.FORWARD, Kind.BACKWARD_PRE, Kind.B
 
 def call(site: Call, body: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs `body(*args, **kwargs)` with the hooks that apply to `site`."""
-    return stack.within(site, _call, site, body, args, kwargs)
+    outer = stack.thread.entries
+    try:  # Not `stack.within`: each frame here is repeated for every level of a deep model.
+        stack.thread.entries = (site, *outer)
+        if not (matches := dispatch(site, *_KINDS)):
+            return body(*args, **kwargs)
+        hooked = _Hooked(site, matches, args, kwargs)
+        try:
+            hooked.before()
+            hooked.after(body(*hooked.args, **hooked.kwargs))
+        except Exception:
+            hooked.on_error()
+            raise
+        return hooked.finish()
+    finally:
+        stack.thread.entries = outer
 
 
-def _call(site: Call, body: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    view, matches = registry.view(), dispatch(site, *_KINDS)
-    if not matches:
-        return body(*args, **kwargs)
-    hooks = {kind: [match for match in matches if match.hook.kind is kind] for kind in _KINDS}
+class _Hooked:
+    """One call that has hooks: its arguments and output, as the hooks so far have left them."""
 
-    def run_hook(match: Match, *output: Any) -> Any:
-        given = (args, kwargs, *output) if match.hook.with_kwargs else (args, *output)
-        module = site.stand_in() if match.hook.host else site.module
-        return run(match, *given, module=(module,), state=site.arrays)
+    def __init__(self, site: Call, matches: list[Match], args: Any, kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs, self._output = args, kwargs, None
+        self._site, self._view = site, registry.view()
+        self._waiting: Iterator[Match] | None = None
+        self._hooks = hooks = {kind: [m for m in matches if m.hook.kind is kind] for kind in _KINDS}
+        self._recorders: list[Recorder] = [m.hook.fn(m, site) for m in hooks[Kind.CAPTURE]]
+        pre, full = hooks[Kind.BACKWARD_PRE], hooks[Kind.BACKWARD]
+        self._backward = Backward(site, pre, full, self._recorders)
 
-    def forward_hooks() -> list[Match]:  # A pre-hook or the body may have added or removed some.
-        return hooks[Kind.FORWARD] if registry.view() is view else dispatch(site, Kind.FORWARD)
+    def before(self) -> None:
+        for match in self._hooks[Kind.FORWARD_PRE]:
+            if (result := self._run(match)) is not None:
+                self.args, self.kwargs = _new_arguments(match, result, self.kwargs)
+        for recorder in self._recorders:
+            recorder.record("input", self.args)
+            recorder.record("kwargs", self.kwargs)
+        self.args = self._backward.tap_inputs(self.args, self.kwargs)
 
-    recorders: list[Recorder] = [match.hook.fn(match, site) for match in hooks[Kind.CAPTURE]]
-    backward = Backward(site, hooks[Kind.BACKWARD_PRE], hooks[Kind.BACKWARD], recorders)
-    output, waiting = None, None
-    try:
-        for match in hooks[Kind.FORWARD_PRE]:
-            if (result := run_hook(match)) is not None:
-                args, kwargs = _new_arguments(match, result, kwargs)
-        for recorder in recorders:
-            recorder.record("input", args)
-            recorder.record("kwargs", kwargs)
-        args = backward.tap_inputs(args, kwargs)
-        output = body(*args, **kwargs)
-        waiting = forward_hooks()
-        while waiting:
-            if (result := run_hook(waiting.pop(0), output)) is not None:
-                output = result
-    except Exception:
-        for match in forward_hooks() if waiting is None else waiting:
+    def after(self, output: Any) -> None:
+        self._output = output
+        for match in self._forward_hooks():
+            self._run_on_output(match)
+
+    def on_error(self) -> None:
+        for match in (match for match in self._forward_hooks() if match.hook.always_call):
             try:
-                if match.hook.always_call and (result := run_hook(match, output)) is not None:
-                    output = result
+                self._run_on_output(match)
             except Exception as error:
                 warn(f"{match} has always_call=True and raised during another error: {error!r}")
-        raise
-    output = backward.tap_output(output)
-    for recorder in recorders:
-        recorder.record("output", output)
-    return output
+
+    def finish(self) -> Any:
+        output = self._backward.tap_output(self._output)
+        for recorder in self._recorders:
+            recorder.record("output", output)
+        return output
+
+    def _forward_hooks(self) -> Iterator[Match]:
+        """Those that have yet to run. A pre-hook or the body may have added or removed some."""
+        if self._waiting is None:
+            is_same = registry.view() is self._view
+            matches = self._hooks[Kind.FORWARD] if is_same else dispatch(self._site, Kind.FORWARD)
+            self._waiting = iter(matches)
+        return self._waiting
+
+    def _run_on_output(self, match: Match) -> None:
+        if (result := self._run(match, self._output)) is not None:
+            self._output = result
+
+    def _run(self, match: Match, *output: Any) -> Any:
+        site, kwargs = self._site, [self.kwargs] if match.hook.with_kwargs else []
+        module = site.stand_in() if match.hook.host else site.module
+        return run(match, self.args, *kwargs, *output, module=(module,), state=site.arrays)
 
 
 def _new_arguments(

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -27,6 +28,7 @@ class Notes:
     choices: Sequence[str] = ()  # The paths that `at` could have named.
     warned: set[str] = dataclasses.field(default_factory=set)
     enabled_at: int | None = None  # The activity then, while it is enabled.
+    switched_by: int = 0  # The thread that last enabled or disabled it.
     had_a_chance: bool = False
     is_compiled: bool = False
     has_clashed: bool = False  # Its mark has made a module's structure differ from another's.
@@ -87,7 +89,7 @@ class Diagnostics:
             # It patches nothing, so it cannot see models run. JAX tells when it traces.
             activity += traces.counter().total()
         notes.had_a_chance |= notes.enabled_at not in (None, activity)
-        notes.enabled_at = activity if on else None
+        notes.enabled_at, notes.switched_by = activity if on else None, threading.get_ident()
 
     def report_unmatched(self, hook: Hook) -> None:
         notes, why = self[hook.selector], hook.target.why_unmatched

@@ -21,24 +21,24 @@ class _Thread(threading.local):
     entries: tuple[Site | Running, ...] = ()  # Innermost first.
 
 
-_thread = _Thread()
+thread = _Thread()
 
 
 def innermost(cls: type[T]) -> T | None:
-    return next((entry for entry in _thread.entries if isinstance(entry, cls)), None)
+    return next((entry for entry in thread.entries if isinstance(entry, cls)), None)
 
 
 def within(entry: Site | Running, fn: Callable[..., T], /, *args: Any) -> T:
-    outer = _thread.entries
+    outer = thread.entries
     try:
-        _thread.entries = (entry, *outer)
+        thread.entries = (entry, *outer)
         return fn(*args)
     finally:
-        _thread.entries = outer
+        thread.entries = outer
 
 
 def is_running(match: Match) -> bool:
-    running = (entry.match for entry in _thread.entries if isinstance(entry, Running))
+    running = (entry.match for entry in thread.entries if isinstance(entry, Running))
     return any((other.hook, other.path) == (match.hook, match.path) for other in running)
 
 

@@ -101,7 +101,11 @@ def _deliver(sink: Sink, axes: Any, *args: Any) -> None:
     outer, _thread.in_callback = _thread.in_callback, True
     try:
         # A hook that computed on the accelerator could wait for the step that is waiting for it.
-        with jax.default_device(_cpu()), jax.set_mesh(None):
+        with (
+            jax.default_device(_cpu()),
+            compat.private("use_mesh")(compat.private("no_mesh")),
+            jax.sharding.use_abstract_mesh(compat.private("no_mesh").abstract_mesh),
+        ):
             sink.host(*values_and_indices(list(map(np.asarray, args)), axes))
     finally:
         _thread.in_callback = outer

@@ -39,6 +39,9 @@ NAMES = {
     "shardable_effects": "jax._src.effects:shardable_ordered_effects",
     "callback_sharding": "jax._src.callback:_callback_op_sharding",
     "emit_callback": "jax._src.callback:emit_python_callback",
+    # They must leave the mesh to compute on the CPU, and `jax.set_mesh` refuses inside a transform.
+    "use_mesh": "jax._src.sharding_impls:_internal_use_concrete_mesh",
+    "no_mesh": "jax._src.mesh:empty_concrete_mesh",
 }
 PRIVATE_NAMES = (*TRACING_MODULES, *NAMES.values())
 # On the oldest supported JAX, an ordered effect there aborts the process inside XLA.

@@ -77,4 +77,4 @@ def registration(model, rounds):
 
 
 def run(model, rounds):
-    return tracing(model, 5) | unrelated(model, rounds) | registration(model, 5)
+    return tracing(model, 11) | unrelated(model, rounds) | registration(model, 5)

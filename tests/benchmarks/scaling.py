@@ -55,11 +55,12 @@ def trace_host_hook(model, params, apply):
     return trace
 
 
-def run(model, rounds):
+@functools.cache
+def measure(library):
     sys.setrecursionlimit(20_000)
 
     def growth(work, build, size):
-        small, large = (work(*build(model.library, n)) for n in (size, 10 * size))
+        small, large = (work(*build(library, n)) for n in (size, 10 * size))
         return Race(5, small=small, large=large).ratio("large", "small")
 
     return {
@@ -67,3 +68,7 @@ def run(model, rounds):
         "Registering a hook for each path, 1,000 modules / 100": growth(register_each, wide, 100),
         "Tracing with a host hook on `**`, depth 200 / 20": growth(trace_host_hook, deep, 20),
     }
+
+
+def run(model, rounds):
+    return measure(model.library)  # It builds its own models, whatever the depth.

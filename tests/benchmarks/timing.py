@@ -5,6 +5,7 @@ import time
 
 import jax
 
+clock = time.process_time
 compiles = []
 jax.monitoring.register_event_duration_secs_listener(
     lambda event, *_, **__: compiles.append(1) if "backend_compile" in event else None
@@ -12,11 +13,11 @@ jax.monitoring.register_event_duration_secs_listener(
 
 
 def once(fn):
-    """The process CPU time of a call, in seconds, and how many compiles it made."""
-    count, start = len(compiles), time.process_time()
+    """The time of a call, in seconds, and how many compiles it made."""
+    count, start = len(compiles), clock()
     jax.block_until_ready(fn())
     jax.effects_barrier()
-    return time.process_time() - start, len(compiles) - count
+    return clock() - start, len(compiles) - count
 
 
 class Race:
