@@ -1,6 +1,6 @@
 """PyTorch's hooks for unedited Flax models, Linen and NNX, under jit and every other transform."""
 
-from jhooks._adapters.targets import named_modules as named_modules
+from jhooks._adapters.listing import named_modules as named_modules
 from jhooks._api.capture import capture as capture
 from jhooks._api.global_hooks import (
     register_module_backward_hook as register_module_backward_hook,

@@ -406,6 +406,13 @@ def test_an_nnx_model_may_stack_its_layers_and_return_copies_of_itself():
     assert ys.tolist() == [28, -26]
 
 
+def test_an_nnx_model_may_hold_a_dict_that_is_no_pytree():
+    model = Nnx(scale())
+    vars(model)["labels"] = {0: "cat", "other": 1}  # JAX cannot sort these keys.
+    jhooks.register_forward_hook(model, add_one)
+    assert model(1.0) == 4
+
+
 def test_functions_that_an_nnx_class_merely_holds_are_left_alone():
     def identity(x):
         return x

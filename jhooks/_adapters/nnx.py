@@ -8,7 +8,6 @@ import collections
 import dataclasses
 import functools
 import threading
-import types
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,7 +21,6 @@ from jhooks._core import Call, Hook, Match, Site, call, diagnostics, registry, s
 from jhooks._jax import Patches, trees
 
 _NOWHERE = Position("", (), frozenset())
-_HOLDERS = frozenset({types.MethodType, functools.partial, tuple, list, dict})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,10 +153,7 @@ def _report_copy_made_asleep(site: _Call, view: registry.View) -> None:
 def _report_bound_methods(outermost: _Call, view: registry.View) -> None:
     """Warns of each hook that is bypassed by a bound method which the model has stored."""
     sites = outermost.model.sites
-    held = [x for site in sites for x in vars(site.subject).values() if type(x) in _HOLDERS]
-    leaves = jax.tree.leaves(held, nnx_graph.is_node)
-    functions = (x.func if type(x) is functools.partial else x for x in leaves)
-    for bound in (x for x in functions if type(x) is types.MethodType and nnx_classes.is_stale(x)):
+    for bound in (bound for site in sites for bound in nnx_classes.stale_methods(site.subject)):
         # In a transform's copy of the model, it is still bound to the original.
         alike = [site.subject for site in sites if type(site.subject) is type(bound.__self__)]
         for module in [m for m in alike if m is bound.__self__] or alike:

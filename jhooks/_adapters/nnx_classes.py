@@ -58,10 +58,16 @@ def _wrapper(cls: Any, name: str, is_inherited: bool, intercept: Interceptor) ->
     return method
 
 
-def is_stale(bound: types.MethodType) -> bool:
-    """Whether a bound method was taken before its class was wrapped, and so fires no hooks."""
-    current = _outermost_wrapper(getattr(type(bound.__self__), bound.__name__, None))
-    return current is not None and current not in layers(bound.__func__)
+def stale_methods(module: nnx.Module) -> Iterator[types.MethodType]:
+    """The bound methods that `module` holds from before their classes were wrapped."""
+    for held in vars(module).values():
+        items = held.values() if type(held) is dict else held
+        for x in items if type(held) in (dict, list, tuple) else [held]:
+            x = x.func if type(x) is functools.partial else x
+            if type(x) is types.MethodType:
+                current = getattr(type(x.__self__), getattr(x, "__name__", ""), None)
+                if (wrapper := _outermost_wrapper(current)) and wrapper not in layers(x.__func__):
+                    yield x
 
 
 def install(patches: Patches, intercept: Interceptor) -> None:

@@ -8,16 +8,14 @@ from typing import Any, ClassVar
 
 from flax import linen as nn, nnx
 
-from jhooks._adapters import compat, linen, linen_modules, nnx_classes, nnx_graph, nnx_marks
-from jhooks._adapters.nnx import calls as nnx_calls
-from jhooks._core import At, Hook, Selector, Site, State, Target, diagnostics, registry
-from jhooks._core.selector import Part
+from jhooks._adapters import compat, linen, linen_modules, nnx_classes, nnx_marks, nnx_target
+from jhooks._core import At, Selector, Target
 from jhooks._jax import HookError
 
 Module = nn.Module | nnx.Module
 ModuleOrClass = Module | type[nn.Module] | type[nnx.Module]
 
-_LINEN, _NNX = (linen.calls,), (nnx_calls, nnx_marks.patches)
+_LINEN, _NNX = (linen.calls,), nnx_target.NEEDS
 _NO_INSTANCE = (
     "No instance of the class was called through that method. A bound method taken before "
     "registration is not hooked: call the module itself."
@@ -48,55 +46,6 @@ class _LikeModule:
 
     def __call__(self, x: Any) -> bool:
         return isinstance(x, self._snapshot[0]) and linen_modules.equal(self._snapshot, x)
-
-
-def _of_nnx_object(model: nnx.Module, selector: Selector, method: str | None) -> Target:
-    """The modules of one NNX object that `selector` picks now, and copies made while marked."""
-    notes, selected = diagnostics[selector], dict[int, tuple[weakref.ref[nnx.Module], str]]()
-
-    def is_hookable(x: Any) -> bool:
-        return isinstance(x, nnx.Module) and (not method or nnx_classes.has_method(type(x), method))
-
-    def at_once(part: Part) -> list[Site]:
-        found = (Site(path, nnx_graph.find(model, path)) for path in part.spellings)
-        return [site for site in found if is_hookable(site.subject)]
-
-    named = list(map(at_once, selector.parts))  # For a hook on each path, no walk for each.
-    sites = [site for found in named for site in found]
-    if not all(named):
-        sites = [site for site in nnx_graph.modules(model) if is_hookable(site.subject)]
-    for site in sites:
-        if hits := selector.hits(site.path, site.subject):
-            notes.hits |= hits
-            selected.setdefault(id(site.subject), (weakref.ref(site.subject), site.path))
-    if diagnostics.misses(selector):
-        notes.choices = [site.path for site in sites]
-
-    unmarked: set[str] = set()
-
-    def follow(hook: Hook, state: State) -> str | None:
-        # Unmarked, the model finds its unhooked programs again. But a hook disabled before its
-        # first use stays marked: a step that returns a new model would otherwise lose it for good.
-        is_asleep = state is State.DISABLED and notes.has_matched
-        is_on = hook.id in registry.live and not is_asleep
-        for ref, path in selected.values():
-            if (module := ref()) is not None:
-                nnx_marks.pin(module, hook.id, path if is_on else None)
-                nnx_marks.pin(module, nnx_marks.asleep(hook.id), path if is_asleep else None)
-                (unmarked.add if is_asleep else unmarked.discard)(path)
-        if state is not State.ENABLED or not unmarked:
-            return None
-        return (
-            f"has lost {min(unmarked)!r}: while it was disabled, that object was replaced by "
-            "copies, as when a jitted step returns the model. Register it again, or on the class."
-        )
-
-    why_unmatched = (
-        "An NNX target reaches that object and the copies made of it after registration. It "
-        "misses a graphdef split earlier and nnx.cached_partial (register on the class, or split "
-        "again), and a bound method taken earlier (call the module itself)."
-    )
-    return Target(type(model).__name__, why_unmatched, None, _NNX, follow=follow)
 
 
 def not_a_module(x: Any) -> HookError:
@@ -165,38 +114,8 @@ def resolve(target: Any, at: Selector, method: str | None) -> Target:
         like = like if like and like.ref() is target else _LikeModule(target)
         found = Target(cls.__name__, _NO_EQUAL, like, _LINEN)
     else:
-        found = _of_nnx_object(target, at, method)
+        found = nnx_target.of_object(target, at, method)
     if method:
         return found
     needs = () if found.accepts else (nnx_marks.patches,)  # A state hook sees no calls.
     return dataclasses.replace(found, needs=needs, why_unmatched=None)
-
-
-def named_modules(target: Module, /, *args: Any, **kwargs: Any) -> list[tuple[str, Any]]:
-    """Lists `(path, module)` for a model and each module in it, starting with `("", model)`.
-
-    These are the paths that `at` takes. A tied module is listed once.
-
-    Args:
-        target: A Linen or NNX model.
-        *args: For Linen, example arguments. The model is run on them abstractly, through `init`.
-        **kwargs: Likewise; `method=` chooses what is run.
-
-    Example:
-        >>> model = nn.Sequential([nn.Dense(4), nn.Dense(2)])
-        >>> [path for path, _ in jhooks.named_modules(model, jnp.ones(3))]
-        ['', 'layers_0', 'layers_1']
-    """
-    if isinstance(target, nnx.Module):
-        return nnx_graph.named_modules(target)
-    if not isinstance(target, nn.Module):
-        raise not_a_module(target)
-    try:
-        return linen.named_modules(target, *args, **kwargs)
-    except TypeError as error:
-        if args or kwargs:
-            raise
-        raise HookError(
-            "A Linen model builds its submodules as it runs. Pass example arguments, as in "
-            "named_modules(model, x)."
-        ) from error

@@ -1,5 +1,6 @@
 """Finds the hooks of a site, and runs one: traced into the program, or on the host."""
 
+import contextlib
 import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -45,7 +46,8 @@ def run_plainly(found: Match, *args: Any, scan_indices: Sequence[int] | None = N
                 "output that it is given, or have it return early when it is already running."
             ) from None
         if (note := f"{found} raised this.") not in getattr(error, "__notes__", ()):
-            error.add_note(note)
+            with contextlib.suppress(AttributeError):  # It is frozen.
+                error.add_note(note)
         raise
 
 
