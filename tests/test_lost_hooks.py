@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -111,6 +112,22 @@ def test_a_hook_survives_a_notebooks_autoreload(library):
         old.__code__, old.__dict__ = new.__code__, new.__dict__  # What IPython does.
         assert jax.jit(forward)(1.0) == 3
     assert forward(1.0) == 2
+
+
+@pytest.mark.parametrize("by", [lambda model: model, type], ids=["instance", "class"])
+def test_a_class_that_autoreload_defines_anew_is_followed_or_warns(library, by, monkeypatch):
+    (model, forward), (reloaded, _) = doubler(library), doubler(library)
+    old, new = type(model), type(reloaded)
+    old.__qualname__ = new.__qualname__ = "Model"
+    jhooks.register_forward_hook(by(model), add_one)
+    assert forward(1.0) == 3
+    monkeypatch.setattr(sys.modules[__name__], "Model", new, raising=False)
+    object.__setattr__(model, "__class__", new)  # IPython moves each instance over.
+    if (library, by(model)) == ("nnx", model):
+        assert forward(1.0) == 3
+    else:
+        with pytest.warns(HookWarning, match="add_one .* class Model, which has been defined anew"):
+            forward(1.0)
 
 
 def test_a_graphdef_split_while_its_hook_is_disabled_warns():

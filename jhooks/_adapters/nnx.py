@@ -127,6 +127,8 @@ def _intercept(
         return body(*args, **kwargs)
     site = _Call(position.path, module, module=module, method=method, model=model, known=known)
     _report_copy_made_asleep(site, view)
+    for hook in () if enclosing else view.unpinned:
+        diagnostics.report_hidden(hook)
     if not enclosing and (to_mark or len(view.unpinned) < len(view.by_id)):
         _report_bound_methods(site, view)
     if not to_mark:

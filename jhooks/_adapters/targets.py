@@ -31,7 +31,7 @@ ANY_MODEL = Target("the model", _NO_INSTANCE, needs=_LINEN + _NNX, outermost=Tru
 def of_class(cls: type, outermost: bool = False) -> Target:
     """Every instance of a class, or with `outermost` those that are inside no other."""
     label, needs = f"class {cls.__name__}", _LINEN if issubclass(cls, nn.Module) else _NNX
-    options: Any = {"needs": needs, "outermost": outermost, "cls": cls}
+    options: Any = {"needs": needs, "outermost": outermost, "cls": cls, "is_class": True}
     return Target(label, _NO_INSTANCE, lambda x: cls in type(x).__mro__, **options)
 
 
@@ -112,7 +112,7 @@ def resolve(target: Any, at: Selector, method: str | None) -> Target:
     elif isinstance(target, nn.Module):
         like = _LikeModule.made.get(id(target))
         like = like if like and like.ref() is target else _LikeModule(target)
-        found = Target(cls.__name__, _NO_EQUAL, like, _LINEN)
+        found = Target(cls.__name__, _NO_EQUAL, like, _LINEN, cls=cls)
     else:
         found = nnx_target.of_object(target, at, method)
     if method:

@@ -186,4 +186,4 @@ def selects_linen_by_class(hook: Hook, model: Site) -> bool:
     """Whether `hook` needs the class of each module in a Linen `model` to do all its work."""
     if model.roots(hook.target):
         return bool(hook.selector.classes)
-    return hook.target.cls is not None and issubclass(hook.target.cls, nn.Module)
+    return hook.target.is_class and issubclass(hook.target.cls or object, nn.Module)

@@ -2,10 +2,11 @@
 
 import collections
 import dataclasses
+import sys
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 from jhooks._core import paths
 from jhooks._core.hook import Hook
@@ -34,6 +35,13 @@ class Notes:
     has_clashed: bool = False  # Its mark has made a module's structure differ from another's.
     traced_calls: int = 0
     has_acted: bool = False  # It has returned a value, or left an effect in a program.
+
+
+def _is_redefined(cls: Any) -> TypeGuard[type]:
+    """Whether the module that defined `cls` now has another class of its own by that name."""
+    now = cls and getattr(sys.modules.get(cls.__module__), cls.__qualname__, cls)
+    is_other = now is not cls and isinstance(now, type) and not issubclass(now, cls)
+    return is_other and now.__module__ == cls.__module__
 
 
 class Diagnostics:
@@ -99,7 +107,15 @@ class Diagnostics:
             self.warn_once(hook, "unmatched", f"{problem} {why}")
 
     def report_hidden(self, hook: Hook) -> None:
-        """Warns if something that `hook` has matched can no longer be seen."""
+        """Warns if something that `hook` is meant for can no longer be seen."""
+        classes = [hook.target.cls, *hook.selector.classes] if hook.target.accepts else []
+        for cls in filter(_is_redefined, classes):
+            self.warn_once(
+                hook,
+                "lost",
+                f"{hook.name} at {hook.selector} goes by the class {cls.__name__}, which has been "
+                "defined anew, as by autoreload. Register it again to reach the new class.",
+            )
         for (site, cls), path in list(self[hook.selector].classes.items()):
             if why := site.why_hidden(cls, hook):
                 self.warn_once(hook, "lost", f"{hook.name} stopped firing on {path!r}: {why}")

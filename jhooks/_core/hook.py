@@ -24,7 +24,8 @@ class Target:
         accepts: Whether a site's subject is the target. None if the sites carry the hook's id.
         needs: The patches without which its sites cannot be seen.
         outermost: Whether a target inside another is passed over.
-        cls: The class, if the target is one.
+        cls: The class by which it is recognised, if any.
+        is_class: Whether any instance of that class will do.
         follow: Called, perhaps more than once, with the hook and each state that it is put in.
             It may return a warning.
     """
@@ -36,6 +37,7 @@ class Target:
     is_global: bool = False
     outermost: bool = False
     cls: type | None = None
+    is_class: bool = False
     follow: Callable[["Hook", State], str | None] = lambda hook, state: None
 
 

@@ -149,7 +149,7 @@ def sweep(
                 )
         if not layers:
             raise HookError(f"at={hook.selector} matches only points, and sweep edits modules.")
-        return _Plan(tuple(layers.items()), hook.target.cls is not None)
+        return _Plan(tuple(layers.items()), hook.target.is_class)
 
     def edited(plan: _Plan, site: Any, item: Any, args: Any, kwargs: Any) -> Any:
         def hook(module: Any, _: Any, output: Any) -> Any:
