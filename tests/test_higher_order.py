@@ -42,6 +42,19 @@ def test_a_nonlinear_hook_gets_the_whole_second_gradient_under_remat(library, to
     close(second(), torch.autograd.grad(first, x)[0])
 
 
+def test_a_second_derivative_under_jax_remat3_warns(library):
+    net = Net(library, TANH)
+    net.on("full_backward", lambda m, gi, go: (-0.5 * gi[0],))
+    first = jax.grad(lambda x: jnp.sin(jax.checkpoint(lambda x: net(x))(x)))
+    jax.config.update("jax_remat3", True)
+    try:
+        close(first(0.5), -0.5 * jax.grad(lambda x: jnp.sin(jnp.tanh(x)))(0.5))
+        with pytest.warns(jhooks.HookWarning, match="on the root module .* jax_remat3"):
+            jax.grad(first)(0.5)
+    finally:
+        jax.config.update("jax_remat3", False)
+
+
 def test_backward_hooks_leave_what_remat_saves_as_it_is(library):
     net = Net(library, TANH)
     block = jax.checkpoint(lambda x: net(net(net(x))))

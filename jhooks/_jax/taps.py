@@ -17,8 +17,8 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jhooks._jax import trees
-from jhooks._jax.errors import HookError
+from jhooks._jax import compat, trees
+from jhooks._jax.errors import HookError, warn
 from jhooks._jax.trees import Grads
 
 _NO_TOKEN = np.zeros((), np.float32)
@@ -69,7 +69,8 @@ class _Tap:
     rule: Callable[[Arrival], Grads] = dataclasses.field(repr=False)
     values: int
     residuals: int = 0
-    editor: str | None = None  # A hook that forward mode would bypass.
+    editor: str | None = None  # A hook that can change the gradient.
+    is_again: bool = False  # Whether it has been differentiated once already.
     vmaps: tuple[_Vmap, ...] = ()
     perturbed: tuple[bool, ...] = ()  # On tangents: which of the tapped values they belong to.
     copies: int = 1  # How often the values are returned; see `_split_for_remat`.
@@ -113,7 +114,7 @@ def spread(xs: Sequence[Any], others: Sequence[Any]) -> list[Any]:
 
 
 def _evaluate(*args: Any, tap: _Tap) -> list[Any]:
-    if tap.editor and tap.perturbed:  # Tangents, and not transposed.
+    if tap.editor and tap.perturbed and not tap.is_again:  # Tangents, and not transposed.
         raise TypeError(
             f"{tap.editor} may change a gradient, which forward-mode differentiation (jvp, jacfwd) "
             "cannot apply. Use reverse mode, or pass host=True if the hook only observes."
@@ -150,7 +151,7 @@ _rejoin_p = _primitive("jhooks_tap_rejoin")
 
 def _tap_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, tap: _Tap) -> Any:
     # Tapped again, for an outer backward pass. An outer forward one sees the hook's arithmetic.
-    outs = _tap_p.bind(*primals, tap=dataclasses.replace(tap, editor=None))
+    outs = _tap_p.bind(*primals, tap=dataclasses.replace(tap, is_again=True))
     token, values, _ = tap.split(tangents)
     perturbed = tuple(not isinstance(t, ad.Zero) for t in values)
     if any(perturbed):
@@ -170,6 +171,11 @@ def _tangent_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, tap: _Tap) 
 
 def _transpose(cotangents: Sequence[Any], *args: Any, tap: _Tap) -> Grads:
     token, values, residuals = tap.split(args)
+    if tap.editor and tap.is_again and compat.flag_that_hides_effects() == "jax_remat3":
+        warn(  # That remat does not call `_split_for_remat`.
+            f"{tap.editor} misses part of a second gradient inside jax.checkpoint under the "
+            "experimental jax_remat3. Turn that flag off."
+        )
     given = (None if isinstance(g, ad.Zero) else jnp.asarray(g) for g in cotangents[1:])
     grads = [next(given) if p else None for p in tap.perturbed]
     has_next = ad.is_undefined_primal(token)
