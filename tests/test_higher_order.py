@@ -126,6 +126,14 @@ def test_watching_gradients_leaves_a_hessian_vector_product_alone(library, order
     close((result, got, log.read()), (hvp(lambda x: jnp.sin(jnp.tanh(x)), 0.5), want, want))
 
 
+def test_forward_mode_over_the_gradient_of_a_first_layer(library):
+    net = Net(library, scale())
+    step = warm(jax.jacfwd(lambda x: jax.grad(net.forward)(net.params, x**2)["w"]), 5.0)
+    net.on("full_backward_pre", lambda m, go: (3 * go[0],))
+    net.on("full_backward", lambda m, gi, go: gi)
+    assert step() == 30
+
+
 def test_forward_mode_names_the_hook_that_it_cannot_apply(library):
     net = Net(library, scale())
     net.on("full_backward_pre", lambda m, go: (-go[0],))

@@ -37,7 +37,10 @@ class Backward:
         self._closed_over = closures.live_tracers([hook.fn for hook in local.values()])
         others = [*jax.tree.leaves((args, kwargs)), *self._site.arrays(), *self._closed_over]
         self._handover = _Handover()
-        tapped, self._token = taps.tap(taps.spread(floats, others), self._handover, others)
+        # Not strict: in jvp(grad(f)), the inner gradient may reach the output and not the inputs.
+        options: Any = {"editor": gradients.editor(self._full), "is_strict": False}
+        varied = taps.spread(floats, others)
+        tapped, self._token = taps.tap(varied, self._handover, others, **options)
         self._inputs = Layout("grad_input", skeleton, tapped)
         self._args = trees.Refill(args, skeleton, tapped)
         return self._args.tree

@@ -70,6 +70,7 @@ class _Tap:
     values: int
     residuals: int = 0
     editor: str | None = None  # A hook that can change the gradient.
+    is_strict: bool = True  # Whether forward mode, which would bypass that hook, is refused.
     is_again: bool = False  # Whether it has been differentiated once already.
     vmaps: tuple[_Vmap, ...] = ()
     perturbed: tuple[bool, ...] = ()  # On tangents: which of the tapped values they belong to.
@@ -91,6 +92,7 @@ def tap(
     residuals: Sequence[Any] = (),
     editor: str | None = None,
     token: Any = _NO_TOKEN,
+    is_strict: bool = True,
 ) -> tuple[list[Any], Any]:
     """Returns `xs`, whose gradients `rule` replaces, and a token that links a later tap to this.
 
@@ -99,7 +101,7 @@ def tap(
     """
     if not xs:
         return [], token
-    params = _Tap(rule, len(xs), len(residuals), editor)
+    params = _Tap(rule, len(xs), len(residuals), editor, is_strict)
     token, *tapped = _tap_p.bind(token, *xs, *residuals, *_traced(others), tap=params)
     return tapped, token
 
@@ -114,7 +116,7 @@ def spread(xs: Sequence[Any], others: Sequence[Any]) -> list[Any]:
 
 
 def _evaluate(*args: Any, tap: _Tap) -> list[Any]:
-    if tap.editor and tap.perturbed and not tap.is_again:  # Tangents, and not transposed.
+    if tap.editor and tap.is_strict and tap.perturbed:  # Tangents, and not transposed.
         raise TypeError(
             f"{tap.editor} may change a gradient, which forward-mode differentiation (jvp, jacfwd) "
             "cannot apply. Use reverse mode, or pass host=True if the hook only observes."
@@ -151,7 +153,7 @@ _rejoin_p = _primitive("jhooks_tap_rejoin")
 
 def _tap_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, tap: _Tap) -> Any:
     # Tapped again, for an outer backward pass. An outer forward one sees the hook's arithmetic.
-    outs = _tap_p.bind(*primals, tap=dataclasses.replace(tap, is_again=True))
+    outs = _tap_p.bind(*primals, tap=dataclasses.replace(tap, is_strict=False, is_again=True))
     token, values, _ = tap.split(tangents)
     perturbed = tuple(not isinstance(t, ad.Zero) for t in values)
     if any(perturbed):
