@@ -95,9 +95,9 @@ class _Origin:
 class Surroundings(Site):
     """Stands for the ancestors of a clone. Its subject is an `_Origin`."""
 
-    def roots(self, target: Target) -> tuple[str, ...]:
-        roots = self.subject.roots(target)
-        return tuple(root for root in roots if root != self.path and is_under(self.path, root))
+    def roots(self, target: Target, only_first: bool = False) -> tuple[str, ...]:
+        above = [r for r in self.subject.roots(target) if r != self.path and is_under(self.path, r)]
+        return tuple(above[:1] if only_first else above)
 
 
 def lift(theirs: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -114,7 +114,7 @@ def _intercept(
         sites, hooks = model.sites, [view.by_id[i] for i in sorted(considered)]
         if module is not model.module:  # No part of the model: an argument, or made in the call.
             sites = nnx_graph.modules(module, f"<{type(module).__name__}>", sites[0])
-        hooks = [hook for hook in hooks if any(site.roots(hook.target) for site in sites)]
+        hooks = [hook for hook in hooks if any(site.roots(hook.target, True) for site in sites)]
         to_mark = _survey(sites, hooks, model.considered, known) if hooks else []
         unreached = Position("", (), model.considered)
         known = known.new_child({id(site.subject): unreached for site in sites})

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import sys
 import threading
 import weakref
@@ -83,7 +84,9 @@ class Diagnostics:
             notes = self[hook.selector]
             if hook.selector.is_default or notes.choices or not self.misses(hook.selector):
                 continue
-            notes.choices = [path for site in sites for path, _ in list(site.names(hook))[:1]]
+            notes.choices = [
+                path for site in sites for path, _ in itertools.islice(site.names(hook), 1)
+            ]
             if notes.choices and hook.kind is not Kind.CAPTURE:  # It raises, once it has traced.
                 among = f"{what or 'module'} of {hook.target.label}"
                 miss = self.explain_miss(hook.selector, among)

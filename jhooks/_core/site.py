@@ -21,7 +21,7 @@ class Site:
     path: str
     subject: Any = None
     parent: "Site | None" = None
-    _roots: dict[Target, tuple[str, ...]] = dataclasses.field(default_factory=dict, init=False)
+    _roots: dict[Any, tuple[str, ...]] = dataclasses.field(default_factory=dict, init=False)
 
     def admits(self, hook: Hook) -> bool:
         """Whether `hook` may apply here, whatever its target and selector."""
@@ -36,20 +36,24 @@ class Site:
         """For each hook that was matched ahead of time, by id, the two paths of its `Match`."""
         return {}
 
-    def roots(self, target: Target) -> tuple[str, ...]:
+    def roots(self, target: Target, only_first: bool = False) -> tuple[str, ...]:
         """The paths of the sites, from the outermost down to this, whose subject is `target`."""
-        if target not in self._roots:
-            found = self.parent.roots(target) if self.parent else ()
-            if target.accepts and not (found and target.outermost) and target.accepts(self.subject):
+        key = target, only_first or target.outermost
+        if key not in self._roots:
+            found = self.parent.roots(*key) if self.parent else ()
+            if target.accepts and not (found and key[1]) and target.accepts(self.subject):
                 found += (self.path,)
-            self._roots[target] = found
-        return self._roots[target]
+            self._roots[key] = found
+        return self._roots[key]
 
     def names(self, hook: Hook) -> Iterable[tuple[str, Any]]:
         """What to show `hook`'s selector: a path from each of its targets, with the subject."""
-        roots = self.roots(hook.target)
-        roots = roots[-1:] if hook.selector.is_default else roots
-        return ((relative(self.path, root), self.subject) for root in roots)
+        # Looking for targets inside the first is costly, and most selectors are content before.
+        if first := self.roots(hook.target, only_first=True):
+            yield relative(self.path, first[0]), self.subject
+            inner = self.roots(hook.target)[1:]
+            for root in inner[-1:] if hook.selector.is_default else inner:
+                yield relative(self.path, root), self.subject
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
