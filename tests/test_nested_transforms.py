@@ -61,7 +61,8 @@ def test_a_nesting_gives_the_values_of_its_unrolled_form(seed):
     if program.captured:
         f = jhooks.capture(f, net.model, values=program.captured)
     step = jax.jit(f, compiler_options=QUICK)
-    step.trace(net.params, X)  # So that the hooks meet warm caches.
+    if seed < 100 or seed % 5 == 0:  # It is a third of the time, so a long run does it less often.
+        step.trace(net.params, X)  # The hooks then meet warm caches.
 
     def observe(i, *values):
         seen[i, jhooks.current_path()].append(jax.tree.leaves(values))
@@ -80,5 +81,5 @@ def test_a_nesting_gives_the_values_of_its_unrolled_form(seed):
     assert seen.keys() == oracle.seen.keys()
     for key, calls in seen.items():
         close(rows(calls), rows(oracle.seen[key]), 1e-3)
-    if seed % 50 == 0:
+    if seed % 250 == 249:
         jax.clear_caches()  # A long run would otherwise keep every program.
