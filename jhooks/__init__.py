@@ -1,6 +1,7 @@
 """PyTorch's hooks for unedited Flax models, Linen and NNX, under jit and every other transform."""
 
 from jhooks._adapters.listing import named_modules as named_modules
+from jhooks._api.calls import calls as calls
 from jhooks._api.capture import capture as capture
 from jhooks._api.global_hooks import (
     register_module_backward_hook as register_module_backward_hook,
@@ -40,6 +41,7 @@ from jhooks._api.tensor_hooks import (
     point as point,
     register_hook as register_hook,
     register_multi_grad_hook as register_multi_grad_hook,
+    register_value_hook as register_value_hook,
     retain_grad as retain_grad,
 )
 from jhooks._capture.captured import Captured as Captured
@@ -54,6 +56,7 @@ from jhooks._jax.errors import HookError as HookError, HookWarning as HookWarnin
 from jhooks._tools.nonfinite import find_nonfinite as find_nonfinite
 from jhooks._tools.scan_index import scan_index as scan_index, with_scan_index as with_scan_index
 from jhooks._tools.stats import stats as stats
+from jhooks._tools.summary import summary as summary
 from jhooks._tools.sweep import sweep as sweep
 
 __all__ = [name for name in dir() if not name.startswith("_")]

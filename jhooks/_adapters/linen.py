@@ -3,20 +3,20 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
-from jhooks._adapters import compat, linen_modules
-from jhooks._adapters.linen_modules import as_parent
-from jhooks._adapters.linen_places import CallInModel, Model, lift
-from jhooks._core import Hook, call, diagnostics, registry
+from jhooks._adapters import compat, functions, linen_modules
+from jhooks._adapters.linen_places import CallInModel, Model, Surroundings, lift
+from jhooks._core import Call, Hook, Site, call, diagnostics, registry, stack
 from jhooks._jax import Patches, emit, layers, trees
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class LinenCall(CallInModel):
-    method: str
     fn: Callable[..., Any]
 
     @classmethod
@@ -25,14 +25,21 @@ class LinenCall(CallInModel):
         at = model.site(module)
         return cls(at.path, at.subject, at.parent, module=module, method=method, fn=fn, model=model)
 
-    def admits(self, hook: Hook) -> bool:
+    def runs(self, method: str | None) -> bool:
         """True for the class's own version of the method, and so not for one of `super()`."""
-        cls, name = type(self.subject), hook.method or ""
+        cls, name = type(self.subject), method or ""
         if self.fn in layers(getattr(cls, name, None)):
             return True
         # Autoreload, or a wrapper assigned to the class, hides the function that Linen runs.
         versions = (vars(base).get(name) for base in cls.__mro__)
         return self.method == name and not any(self.fn in layers(fn) for fn in versions)
+
+    def continues(self, caller: Call) -> bool:
+        is_clone = isinstance(self.parent, Surroundings) and isinstance(caller, LinenCall)
+        return self.module is caller.module or (is_clone and self.path == caller.path)
+
+    def aside(self, fn: Callable[..., T], *args: Any) -> T:
+        return linen_modules.as_parent(None, fn, *args)
 
     @staticmethod
     def why_hidden(cls: type, hook: Hook) -> str | None:
@@ -63,13 +70,14 @@ def _intercept(body: Callable[..., Any], args: Any, kwargs: Any, context: Any) -
     module, method = context.module, context.method_name
     is_call = method != "setup" and not linen_modules.in_init(module)
     view = registry.consult(is_call)
+    if not is_call and view.functions:  # What it calls is not its caller's.
+        return stack.within(Site(""), lambda: body(*args, **kwargs))
     if not (is_call and view.methods):
         return body(*args, **kwargs)
     model = Model.current()
     site, is_outermost = LinenCall.of(context, model), not model.called
     model.called.append(model.site(module))
-    # The module adopts the submodules that its body builds, but not those that a hook does.
-    output = as_parent(None, call, site, functools.partial(as_parent, module, body), args, kwargs)
+    output = call(site, functions.scoped(site, body), args, kwargs)
     if is_outermost and registry.view() is view:  # Else some hooks saw only part of it.
         diagnostics.report_misses(view.due_in(method), model.called)
         for hook in view.unpinned:

@@ -55,7 +55,7 @@ def _contents(nodes: Iterable[Any]) -> Iterator[tuple[Cell, list[Any], trees.Ske
             if isinstance(value, jax.Array):
                 yield (node, name), [value], _ONE_ARRAY
             elif not nnx_graph.is_node(value):
-                arrays, skeleton = trees.split(value)
+                arrays, skeleton = trees.split(value, trees.is_shaped)
                 if arrays:
                     yield (node, name), arrays, skeleton
 

@@ -16,28 +16,36 @@ from flax import nnx
 from jhooks._adapters import compat, nnx_graph
 from jhooks._adapters.compat import NODE_TABLE
 from jhooks._core import diagnostics, registry
+from jhooks._core.site import Pinned
 from jhooks._jax import Patches, bracket
 
 T = TypeVar("T")
+
+
+class Pin(NamedTuple):
+    """How a hook on an object reaches a module: its path from there, and the parts of `at`."""
+
+    path: str
+    parts: frozenset[int]
 
 
 class Position(NamedTuple):
     """Where a module lies in the model being called, and the hooks on classes that reach it."""
 
     path: str
-    hooks: tuple[tuple[int, tuple[str, str]], ...]  # Each id, with the two paths of its `Match`.
+    hooks: tuple[tuple[int, Pinned], ...]  # By id.
     considered: frozenset[int]  # All the hooks that were considered.
 
 
 class Mark(compat.NodeTable):
-    def __init__(self, plain: Any, pins: dict[int, str], position: Position | None) -> None:
+    def __init__(self, plain: Any, pins: dict[int, Pin], position: Position | None) -> None:
         self.__dict__ = dict(vars(plain))
         self.plain = plain
-        self.pins = pins  # For each hook on an object, by id, the path from that object.
+        self.pins = pins  # By the id of the hook.
         self.position = position
 
-    def live(self) -> tuple[dict[int, str], Position | None]:
-        pins = {hook: path for hook, path in self.pins.items() if hook in registry.live}
+    def live(self) -> tuple[dict[int, Pin], Position | None]:
+        pins = {hook: pin for hook, pin in self.pins.items() if hook in registry.live}
         considered = self.position.considered if self.position else ()
         return pins, self.position if any(hook in registry.live for hook in considered) else None
 
@@ -95,7 +103,7 @@ class _Original:
 _originals: dict[int, _Original] = {}  # By the id of the module.
 
 
-def _set(module: nnx.Module, pins: dict[int, str], position: Position | None) -> None:
+def _set(module: nnx.Module, pins: dict[int, Pin], position: Position | None) -> None:
     table = vars(module).get(NODE_TABLE)
     is_mark = isinstance(table, Mark)
     # It is None while another thread's transform is refilling it.
@@ -121,17 +129,17 @@ def asleep(hook: int) -> int:
     return -hook
 
 
-def pin(module: nnx.Module, hook: int, path: str | None) -> None:
-    """Marks `module` as reached by `hook` at `path`, or with None unmarks it."""
-    if path is None and hook not in mark_of(module)[0]:
+def pin(module: nnx.Module, hook: int, how: Pin | None) -> None:
+    """Marks `module` as reached by `hook`, or with None unmarks it."""
+    if how is None and hook not in mark_of(module)[0]:
         return _mend(module)
     original = _originals.get(id(module)) or _Original(module)
     original.pins = original.pins.copy()  # Earlier marks keep the old ones.
-    if path is None:
+    if how is None:
         original.pins.pop(hook, None)
         original.own_pins.discard(hook)
     else:
-        original.pins[hook] = path
+        original.pins[hook] = how
         original.own_pins.add(hook)
     _mend(module)
 
@@ -159,7 +167,7 @@ def unplace_copies(tree: Any) -> None:
                 _set(site.subject, mark_of(site.subject)[0], None)
 
 
-def mark_of(module: nnx.Module) -> tuple[dict[int, str], Position | None]:
+def mark_of(module: nnx.Module) -> tuple[dict[int, Pin], Position | None]:
     """A module's pins, and the position of the module that it is a copy of."""
     source = _originals.get(id(module)) or vars(module).get(NODE_TABLE)
     return getattr(source, "pins", {}), getattr(source, "position", None)

@@ -7,34 +7,43 @@ from flax import nnx
 
 from jhooks._adapters import nnx_classes, nnx_graph, nnx_marks
 from jhooks._adapters.nnx import calls
+from jhooks._adapters.nnx_marks import Pin
 from jhooks._core import Hook, Selector, Site, State, Target, diagnostics, registry
 from jhooks._core.selector import Part
 
 NEEDS = calls, nnx_marks.patches
 
 
-def of_object(model: nnx.Module, selector: Selector, method: str | None) -> Target:
-    """The modules of one NNX object that `selector` picks now, and copies made while marked."""
-    notes, selected = diagnostics[selector], dict[int, tuple[weakref.ref[nnx.Module], str]]()
-
-    def is_hookable(x: Any) -> bool:
+def _select(model: nnx.Module, selector: Selector, method: str | None) -> list[tuple[Any, Pin]]:
+    def has_method(x: Any) -> bool:
         return isinstance(x, nnx.Module) and (not method or nnx_classes.has_method(type(x), method))
 
     def at_once(part: Part) -> list[Site]:
         found = (Site(path, nnx_graph.find(model, path)) for path in part.spellings)
-        return [site for site in found if is_hookable(site.subject)]
+        return [site for site in found if has_method(site.subject)]
 
     named = list(map(at_once, selector.parts))  # For a hook on each path, no walk for each.
-    sites = [site for found in named for site in found]
-    if not all(named):
-        sites = [site for site in nnx_graph.modules(model) if is_hookable(site.subject)]
+    sites = [site for found in named for site in found] if all(named) else nnx_graph.modules(model)
+    # Any method of a module may call a function.
+    of_any = {i for i, part in enumerate(selector.parts) if part.function and method == "__call__"}
+    sites = [site for site in sites if of_any or has_method(site.subject)]
+    # By this pin its calls tell that the whole model has run.
+    selected = {id(model): (model, Pin("", frozenset()))} if selector.functions else {}
     for site in sites:
-        if hits := selector.hits(site.path, site.subject):
-            notes.hits |= hits
-            selected.setdefault(id(site.subject), (weakref.ref(site.subject), site.path))
+        hits = selector.hits(site.path, site.subject)
+        if hits := hits if has_method(site.subject) else hits & of_any:
+            _, first = selected.get(id(site.subject), (None, Pin(site.path, frozenset())))
+            selected[id(site.subject)] = site.subject, Pin(first.path, first.parts | hits)
+            diagnostics[selector].hits |= hits
     if diagnostics.misses(selector):
-        notes.choices = [site.path for site in sites]
+        diagnostics[selector].choices = [site.path for site in sites]
+    return list(selected.values())
 
+
+def of_object(model: nnx.Module, selector: Selector, method: str | None) -> Target:
+    """The modules of one NNX object that `selector` picks now, and copies made while marked."""
+    notes = diagnostics[selector]
+    selected = [(weakref.ref(module), pin) for module, pin in _select(model, selector, method)]
     unmarked: set[str] = set()
 
     def follow(hook: Hook, state: State) -> str | None:
@@ -42,11 +51,11 @@ def of_object(model: nnx.Module, selector: Selector, method: str | None) -> Targ
         # first use stays marked: a step that returns a new model would otherwise lose it for good.
         is_asleep = state is State.DISABLED and notes.has_matched
         is_on = hook.id in registry.live and not is_asleep
-        for ref, path in selected.values():
+        for ref, pin in selected:
             if (module := ref()) is not None:
-                nnx_marks.pin(module, hook.id, path if is_on else None)
-                nnx_marks.pin(module, nnx_marks.asleep(hook.id), path if is_asleep else None)
-                (unmarked.add if is_asleep else unmarked.discard)(path)
+                nnx_marks.pin(module, hook.id, pin if is_on else None)
+                nnx_marks.pin(module, nnx_marks.asleep(hook.id), pin if is_asleep else None)
+                (unmarked.add if is_asleep else unmarked.discard)(pin.path)
         if state is not State.ENABLED or not unmarked:
             return None
         return (

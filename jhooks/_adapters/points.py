@@ -1,12 +1,13 @@
-"""Makes a site of each value named by `jhooks.point`, and taps its gradient."""
+"""Makes a site of each value named by `jhooks.point`, and hooks it and its gradient."""
 
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jhooks._adapters.multi_grad import MultiGrad
-from jhooks._core import Hook, Kind, Match, Site, Target, dispatch, gradients, registry, select
+from jhooks._core import Hook, Kind, Match, Site, Target, gradients, registry
 from jhooks._core.diagnostics import diagnostics
+from jhooks._core.dispatch import dispatch, run, select
 from jhooks._core.paths import normalise
 from jhooks._core.selector import NAME_ONLY
 from jhooks._core.site import Recorder
@@ -27,6 +28,8 @@ def visit(x: Any, name: str) -> Any:
     site = _Point(normalise(name))
     captures = [hook for hook in view.by_id.values() if hook.kind is Kind.CAPTURE]
     recorders: list[Recorder] = [match.hook.fn(match, site) for match in select(site, captures)]
+    for match in dispatch(site, Kind.VALUE):
+        x = x if (result := run(match, x)) is None else result
     tapped = x
     if traces.current() is not None:
         matches = dispatch(site, Kind.TENSOR, Kind.MULTI_GRAD) + dispatch(site, Kind.RETAIN)

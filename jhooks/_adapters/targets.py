@@ -91,11 +91,11 @@ def _check_method(classes: list[type], method: str) -> None:
     raise HookError(f"{classes[0].__name__} has no method {method!r} that can be hooked. {fix}.")
 
 
-def selector(at: At) -> Selector:
+def selector(at: At, with_functions: bool = True) -> Selector:
     if isinstance(at, Module):
         fix = "Give its path or its class, or make it the target."
         raise HookError(f"`at` is a {type(at).__name__} instance. {fix}")
-    return Selector.parse(at, _module_class)
+    return Selector.parse(at, _module_class, with_functions)
 
 
 def resolve(target: Any, at: Selector, method: str | None) -> Target:

@@ -14,6 +14,7 @@ from jhooks._adapters import nnx_graph, targets
 from jhooks._adapters.nnx_marks import mark_of
 from jhooks._core import Hook, Site
 from jhooks._core.paths import join, relative
+from jhooks._core.site import Pinned
 from jhooks._jax import HookError, trees
 
 T = TypeVar("T")
@@ -88,8 +89,8 @@ def is_variable(x: Any) -> bool:
 
 
 class _NnxSite(Site):
-    def pinned(self) -> dict[int, tuple[str, str]]:
-        return {hook: (self.path, below) for hook, below in mark_of(self.subject)[0].items()}
+    def pinned(self) -> dict[int, Pinned]:
+        return {hook: Pinned(self.path, *pin) for hook, pin in mark_of(self.subject)[0].items()}
 
 
 def _nnx_node(model: nnx.Module) -> Node:

@@ -25,12 +25,15 @@ class Options(TypedDict, total=False):
 def register(
     kind: Kind, target: Any, fn: Any, at: At, method: str | None, **options: Any
 ) -> RemovableHandle:
-    selector = targets.selector(at)
+    selector = targets.selector(at, with_functions=method is not None)
     hook = Hook(kind, fn, targets.resolve(target, selector, method), selector, method, **options)
     if is_nnx_module(target) and diagnostics.misses(selector):
         having = "" if method is None else f" that has the method {method!r}"
         miss = diagnostics.explain_miss(selector, f"module of {hook.target.label}{having}")
         raise HookError(f"{hook.name} cannot be registered: {miss}")
+    # Other targets show their modules only as they run, and a name may have a colon in it.
+    if typo := next((part for part in diagnostics.misses(selector) if part.is_typo), None):
+        raise HookError(f"{hook.name} cannot be registered at {typo}. {typo.problem}")
     return RemovableHandle(hook)
 
 
@@ -111,7 +114,8 @@ def register_forward_hook(
         target: An NNX object, a Linen module (standing for all equal ones), or a module class.
         hook: Returns a new output, or None to keep it.
         at: Modules under the target: a dotted path, a glob, a module class, a predicate
-            `(path, module)`, or a list of these. By default, the target itself.
+            `(path, module)`, or a list of these. By default, the target itself. For the calls that
+            modules make of a function, `"attn:softmax"` or `calls(fn)`.
         method: The method to hook.
         prepend: Run before the hooks already there, though after global ones.
         with_kwargs: Call `hook(module, args, kwargs, output)`.

@@ -29,6 +29,10 @@ class BackwardHook(Protocol):
     def __call__(self, module: Any, grad_input: Any, grad_output: Any, /) -> object: ...
 
 
+class ValueHook(Protocol):
+    def __call__(self, value: Any, /) -> object: ...
+
+
 class GradHook(Protocol):
     def __call__(self, grad: Any, /) -> object: ...
 

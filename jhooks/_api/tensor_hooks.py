@@ -1,4 +1,4 @@
-"""Hooks on the gradients of single values."""
+"""Hooks on single values, and on their gradients."""
 
 import dataclasses
 import operator
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jhooks._adapters import points
 from jhooks._adapters.multi_grad import MultiGrad
-from jhooks._api.protocols import GradHook
+from jhooks._api.protocols import GradHook, ValueHook
 from jhooks._core import Hook, Kind, Match, RemovableHandle, Selector
 from jhooks._core.paths import normalise
 from jhooks._jax import HookError, callbacks
@@ -53,7 +53,7 @@ def hook_grad(x: T, hook: GradHook) -> T:
 
 
 def point(x: T, name: str) -> T:
-    """Names a value, so that `register_hook`, `retain_grad` and `capture` can reach it.
+    """Names a value, so that hooks on it or its gradient, `capture` and `sweep` can reach it.
 
     Keep using the result. With nothing registered on `name`, it is `x` itself.
 
@@ -66,6 +66,23 @@ def point(x: T, name: str) -> T:
     """
     _check_name(name)
     return points.visit(x, name)
+
+
+def register_value_hook(
+    name: str, hook: ValueHook, *, prepend: bool = False, host: bool | None = None
+) -> RemovableHandle:
+    """Calls `hook(value)` at each `point` whose name matches. It returns a new value, or None.
+
+    Gradient hooks and `capture` see the value as these hooks leave it. The options are those of
+    `register_hook`.
+
+    Example:
+        >>> square = jax.jit(lambda x: jhooks.point(2 * x, "hidden") ** 2)
+        >>> with jhooks.register_value_hook("hidden", lambda value: value + 1):
+        ...     float(square(1.0))
+        9.0
+    """
+    return RemovableHandle(_on_points(Kind.VALUE, [name], hook, prepend=prepend, host=host))
 
 
 def register_hook(
@@ -154,4 +171,14 @@ def register_multi_grad_hook(
     record = _on_points(Kind.MULTI_GRAD, names, hook, host=True)
     record.check()
     gatherer = MultiGrad([normalise(name) for name in names], hook, mode, record.name)
-    return RemovableHandle(dataclasses.replace(record, fn=gatherer), on_removal=gatherer.finish)
+    return _MultiGradHandle(record, gatherer)
+
+
+class _MultiGradHandle(RemovableHandle):
+    def __init__(self, hook: Hook, gatherer: MultiGrad) -> None:
+        self._gatherer = gatherer
+        super().__init__(dataclasses.replace(hook, fn=gatherer))
+
+    def _remove(self, quietly: bool) -> None:
+        super()._remove(quietly)
+        self._gatherer.finish()

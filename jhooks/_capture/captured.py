@@ -16,6 +16,11 @@ from jhooks._jax import HookError, trees
 _MAX_SCALARS = 1024
 
 
+def unnumbered(key: str) -> set[str]:
+    """`key` without the number of its module's call, its function's call, or both."""
+    return {re.sub(number, "", key) for number in (r"#\d+(?=:)", r"#\d+$", r"#\d+(?=:|$)")}
+
+
 @jax.tree_util.register_pytree_with_keys_class
 class Values(Mapping[str, Any]):
     """Maps paths to values. Unlike a dict, it keeps its order through `jit`."""
@@ -32,7 +37,7 @@ class Values(Mapping[str, Any]):
         if name in self._entries:
             arrays, skeleton = self._entries[name]
             return skeleton.fill(arrays)
-        if calls := [key for key in self if re.sub(r"#\d+$", "", key) == name]:
+        if calls := [key for key in self if name in unnumbered(key)]:
             raise KeyError(f"{path!r} was called more than once. Ask for one of {calls}.")
         raise KeyError(f"There is no value for {path!r}. {closest(str(path), self)}".strip())
 

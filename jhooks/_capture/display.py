@@ -10,6 +10,7 @@ import numpy as np
 from jhooks._jax import trees
 
 ROOT = "(root)"
+_WORDS = "kind", "path", "type", "output"  # The other columns hold numbers.
 _MAX_ROWS = 64  # For one value's leading axes.
 
 
@@ -55,25 +56,32 @@ def _rows(name: str, value: Any) -> Iterator[dict[str, str]]:
 
 
 def table(kinds: Mapping[str, Mapping[str, Any]]) -> str:
+    return grid(
+        [
+            ({"kind": kind} if kind else {}) | row
+            for kind, values in kinds.items()
+            for name, value in values.items()
+            for row in _rows(name or ROOT, value)
+        ]
+    )
+
+
+def grid(rows: list[dict[str, str]]) -> str:
     from rich import box, console
     from rich.table import Table
 
-    rows = [
-        ({"kind": kind} if kind else {}) | row
-        for kind, values in kinds.items()
-        for name, value in values.items()
-        for row in _rows(name or ROOT, value)
-    ]
     if not rows:
         return "(no values)"
     columns = list(dict.fromkeys(column for row in rows for column in row))
     result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for column in columns:
-        result.add_column(column, justify="left" if column in ("kind", "path", "type") else "right")
+        result.add_column(column, justify="left" if column in _WORDS else "right")
     for row in rows:
         result.add_row(*(row.get(column, "") for column in columns))
     text = io.StringIO()
-    console.Console(file=text, width=400, markup=False, force_jupyter=False).print(result)
+    console.Console(file=text, width=400, markup=False, emoji=False, force_jupyter=False).print(
+        result
+    )
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 

@@ -2,29 +2,36 @@
 
 import collections
 import dataclasses
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, Literal
 
-from jhooks._core import registry
+from jhooks._adapters.functions import FunctionCall, Scope
+from jhooks._core import Call, Match, Site, registry
 from jhooks._jax import HookError, closures, collect, emit, scans, trees, warn
 from jhooks._jax.rewrite import Record
 
 FORWARD = ("input", "kwargs", "output")
 GRADIENTS = ("grad_input", "grad_output")
+Numbered = list[tuple[int, Record]]  # Records, each with its position in the program.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TracedCall:
-    """A module call or a point, as traced. A cached trace may replay it several times."""
+    """A site as it was traced. A cached trace may replay it several times."""
 
     hook_id: int
     path: str
     kinds: Collection[str]
-    is_point: bool
+    site: Literal["module", "point", "function", "scope"]
+
+    @property
+    def label(self) -> str:
+        """An `at` that selects it."""
+        return self.path
 
     @property
     def wants_gradients(self) -> bool:
-        return "grad_output" in self.kinds or ("grad_input" in self.kinds and not self.is_point)
+        return "grad_output" in self.kinds or ("grad_input" in self.kinds and self.site != "point")
 
     def record(self, kind: str, value: Any) -> None:
         # An output always goes: it numbers the call. After the capture, nobody is listening.
@@ -40,6 +47,36 @@ class TracedCall:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class TracedScope(TracedCall):
+    """A module call whose function calls are captured. It has no values, and only numbers them."""
+
+    method: str
+    totals: Mapping[int, int]  # How often it called each function.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TracedFunction(TracedCall):
+    scope: TracedScope
+    function: int
+    number: int
+
+    @property
+    def label(self) -> str:
+        return f"{self.path}#{self.number}" if self.scope.totals[self.function] > 1 else self.path
+
+
+def traced(match: Match, site: Site, path: str, kinds: Collection[str]) -> TracedCall:
+    hook = match.hook
+    if isinstance(site, Scope):
+        return TracedScope(hook.id, f"{path}:", (), "scope", site.owner.method, site.totals)
+    if isinstance(site, FunctionCall):
+        scope: Any = (site.scope.counting(hook) or site.scope).recorders[hook.id]
+        function, number = site.function.serial, site.number(hook)
+        return TracedFunction(hook.id, path, kinds, "function", scope, function, number)
+    return TracedCall(hook.id, path, kinds, "module" if isinstance(site, Call) else "point")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Note:
     call: TracedCall
     kind: str
@@ -51,9 +88,8 @@ class Event:
     """One recorded value, in program order."""
 
     kind: str
-    path: str
+    call: TracedCall
     name: str  # The path, numbered if there was more than one call or backward pass.
-    is_point: bool
     skeleton: trees.Skeleton
     record: Record  # With its leading axes in the order of `axes`.
     axes: list[emit.Axis]  # Outermost first.
@@ -72,37 +108,52 @@ def name_events(records: list[Record], hook_id: int) -> list[Event]:
     own = [(i, r) for i, r in own if r.note.kind in GRADIENTS or not is_recomputed(r)]
     by_key = collections.defaultdict(list)
     for i, record in own:
-        by_key[record.note.call.path, record.note.kind].append((i, record))
+        by_key[record.note.call.label, record.note.kind].append((i, record))
     events = []
     for (path, kind), group in by_key.items():
+        if group[0][1].note.call.site == "scope":
+            continue
         calls = by_key.get((path, "output"), [])
+        names = _names(path, calls, by_key)
         passes, numbers = collections.Counter[int](), _numbers(path, kind, group, calls)
         for (i, record), number in zip(group, numbers, strict=True):
-            name = f"{path}#{number}" if len(calls) > 1 else path
-            name += f"@{passes[number]}" if passes[number] else ""
+            name = names[number] + (f"@{passes[number]}" if passes[number] else "")
             passes[number] += 1
             ordered, axes = collect.outermost_first(record, calls[number][1].axes)
             note, starts = record.note, [i - offset for offset in record.starts]
-            events.append(
-                Event(kind, path, name, note.call.is_point, note.skeleton, ordered, axes, starts, i)
-            )
+            events.append(Event(kind, note.call, name, note.skeleton, ordered, axes, starts, i))
     return sorted(events, key=lambda event: event.position)
 
 
+def _names(path: str, calls: Numbered, by_key: Mapping[tuple[str, str], Numbered]) -> list[str]:
+    """A name for each call. That of a function has the number of the module call that made it."""
+    traced = [record.note.call for _, record in calls]
+    if not (traced and all(call.site == "function" for call in traced)):
+        return [f"{path}#{n}" for n in range(len(calls))] if len(calls) > 1 else [path]
+    module, methods = traced[0].scope.path, {call.scope.method for call in traced}
+    ends = [(i, r.note.call) for i, r in by_key[module, "output"] if r.note.call.method in methods]
+    numbers = (
+        next(
+            n for n, (end, scope) in enumerate(ends) if end > i and scope is record.note.call.scope
+        )
+        for i, record in calls
+    )
+    split = len(module) - 1
+    return [f"{path[:split]}#{n}{path[split:]}" if len(ends) > 1 else path for n in numbers]
+
+
 def check_distinct(events: list[Event]) -> None:
-    """A module's own name may look like the number of another's call."""
-    paths: dict[str, str] = {}
+    """A module's own name may look like the number of another's call, and functions share names."""
+    first: dict[str, Event] = {}
     for event in events:
-        if (other := paths.setdefault(event.name, event.path)) != event.path:
+        if (other := first.setdefault(event.name, event)) is not event:
             raise HookError(
-                f"Cannot capture both {other!r} and {event.path!r}: a call of each has the key "
-                f"{event.name!r}. Rename one, or capture them apart."
+                f"Cannot capture both {other.call.path!r} and {event.call.path!r}: a call of each "
+                f"has the key {event.name!r}. Rename one, or capture them apart."
             )
 
 
-def _numbers(
-    path: str, kind: str, group: list[tuple[int, Record]], calls: list[tuple[int, Record]]
-) -> Iterator[int]:
+def _numbers(path: str, kind: str, group: Numbered, calls: Numbered) -> Iterator[int]:
     """For each record of one path and kind, the number of its call."""
     traced_as = collections.defaultdict(list)
     for number, (_, output) in enumerate(calls):

@@ -1,5 +1,7 @@
 """Runs a function and records the calls made in it. `capture` and the tools are built on this."""
 
+import contextlib
+import dataclasses
 import weakref
 from collections.abc import Callable, Collection
 from typing import Any
@@ -9,9 +11,25 @@ import jax
 from jhooks._adapters import targets
 from jhooks._adapters.nnx_graph import is_nnx_module
 from jhooks._adapters.nnx_loan import Loan
-from jhooks._capture.events import GRADIENTS, Event, Note, TracedCall, name_events
-from jhooks._core import At, Call, Hook, Kind, Match, Site, diagnostics, new_id, registry
+from jhooks._capture.events import GRADIENTS, Event, Note, TracedCall, name_events, traced
+from jhooks._core import (
+    At,
+    Hook,
+    Kind,
+    Match,
+    Site,
+    diagnostics,
+    function_names,
+    new_id,
+    registry,
+    stack,
+)
+from jhooks._core.selector import Calls
 from jhooks._jax import HookError, closures, collect, describe, rewrite, trees
+
+
+class _Miss(Exception):
+    """A part of `at` has selected nothing."""
 
 
 class Recording:
@@ -29,12 +47,14 @@ class Recording:
         method: str,
         kinds: Collection[str],
         reduce: Callable[[Any], Any] | None,
+        is_lenient: bool = False,
     ) -> None:
         if not callable(fn):
             raise HookError(f"Expected the function to run first, but got {type(fn).__name__}.")
         self.fn, self.target, self.kinds, self.reduce = fn, target, kinds, reduce
         self.method = targets.checked(method)
-        self._selectors = {new_id(): targets.selector(at) for _ in range(2)}
+        selector = dataclasses.replace(targets.selector(at), is_lenient=is_lenient)
+        self._selectors = {new_id(): dataclasses.replace(selector) for _ in range(2)}
         self._caches = {i: weakref.WeakKeyDictionary[Any, Any]() for i in self._selectors}
         self._can_mark = True
         self.hooks()  # To refuse a bad target now.
@@ -47,8 +67,7 @@ class Recording:
         """Built for each run, since an NNX model may have changed. Their ids stay the same."""
 
         def recorder(match: Match, site: Site) -> TracedCall:
-            is_point = not isinstance(site, Call)
-            return TracedCall(match.hook.id, self.path_of(match), self.kinds, is_point)
+            return traced(match, site, self.path_of(match), self.kinds)
 
         first, _ = self._selectors.values()
         found = [targets.ANY_MODEL]
@@ -86,7 +105,7 @@ class Recording:
         loan = Loan(self.fn, (args, kwargs, self.target))
         statics: dict[str, Any] = {}
 
-        def traced() -> Any:
+        def body() -> Any:
             result = registry.using(hooks, lambda: self.fn(*args, **kwargs))
             arrays, statics["result"] = trees.split(result, is_leaf=loan.holds)
             if problem := closures.blind_spot(statics["result"].rest, "its result"):
@@ -98,18 +117,22 @@ class Recording:
             return note.call.hook_id == hook.id and note.kind in self.kinds
 
         try:
-            program, shapes = jax.make_jaxpr(lambda: loan.lend(traced), return_shape=True)()
+            program, shapes = jax.make_jaxpr(lambda: loan.lend(body), return_shape=True)()
             ours = collect.find(program, self._owns)
-            met = {note.call.hook_id for note in ours if not note.call.is_point}
+            met = {note.call.hook_id for note in ours if note.call.site != "point"}
             hook = next((hook for hook in hooks if hook.id in met), hooks[0])
-            notes = [note for note in ours if note.call.hook_id == hook.id]
+            notes = [n for n in ours if n.call.hook_id == hook.id and n.call.site != "scope"]
             self._check(hook, notes)
             if needs_gradients and not any(note.kind in GRADIENTS for note in notes):
                 raise self._no_gradients(program)
             cache = {} if jax.debug_nans.value else self._caches[hook.id]  # The fillers differ.
             collector = collect.Collector(self._owns, keeps, self.reduce, cache)
-            outs, records = rewrite.evaluate(program, collector)
-            events = name_events(records, hook.id)
+            # If a module runs this capture, the functions that it calls are not that module's.
+            outs, records = stack.within(Site(""), rewrite.evaluate, program, collector)
+            events = stack.within(Site(""), name_events, records, hook.id)
+        except _Miss:
+            loan.revert()
+            raise self._miss(hook, args, kwargs) from None
         except BaseException:
             loan.revert()
             raise
@@ -121,17 +144,28 @@ class Recording:
         return isinstance(note, Note) and note.call.hook_id in self._selectors
 
     def _check(self, hook: Hook, notes: list[Note]) -> None:
-        who, selector = f"Cannot capture from {describe(self.fn)}:", hook.selector
-        if diagnostics.misses(selector) and (notes or diagnostics[selector].choices):
-            having = "" if self.method == "__call__" else f" with the method {self.method!r}"
-            miss = diagnostics.explain_miss(selector, f"module{having} or point")
-            raise HookError(f"{who} {miss}")
+        selector = hook.selector
+        misses = diagnostics.misses(selector) or diagnostics.uncalled(selector)
+        has_run = notes or diagnostics[selector].choices or diagnostics[selector].hits
+        if misses and has_run and not selector.is_lenient:
+            raise _Miss
         if not notes:
+            where = "" if selector.is_lenient else f" at {selector}"
             raise HookError(
-                f"{who} it calls {self.method!r} on no module of {hook.target.label} at "
-                f"{selector}, and reaches no such point. Check the target, `at` and `method`; in "
-                "Linen's `init` nothing is captured."
+                f"Cannot capture from {describe(self.fn)}: it calls {self.method!r} on no module "
+                f"of {hook.target.label}{where}, and reaches no such point. Check the target, `at` "
+                "and `method`; in Linen's `init` nothing is captured."
             )
+
+    def _miss(self, hook: Hook, args: Any, kwargs: Any) -> HookError:
+        parts, sites = hook.selector.parts, []
+        calls = [Calls(part.function, part.name, "**") for part in parts if part.function]
+        with contextlib.suppress(Exception):  # Then the paths of the modules will do.
+            sites = all_sites(self.fn, self.target, args, kwargs, self.method, calls)
+        having = "" if self.method == "__call__" else f" with the method {self.method!r}"
+        what = f"module{having}{', function call' if calls else ''} or point"
+        miss = diagnostics.explain_miss(hook.selector, what, [call.label for call, _ in sites])
+        return HookError(f"Cannot capture from {describe(self.fn)}: {miss}")
 
     def _no_gradients(self, program: Any) -> HookError:
         if any(rewrite.is_backward(eqn) for eqn, _ in collect.equations(program.eqns)):
@@ -148,3 +182,24 @@ class Recording:
             f"Cannot capture from {describe(self.fn)}: gradients are asked for, but {problem}, or "
             "ask only for forward values."
         )
+
+
+def all_sites(
+    fn: Callable[..., Any], target: Any, args: Any, kwargs: Any, method: str, more: At = ()
+) -> list[tuple[TracedCall, Any]]:
+    """Each module call, point and call of a usual function, with the types of its output.
+
+    It only traces `fn`. Arrays may be given as their types, and NNX objects are left as they were.
+    """
+    at = [more, "**", *(f"**:{name}" for name in function_names.usual())]
+    recording = Recording(fn, target, at, method, ["output"], reduce=None, is_lenient=True)
+    loan, sites = Loan(fn, (args, kwargs, target)), []
+    types, skeleton = trees.split((args, kwargs), lambda x: isinstance(x, jax.ShapeDtypeStruct))
+
+    def look(arrays: list[Any], lent: Any) -> None:
+        for event in loan.lend(lambda: recording.run(*skeleton.fill(arrays))[1], lent):
+            output = event.skeleton.fill(map(trees.abstract, event.record.values))
+            sites.append((event.call, output))
+
+    jax.eval_shape(look, types, loan.arrays)
+    return sites

@@ -22,12 +22,12 @@ def call(site: Call, body: Callable[..., Any], args: Any, kwargs: dict[str, Any]
             return body(*args, **kwargs)
         hooked = _Hooked(site, matches, args, kwargs)
         try:
-            hooked.before()
-            hooked.after(body(*hooked.args, **hooked.kwargs))
+            site.aside(hooked.before)
+            site.aside(hooked.after, body(*hooked.args, **hooked.kwargs))
         except Exception:
-            hooked.on_error()
+            site.aside(hooked.on_error)
             raise
-        return hooked.finish()
+        return site.aside(hooked.finish)
     finally:
         stack.thread.entries = outer
 

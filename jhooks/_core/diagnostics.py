@@ -14,7 +14,7 @@ from jhooks._core.hook import Hook
 from jhooks._core.kinds import Kind
 from jhooks._core.selector import Part, Selector
 from jhooks._core.site import Match, Site
-from jhooks._jax import traces, warn
+from jhooks._jax import describe, traces, warn
 
 _COMPILES_BEFORE_WARNING = 10
 
@@ -26,7 +26,9 @@ class Notes:
     has_matched: bool = False
     # For each class of site and of subject that it has matched, one path.
     classes: dict[tuple[type[Site], type], str] = dataclasses.field(default_factory=dict)
-    hits: set[Part] = dataclasses.field(default_factory=set)  # The parts of `at` that have.
+    hits: set[int] = dataclasses.field(default_factory=set)  # The parts of `at` that have.
+    # Of those, a function's part counts here only once its module has made such a call.
+    fired: set[int] = dataclasses.field(default_factory=set)
     choices: Sequence[str] = ()  # The paths that `at` could have named.
     warned: set[str] = dataclasses.field(default_factory=set)
     enabled_at: int | None = None  # The activity then, while it is enabled.
@@ -63,20 +65,38 @@ class Diagnostics:
     def matched(self, match: Match, site: Site) -> None:
         notes = self[match.hook.selector]
         notes.has_matched, notes.classes[type(site), type(site.subject)] = True, match.path
+        notes.fired.update(match.parts)
 
     def report_blind_spot(self, match: Match, problem: str | None) -> None:
         if problem:
             self.warn_once(match.hook, "blind", f"{match} {problem}")
 
     def misses(self, selector: Selector) -> list[Part]:
-        """Every part if none has matched, and otherwise the paths that have not."""
-        hits = self[selector].hits
-        return [part for part in selector.parts if not hits or (part.is_path and part not in hits)]
+        """The parts that have found no module, or other site."""
+        return selector.misses(self[selector].hits)
 
-    def explain_miss(self, selector: Selector, what: str) -> str:
-        miss = (self.misses(selector) or selector.parts)[0]  # Another thread may have matched it.
-        hint = paths.closest(paths.normalise(str(miss)), self[selector].choices)
-        return f"at={miss} matches no {what}. {hint}".strip()
+    def uncalled(self, selector: Selector) -> list[Part]:
+        """The parts that have found no call of their function."""
+        notes = self[selector]
+        hits = {i for i in notes.hits if i in notes.fired or not selector.parts[i].function}
+        return [part for part in selector.misses(hits) if part.function]
+
+    def explain_miss(self, selector: Selector, what: str, sites: Sequence[str] = ()) -> str:
+        """`sites` are the paths to offer, if more is known than the modules."""
+        # The last is in case another thread has matched it meanwhile.
+        miss = (self.misses(selector) or self.uncalled(selector) or selector.parts)[0]
+        call = f":{miss.name}" if miss.function else ""
+        choices = sites or [path + call for path in self[selector].choices]
+        hint = paths.closest(paths.normalise(str(miss)), choices)
+        return " ".join(filter(None, [f"at={miss} matches no {what}.", miss.problem, hint]))
+
+    def report_uncalled(self, hooks: Iterable[Hook]) -> None:
+        """After their targets have run, warns of functions that the selected modules never call."""
+        for hook in (hook for hook in hooks if hook.kind is not Kind.CAPTURE):
+            if not self.misses(hook.selector) and (uncalled := self.uncalled(hook.selector)):
+                problem = f"at={uncalled[0]} matches no call: those modules do not make it."
+                hint = "summary() lists the calls that each module makes."
+                self.warn_once(hook, "unmatched", f"{hook.name} does not fire: {problem} {hint}")
 
     def report_misses(self, hooks: Iterable[Hook], sites: Sequence[Site], what: str = "") -> None:
         """Given all the sites of a model, warns of each selector that found nothing in it."""
@@ -119,6 +139,9 @@ class Diagnostics:
                 f"{hook.name} at {hook.selector} goes by the class {cls.__name__}, which has been "
                 "defined anew, as by autoreload. Register it again to reach the new class.",
             )
+        for function in (f for f in hook.selector.functions if f.is_redefined):
+            problem = f"stopped firing on {describe(function.fn)}, whose code has been replaced"
+            self.warn_once(hook, "lost", f"{hook.name} {problem}. Register it again.")
         for (site, cls), path in list(self[hook.selector].classes.items()):
             if why := site.why_hidden(cls, hook):
                 self.warn_once(hook, "lost", f"{hook.name} stopped firing on {path!r}: {why}")

@@ -2,7 +2,6 @@
 
 import dataclasses
 import weakref
-from collections.abc import Callable
 from typing import Self
 
 from jhooks._core import registry
@@ -27,9 +26,9 @@ class RemovableHandle:
         >>> handle.remove()
     """
 
-    def __init__(self, hook: Hook, on_removal: Callable[[], object] = list) -> None:
+    def __init__(self, hook: Hook) -> None:
         hook.check()
-        self._table, self._on_removal = registry.add(hook), on_removal
+        self._table = registry.add(hook)
         self._ref = weakref.ref(hook)  # Once it is removed, its closure is not ours to keep.
 
     def _live(self) -> Hook | None:
@@ -64,7 +63,6 @@ class RemovableHandle:
             if not quietly:
                 diagnostics.report_unmatched(hook)
                 diagnostics.report_hidden(hook)
-        self._on_removal()
 
     def __enter__(self) -> Self:
         return self

@@ -60,6 +60,10 @@ class Hook:
         return f"{self.kind.title.capitalize()} {describe(self.fn)}" if is_users else "The capture"
 
     @property
+    def needs(self) -> list[Patches]:
+        return [*self.target.needs, *(p for f in self.selector.functions for p in f.patches)]
+
+    @property
     def order(self) -> tuple[bool, int]:
         """Global hooks first; in each group the prepended newest first, then the rest."""
         return not self.target.is_global, -self.id if self.prepend else self.id

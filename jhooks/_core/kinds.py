@@ -11,6 +11,7 @@ class Kind(enum.Enum):
     BACKWARD_PRE = "backward pre-hook", "module", "grad_output"
     BACKWARD = "backward hook", "module", "grad_input", "grad_output"
     CAPTURE = "capture", "match", "site"
+    VALUE = "value hook", "value"
     TENSOR = "tensor hook", "grad"
     RETAIN = "retain_grad", "grad"
     MULTI_GRAD = "multi-grad hook", "grads"

@@ -31,6 +31,8 @@ class View:
         # The others are found from the sites that carry their ids.
         self.unpinned = [hook for hook in self.by_id.values() if hook.target.accepts]
         self.methods = {hook.method for hook in self.by_id.values() if hook.method}
+        self.on_functions = [hook for hook in self.by_id.values() if hook.selector.functions]
+        self.functions = list({f for hook in self.on_functions for f in hook.selector.functions})
 
     def needing(self, patches: Patches) -> frozenset[int]:
         """The ids of the unpinned hooks whose sites those patches show."""
@@ -64,7 +66,7 @@ class Table:
             _keep(self.enabled, hook.id, hook, is_on and not is_internal)
             tables = _keep(live.get(hook.id, {}), self, hook, is_live)
             _keep(live, hook.id, tables, bool(tables))
-            for patches in (_supported_jax, *hook.target.needs):
+            for patches in (_supported_jax, *hook.needs):
                 users = _keep(self._users.get(patches, {}), hook.id, hook, is_live)
                 _keep(self._users, patches, users, bool(users))
                 (patches.hold if users else patches.release)(self)

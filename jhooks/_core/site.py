@@ -2,11 +2,21 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from jhooks._core.hook import Hook, Target
 from jhooks._core.paths import relative
 from jhooks._core.selector import Part
+
+T = TypeVar("T")
+
+
+class Pinned(NamedTuple):
+    """A `Match` without its hook, made ahead of time."""
+
+    path: str
+    relative: str
+    parts: frozenset[int]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,9 +42,13 @@ class Site:
         """Explains it if sites of this kind, with subjects of `cls`, can no longer be seen."""
         return None
 
-    def pinned(self) -> Mapping[int, tuple[str, str]]:
-        """For each hook that was matched ahead of time, by id, the two paths of its `Match`."""
+    def pinned(self) -> Mapping[int, Pinned]:
+        """The hooks that were matched ahead of time, by id."""
         return {}
+
+    def narrow(self, found: "Match") -> "Match | None":
+        """What is left of a match once the site has had its say on the parts of the selector."""
+        return found
 
     def roots(self, target: Target, only_first: bool = False) -> tuple[str, ...]:
         """The paths of the sites, from the outermost down to this, whose subject is `target`."""
@@ -61,6 +75,31 @@ class Call(Site):
     """One call of a module's method."""
 
     module: Any  # What the hooks are given. It may be a transform's copy of the subject.
+    method: str
+
+    def runs(self, method: str | None) -> bool:
+        """Whether it is a call of the module's `method`."""
+        return method == self.method
+
+    def continues(self, caller: "Call") -> bool:
+        """Whether `caller` is a call of the same module, of which a transform may have a copy."""
+        return self.module is caller.module
+
+    def admits(self, hook: Hook) -> bool:
+        return self.runs(hook.method)
+
+    def narrow(self, found: "Match") -> "Match | None":
+        return (
+            found.only(lambda part: not part.function) if found.hook.selector.functions else found
+        )
+
+    def is_target(self, hook: Hook) -> bool:
+        pinned = self.pinned().get(hook.id)
+        return (pinned and not pinned.relative) or self.path in self.roots(hook.target)
+
+    def aside(self, fn: Callable[..., T], *args: Any) -> T:
+        """Calls `fn`, which runs hooks, so that what it builds is no part of the module."""
+        return fn(*args)
 
     def arrays(self) -> list[Any]:
         """The arrays that the module holds or draws on."""
@@ -89,7 +128,11 @@ class Match(NamedTuple):
     hook: Hook
     path: str  # From the outermost module.
     relative: str  # From the hook's target.
-    parts: Set[Part] = frozenset()  # The parts of `at` that selected it.
+    parts: Set[int] = frozenset()  # The parts of `at` that selected it.
+
+    def only(self, keep: Callable[[Part], bool]) -> "Match | None":
+        parts = {i for i in self.parts if keep(self.hook.selector.parts[i])}
+        return self._replace(parts=parts) if parts else None
 
     def __str__(self) -> str:
         return f"{self.hook.name} on {repr(self.path) if self.path else 'the root module'}"
@@ -99,12 +142,12 @@ def match(hook: Hook, site: Site) -> Match | None:
     """Says whether and where `hook` applies to `site`. It records nothing."""
     if not site.admits(hook):
         return None
-    if paths := site.pinned().get(hook.id):
-        return Match(hook, *paths)
-    first, parts = None, set[Part]()
+    if pinned := site.pinned().get(hook.id):
+        return site.narrow(Match(hook, *pinned))
+    first, parts = None, set[int]()
     for path, subject in site.names(hook):
         parts |= hook.selector.hits(path, subject)
         first = path if parts and first is None else first
         if len(parts) == len(hook.selector.parts):
             break
-    return None if first is None else Match(hook, site.path, first, parts)
+    return None if first is None else site.narrow(Match(hook, site.path, first, parts))

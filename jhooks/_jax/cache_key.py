@@ -6,6 +6,7 @@ compiled program, so they share a *spare* key until the first of them does, and 
 
 import collections
 import itertools
+import threading
 from collections.abc import Hashable, Set
 
 import jax
@@ -15,7 +16,27 @@ from jhooks._jax import traces
 # Made on import: a context added later would change the key of programs already compiled.
 _shared = jax.make_user_context(None)
 _local = jax.make_user_context(None)
+_inner = jax.make_user_context(None)
 _fresh = itertools.count(1).__next__
+
+
+class _Thread(threading.local):
+    inner = 0
+
+
+_thread = _Thread()
+
+
+def set_inner(watched: frozenset[int]) -> None:
+    """Keeps the traces made while some functions are watched apart from all others."""
+    _thread.inner = _thread.inner or _fresh()
+    _inner((watched, _thread.inner) if watched else None).__enter__()
+
+
+def renew_inner() -> None:
+    """Makes sure that the traces in progress under that key are never used again."""
+    _thread.inner = _fresh()
+    set_inner(_inner.value[0])
 
 
 class Keys:

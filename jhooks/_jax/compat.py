@@ -11,13 +11,9 @@ from jax.extend import core
 
 from jhooks._jax.errors import HookError
 
+STAGING_MODULE = "jax._src.interpreters.partial_eval"  # It calls each function being staged.
 # A thread with a frame in one of these modules may be filling a tracing cache.
-TRACING_MODULES = (
-    "jax._src.pjit",
-    "jax._src.ad_checkpoint",
-    "jax._src.linear_util",
-    "jax._src.interpreters.partial_eval",
-)
+TRACING_MODULES = "jax._src.pjit", "jax._src.ad_checkpoint", "jax._src.linear_util", STAGING_MODULE
 
 NAMES = {
     # JAX does not say which transforms are in progress, which build a program, or when one ends.
@@ -29,6 +25,10 @@ NAMES = {
     "TracingContext": "jax._src.core:TracingContext",
     "set_trace": "jax._src.core:TracingContext.set_trace",
     "TraceSetter": "jax._src.core:SetCurrentTraceContextManager",
+    # Transposition rules call the same functions as a model.
+    "backward_pass": "jax._src.interpreters.ad:backward_pass3",
+    # A jitted function is an object of C++, which calls this unless it has a fast path.
+    "cache_miss": "jax.nn:silu._cache_miss",
     # A hook that returns nothing is sound if it has staged an effect.
     "tracing_eqns": "jax._src.interpreters.partial_eval:JaxprStackFrame.tracing_eqns",
     # The rewriter adds operands and results to a nested program.
@@ -43,6 +43,7 @@ NAMES = {
     "use_mesh": "jax._src.sharding_impls:_internal_use_concrete_mesh",
     "no_mesh": "jax._src.mesh:empty_concrete_mesh",
 }
+_JIT: Any = type(jax.nn.silu)
 PRIVATE_NAMES = (*TRACING_MODULES, *NAMES.values())
 # On the oldest supported JAX, an ordered effect there aborts the process inside XLA.
 CAN_ORDER_IN_PARTIAL_SHARD_MAP = jax.__version_info__ >= (0, 12, 1)
@@ -73,6 +74,16 @@ def private(name: str) -> Any:
 
 def trace_of(tracer: Any) -> Any:
     return tracer._trace
+
+
+def python_half_of_jit(fn: Any) -> Any:
+    """If `fn` is jitted, the function that traces and runs it. That gives the output first."""
+    return fn._cache_miss if isinstance(fn, _JIT) else None
+
+
+def without_fast_path(output: Any) -> tuple[Any, ...]:
+    """What that function returns so as to be called again next time."""
+    return output, None, False
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:

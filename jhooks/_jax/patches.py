@@ -33,6 +33,10 @@ def bracket(enter: Callable[[], object], body: Callable[[], T], leave: Callable[
         raise
 
 
+def _own(owner: Any, name: str) -> Any:
+    return owner.__code__ if name == "__code__" else vars(owner).get(name, _ABSENT)
+
+
 class Patches:
     """Attribute assignments, made by `install` for the first holder and undone after the last."""
 
@@ -46,7 +50,7 @@ class Patches:
     def set(self, owner: Any, name: str, value: Any) -> None:
         with self._lock:
             if self._holders:
-                self._undo.append((owner, name, vars(owner).get(name, _ABSENT), value))
+                self._undo.append((owner, name, _own(owner, name), value))
                 setattr(owner, name, value)
 
     def hold(self, holder: object) -> None:
@@ -69,7 +73,7 @@ class Patches:
         self._holders.clear()
         while self._undo:
             owner, name, old, ours = self._undo[-1]
-            if vars(owner).get(name) is ours:  # Else someone has replaced it, and theirs stands.
+            if _own(owner, name) is ours:  # Else someone has replaced it, and theirs stands.
                 if old is _ABSENT:
                     delattr(owner, name)
                 else:  # A notebook's autoreload may have put new code beneath a wrapper.

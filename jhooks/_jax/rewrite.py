@@ -4,6 +4,7 @@ A visitor may turn an emit into a `Record`. The rules here carry records out of 
 nested program as extra outputs.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, MutableMapping, Sequence
@@ -69,36 +70,51 @@ class Visitor(Protocol):
     def inside_scan(self) -> Self: ...
 
 
-def evaluate(program: Any, visitor: Visitor, *args: Any) -> Result:
+def context_of(eqn: core.JaxprEqn) -> contextlib.ExitStack:
+    """In this, what is bound in place of `eqn` keeps its source line, scopes and settings."""
+    name_stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    context = contextlib.ExitStack()
+    traceback = eqn.source_info.traceback
+    context.enter_context(source_info_util.user_context(traceback, name_stack=name_stack))
+    context.enter_context(eqn.ctx.manager)
+    return context
+
+
+def interpret(
+    program: Any, rule: Callable[[core.JaxprEqn, list[Any]], Any], *args: Any
+) -> list[Any]:
+    """Evaluates a program, with `rule(eqn, operands)` giving the results of each equation."""
     jaxpr, consts = compat.open_jaxpr(program)
     env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
     last_use: dict[int, Any] = {id(v): eqn for eqn in jaxpr.eqns for v in eqn.invars}
     last_use |= dict.fromkeys(map(id, jaxpr.outvars))
-    records: list[Record] = []
 
     def read(v: Any) -> Any:
         return v.val if isinstance(v, core.Literal) else env[v]
 
     for eqn in jaxpr.eqns:
-        operands, scopes = list(map(read, eqn.invars)), eqn.source_info.name_stack
-        name_stack = source_info_util.current_name_stack() + scopes
-        source = source_info_util.user_context(eqn.source_info.traceback, name_stack=name_stack)
-        new: list[Record]
-        with source, eqn.ctx.manager:
-            if not (eqn.effects and visitor.wants(eqn)):
-                outs, new = _bind(eqn, *operands), []
-            elif eqn.primitive in (emit_p, index_p):
-                outs, new = visitor.visit(eqn, operands)
-            else:
-                outs, new = _RULES[eqn.primitive.name](eqn, visitor, operands)
-        if new and is_backward(eqn):
-            new = [replace(record, backward=True) for record in new]
-        records += new
-        env.update(zip(eqn.outvars, outs, strict=True))
+        with context_of(eqn):
+            env.update(zip(eqn.outvars, rule(eqn, list(map(read, eqn.invars))), strict=True))
         for v in eqn.invars:  # Outside jit these are real buffers.
             if last_use[id(v)] is eqn and not isinstance(v, core.Literal):
                 env.pop(v, None)
-    return list(map(read, jaxpr.outvars)), records
+    return list(map(read, jaxpr.outvars))
+
+
+def evaluate(program: Any, visitor: Visitor, *args: Any) -> Result:
+    records: list[Record] = []
+
+    def rule(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
+        if not (eqn.effects and visitor.wants(eqn)):
+            return bind(eqn, *operands)
+        if eqn.primitive in (emit_p, index_p):
+            outs, new = visitor.visit(eqn, operands)
+        else:
+            outs, new = _RULES[eqn.primitive.name](eqn, visitor, operands)
+        records.extend(replace(r, backward=True) if is_backward(eqn) else r for r in new)
+        return outs
+
+    return interpret(program, rule, *args), records
 
 
 def is_backward(eqn: core.JaxprEqn) -> bool:
@@ -118,7 +134,7 @@ def can_enter(eqn: core.JaxprEqn) -> bool:
     return _RULES.get(eqn.primitive.name, _custom) is not _custom
 
 
-def _bind(eqn: core.JaxprEqn, *args: Any, **changes: Any) -> list[Any]:
+def bind(eqn: core.JaxprEqn, *args: Any, **changes: Any) -> list[Any]:
     out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params({**eqn.params, **changes}))
     return list(out) if eqn.primitive.multiple_results else [out]
 
@@ -133,7 +149,7 @@ def _jit(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
     if (body := cache.get(params["jaxpr"])) is None:
         body = cache[params["jaxpr"]] = _rewritten(params["jaxpr"], visitor)
     before, after = len(body.consts), len(body.jaxpr.outvars) - len(eqn.outvars)
-    outs = _bind(
+    outs = bind(
         eqn,
         *body.consts,
         *args,
@@ -155,7 +171,7 @@ def _remat(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
     body, prevent_cse = _rewritten(eqn.params["jaxpr"], visitor), eqn.params["prevent_cse"]
     if isinstance(prevent_cse, tuple):
         prevent_cse = (False,) * len(body.consts) + prevent_cse
-    outs = _bind(eqn, *body.consts, *args, jaxpr=body.jaxpr, prevent_cse=prevent_cse)
+    outs = bind(eqn, *body.consts, *args, jaxpr=body.jaxpr, prevent_cse=prevent_cse)
     return body.tree.unflatten(outs)
 
 
@@ -218,7 +234,7 @@ def _cond(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
     stage: Any = functools.partial(jax.make_jaxpr, return_shape=True)
     staged = [stage(functools.partial(branch, body))(consts, operands) for body in bodies]
     flat = jax.tree.leaves((consts, operands))
-    outs = _bind(eqn, index, *flat, branches=tuple(jaxpr for jaxpr, _ in staged))
+    outs = bind(eqn, index, *flat, branches=tuple(jaxpr for jaxpr, _ in staged))
     return jax.tree.unflatten(jax.tree.structure(staged[0][1]), outs)
 
 
@@ -292,7 +308,7 @@ def _custom(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
 
         def both(changed: dict[int, Any]) -> Result:
             args = [changed.get(i, x) for i, x in enumerate(primals)]
-            return _bind(eqn, *args, call_jaxpr=silent), rewritten(*args)[1]
+            return bind(eqn, *args, call_jaxpr=silent), rewritten(*args)[1]
 
         return jax.jvp(both, ({i: primals[i] for i in moving},), (moving,))
 

@@ -99,7 +99,8 @@ def _moments(event: Event, bad: np.ndarray, ran: np.ndarray) -> Iterator[_Moment
         if ran[indices]:
             when = (*time, event.position)
             is_bad = bool(bad[indices])
-            yield _Moment(when, event.kind, event.path, event.name, indices, event.is_point, is_bad)
+            path, is_point = event.call.path, event.call.site == "point"
+            yield _Moment(when, event.kind, path, event.name, indices, is_point, is_bad)
 
 
 def _first_cause(moments: list[_Moment]) -> int | None:
