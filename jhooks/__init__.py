@@ -28,6 +28,7 @@ from jhooks._api.optimizer import (
     register_step_post_hook as register_step_post_hook,
     register_step_pre_hook as register_step_pre_hook,
 )
+from jhooks._api.removal import remove_all_hooks as remove_all_hooks
 from jhooks._api.state_dict import (
     load_state_dict as load_state_dict,
     register_load_state_dict_post_hook as register_load_state_dict_post_hook,
@@ -44,17 +45,24 @@ from jhooks._api.tensor_hooks import (
     register_value_hook as register_value_hook,
     retain_grad as retain_grad,
 )
-from jhooks._capture.captured import Captured as Captured
-from jhooks._core.handle import (
-    RemovableHandle as RemovableHandle,
-    list_hooks as list_hooks,
-    remove_all_hooks as remove_all_hooks,
+from jhooks._api.wrappers import (
+    register_forward_wrapper as register_forward_wrapper,
+    register_parametrization as register_parametrization,
+    remat as remat,
 )
+from jhooks._capture.captured import Captured as Captured
+from jhooks._core.handle import RemovableHandle as RemovableHandle, list_hooks as list_hooks
 from jhooks._core.stack import current_path as current_path
 from jhooks._jax.callbacks import flush as flush
 from jhooks._jax.errors import HookError as HookError, HookWarning as HookWarning
+from jhooks._tools.anomaly import detect_anomaly as detect_anomaly
+from jhooks._tools.indices import (
+    loop_index as loop_index,
+    scan_index as scan_index,
+    site_key as site_key,
+    with_scan_index as with_scan_index,
+)
 from jhooks._tools.nonfinite import find_nonfinite as find_nonfinite
-from jhooks._tools.scan_index import scan_index as scan_index, with_scan_index as with_scan_index
 from jhooks._tools.stats import stats as stats
 from jhooks._tools.summary import summary as summary
 from jhooks._tools.sweep import sweep as sweep

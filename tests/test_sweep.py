@@ -151,7 +151,7 @@ def test_batch_size_bounds_memory(library):
     net, x = Net(library, chain(a=dense(0, 64), b=dense(1, 64))), jnp.ones((256, 64))
 
     def memory(batch_size):
-        options = {"at": "a", "over": range(64), "batch_size": batch_size}
+        options = {"at": "a", "over": range(128), "batch_size": batch_size}
         swept = sweep(lambda x: jnp.tanh(net(x)).max(), net.model, zero_unit, **options)
         return jax.jit(swept).lower(x).compile().memory_analysis().temp_size_in_bytes
 

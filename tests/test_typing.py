@@ -30,6 +30,8 @@ CALLS = {
     "register_load_state_dict_post_hook(model, {})": 2,
     "register_hook('x', {})": 1,
     "register_value_hook('x', {})": 1,
+    "register_forward_wrapper(model, {})": 4,
+    "register_parametrization(model, {}, at='w')": 1,
     "register_multi_grad_hook(['x'], {})": 1,
     "hook_grad(1.0, {})": 1,
     "register_param_grad_hook(model, {})": 1,

@@ -21,6 +21,9 @@ NAMES = {
     "linen_parents": "flax.linen.module:_context.module_stack",
     # A child that is run through its own `apply` has forgotten its parent, which holds this.
     "children": "flax.linen.module:_uninitialized_module_internal_state.children",  # As `_state`.
+    # A wrapper may create members, and each run of the method must find its own again.
+    "in_compact": "flax.linen.module:_uninitialized_module_internal_state.in_compact_method",
+    "autonames": "flax.linen.module:_uninitialized_module_internal_state.autoname_cursor",
     # Set on each method that Linen's interceptors see.
     "intercepted": "flax.linen:Dense.__call__.method_handler_wrapped",
     # The one attribute that travels with every copy of an NNX module and is not in its state.
@@ -33,6 +36,8 @@ NAMES = {
     "TraceState": "flax.nnx.tracers:TraceState",
     "is_valid": "flax.nnx.tracers:TraceState.is_valid",
     "variable_trace": "flax.nnx:Variable._trace_state",
+    # A parameter is labelled during a call, also if it belongs to an outer trace.
+    "metadata": "flax.nnx:Variable._var_metadata",
     "raw_value": "flax.nnx:Variable._raw_value",
     "object_trace": "flax.nnx.pytreelib:PytreeState._trace_state",  # Held as `_pytree__state`.
 }
@@ -66,6 +71,19 @@ def is_lifted(cls: type) -> bool:
 def is_intercepted(method: Any) -> bool:
     """Whether Linen's interceptors see `method`. They miss `nn.nowrap` and plain mixins."""
     return hasattr(method, "method_handler_wrapped")
+
+
+def state(module: Any) -> Any:
+    """What a Linen module keeps of the call in progress."""
+    return module._state
+
+
+def metadata(variable: Any) -> dict[str, Any]:
+    return variable._var_metadata
+
+
+def set_metadata(variable: Any, metadata: dict[str, Any]) -> None:
+    object.__setattr__(variable, "_var_metadata", metadata)
 
 
 def children(module: Any) -> dict[Any, Any]:

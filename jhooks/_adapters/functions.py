@@ -73,6 +73,9 @@ class Scope(_Within):
     totals: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
     recorders: dict[int, Recorder] = dataclasses.field(default_factory=dict)
 
+    def admits(self, hook: Hook) -> bool:
+        return self.owner.is_open_to(hook)
+
     def narrow(self, found: Match) -> Match | None:
         return found.only(lambda part: part.function is not None)
 
@@ -103,7 +106,8 @@ class FunctionCall(_Within, Call):
         )
 
     def admits(self, hook: Hook) -> bool:
-        return self.function in hook.selector.functions and self.scope.counting(hook) is not None
+        is_named = self.function in hook.selector.functions and self.scope.admits(hook)
+        return is_named and self.scope.counting(hook) is not None
 
     def number(self, hook: Hook) -> int:
         """How many calls of the function the module's call has made before."""
@@ -127,6 +131,9 @@ class FunctionCall(_Within, Call):
     def stand_in(self) -> Any:
         return self.owner.stand_in()
 
+    def wrapped(self, chain: Callable[[Run], Run], body: Run) -> Run:
+        return self.owner.wrapped(chain, body)
+
     def aside(self, fn: Callable[..., T], *args: Any) -> T:
         return self.owner.aside(fn, *args)
 
@@ -146,7 +153,9 @@ def _run_module(site: Call, body: Run, /, *args: Any, **kwargs: Any) -> Any:
         site.path, owner=site, outer=outer, log=log, start=len(log.calls), targets=targets
     )
     matches = select(scope, view.on_functions)
-    scope.targets.update(hook for hook in view.on_functions if site.is_target(hook))
+    scope.targets.update(
+        hook for hook in view.on_functions if scope.admits(hook) and site.is_target(hook)
+    )
     for found in matches:
         if found.hook.kind is Kind.CAPTURE and scope.counting(found.hook) is scope:
             scope.recorders[found.hook.id] = found.hook.fn(found, scope)

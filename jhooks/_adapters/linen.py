@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 
 import jax
 
-from jhooks._adapters import compat, functions, linen_modules
+from jhooks._adapters import compat, functions, linen_modules, linen_parameters, linen_wrapping
 from jhooks._adapters.linen_places import CallInModel, Model, Surroundings, lift
-from jhooks._core import Call, Hook, Site, call, diagnostics, registry, stack
+from jhooks._adapters.linen_wrapping import STANDS_FOR
+from jhooks._core import Call, Hook, Kind, Site, call, diagnostics, registry, stack
+from jhooks._core.site import Run
 from jhooks._jax import Patches, emit, layers, trees
 
 T = TypeVar("T")
@@ -21,8 +23,8 @@ class LinenCall(CallInModel):
 
     @classmethod
     def of(cls, context: Any, model: Model) -> "LinenCall":
-        module, method, fn = context.module, context.method_name, context.orig_method.func
-        at = model.site(module)
+        module, fn, at = context.module, context.orig_method.func, model.site(context.module)
+        method, fn = getattr(fn, STANDS_FOR, (context.method_name, fn))
         return cls(at.path, at.subject, at.parent, module=module, method=method, fn=fn, model=model)
 
     def runs(self, method: str | None) -> bool:
@@ -33,6 +35,17 @@ class LinenCall(CallInModel):
         # Autoreload, or a wrapper assigned to the class, hides the function that Linen runs.
         versions = (vars(base).get(name) for base in cls.__mro__)
         return self.method == name and not any(self.fn in layers(fn) for fn in versions)
+
+    def is_open_to(self, hook: Hook) -> bool:
+        return hook.kind is Kind.WRAPPER or not linen_modules.in_init(self.module)
+
+    def wrapped(self, chain: Callable[[Run], Run], body: Run) -> Run:
+        return linen_wrapping.wrapped(self.module, chain, body)
+
+    def rematerialised(self, body: Run, policy: Any) -> Run:
+        if self.module.scope is None:
+            return super().rematerialised(body, policy)
+        return linen_wrapping.rematerialised(self.module, self.method, self.fn, policy)
 
     def continues(self, caller: Call) -> bool:
         is_clone = isinstance(self.parent, Surroundings) and isinstance(caller, LinenCall)
@@ -51,7 +64,7 @@ class LinenCall(CallInModel):
         )
 
     def _variables(self) -> Any:
-        return self.module.variables if self.module.scope else {}
+        return self.module.scope.variables() if self.module.scope else {}
 
     def arrays(self) -> list[Any]:
         rngs = self.module.scope.rngs if self.module.scope else ()
@@ -68,17 +81,24 @@ class LinenCall(CallInModel):
 
 def _intercept(body: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
     module, method = context.module, context.method_name
-    is_call = method != "setup" and not linen_modules.in_init(module)
-    view = registry.consult(is_call)
-    if not is_call and view.functions:  # What it calls is not its caller's.
-        return stack.within(Site(""), lambda: body(*args, **kwargs))
-    if not (is_call and view.methods):
-        return body(*args, **kwargs)
+    is_init = linen_modules.in_init(module)
+    view = registry.consult(is_call=method != "setup" and not is_init)
+    if method == "setup" or not (view.wrappers if is_init else view.sees_calls):
+        run = functools.partial(body, *args, **kwargs)
+        return stack.within(Site(""), run) if view.functions else run()  # Not its caller's calls.
     model = Model.current()
     site, is_outermost = LinenCall.of(context, model), not model.called
     model.called.append(model.site(module))
-    output = call(site, functions.scoped(site, body), args, kwargs)
-    if is_outermost and registry.view() is view:  # Else some hooks saw only part of it.
+    body = functions.scoped(site, body)
+    if hasattr(context.orig_method.func, STANDS_FOR):  # Its hooks have run outside the remat.
+        return stack.within(site, lambda: body(*args, **kwargs))
+    if is_outermost and view.parametrizations and not is_init:
+        output = linen_parameters.during(site, lambda: call(site, body, args, kwargs))
+    else:
+        output = call(site, body, args, kwargs)
+    if (
+        is_outermost and not is_init and registry.view() is view
+    ):  # Else some hooks saw only part of it.
         diagnostics.report_misses(view.due_in(method), model.called)
         for hook in view.unpinned:
             diagnostics.report_hidden(hook)

@@ -26,7 +26,7 @@ class MultiGrad:
         self._going_back = False
 
     def watch(self, values: Sequence[Any]) -> None:
-        callbacks.send(self._who, values, self._depart, Sink(self._who, host=self._return))
+        callbacks.send(self._who, values, self._depart, returned=Sink(self._who, host=self._return))
 
     def __call__(self, grad: Any) -> None:
         name, is_first = current_path(), not self._grads

@@ -10,12 +10,15 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jhooks._adapters import compat, functions, nnx_classes, nnx_graph, nnx_marks
+from jhooks._adapters import compat, functions, nnx_classes, nnx_graph, nnx_marks, nnx_parameters
+from jhooks._adapters.nnx_loan import Loan
 from jhooks._adapters.nnx_marks import mark_of
 from jhooks._adapters.nnx_survey import Known, Model, Placed, position_of
-from jhooks._core import Call, Hook, Match, call, diagnostics, registry, select, stack
-from jhooks._core.site import Pinned
-from jhooks._jax import Patches, trees
+from jhooks._core import Call, Hook, Kind, Match, call, diagnostics, registry, select, stack
+from jhooks._core.site import Pinned, Run
+from jhooks._jax import Patches, checkpoint, trees
+
+_WRITERS = Kind.FORWARD_PRE, Kind.WRAPPER, Kind.FORWARD, Kind.VALUE  # They may change NNX objects.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -37,6 +40,18 @@ class _Call(Call):
     def continues(self, caller: Call) -> bool:
         is_copy = type(self.module) is type(caller.module) and self.pinned() == caller.pinned()
         return self.module is caller.module or (is_copy and bool(self.pinned()))
+
+    def rematerialised(self, body: Run, policy: Any) -> Run:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            hooks = [hook.fn for hook in registry.view().by_id.values() if hook.kind in _WRITERS]
+            loan = Loan(hooks, (self.module, args, kwargs))
+
+            def transform(flat: Run) -> Any:
+                return loan.across(lambda fn: jax.checkpoint(fn, policy=policy)(), flat)
+
+            return checkpoint.through(transform, lambda: body(*args, **kwargs), (args, kwargs))
+
+        return run
 
     def arrays(self) -> list[Any]:
         return trees.split(nnx.state(self.module, graph=True), is_leaf=None)[0]
@@ -61,7 +76,7 @@ def _intercept(
     module: nnx.Module, method: str, body: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
     view = registry.consult(method == "__call__" or method in registry.view().methods)
-    if not view.methods:
+    if not view.sees_calls:
         return body(*args, **kwargs)
     considered, enclosing = view.needing(calls), stack.innermost(_Call)
     is_inside = enclosing and considered <= enclosing.model.considered
@@ -73,13 +88,17 @@ def _intercept(
         hooks = [hook for hook in hooks if any(site.roots(hook.target, True) for site in sites)]
         to_mark, known = model.survey(sites, hooks, known)
         position = known[id(module)]
-    elif is_inside and not (position.hooks or mark_of(module)[0] or view.functions):
+    elif is_inside and not (
+        position.hooks or mark_of(module)[0] or view.functions or view.parametrizations
+    ):
         return body(*args, **kwargs)
     site = _Call(position.path, module, module=module, method=method, model=model, known=known)
     _report_copy_made_asleep(site, view)
     if not enclosing:
         _report_lost_hooks(site, view, is_reached=bool(to_mark))
     run = functools.partial(call, site, functions.scoped(site, body), args, kwargs)
+    if view.parametrizations:
+        run = functools.partial(nnx_parameters.during, site, model.labelled, run)
     output = nnx_marks.while_placed(to_mark, run) if to_mark else run()
     if to_mark and not enclosing:
         nnx_marks.unplace_copies(output)

@@ -152,6 +152,23 @@ class Loan:
 
         return bracket(enter, fn, leave)
 
+    def across(self, transform: Callable[[Callable[[], Any]], Any], fn: Callable[[], T]) -> T:
+        """`transform(fn)`, which traces `fn`, with the changes that it makes to the objects."""
+        writers = []
+
+        def with_changes() -> Any:
+            result, (write, changed) = fn(), self.take_changes()
+            writers.append(write)
+            return result, changed
+
+        try:
+            result, changed = transform(lambda: self.lend(with_changes))
+        except BaseException:
+            self.revert()
+            raise
+        writers[-1](changed)
+        return result
+
     def revert(self) -> None:
         for node, attributes in self._attributes:
             vars(node).update(attributes)

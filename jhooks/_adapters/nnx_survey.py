@@ -28,6 +28,7 @@ class Model:
     module: nnx.Module
     considered: frozenset[int]  # The ids of the hooks on classes.
     stand_ins: dict[int, Any] = dataclasses.field(default_factory=dict)
+    labelled: dict[Any, Any] = dataclasses.field(default_factory=dict)  # See `nnx_parameters`.
 
     @functools.cached_property
     def sites(self) -> list[Site]:

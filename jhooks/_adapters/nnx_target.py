@@ -14,7 +14,7 @@ from jhooks._core.selector import Part
 NEEDS = calls, nnx_marks.patches
 
 
-def _select(model: nnx.Module, selector: Selector, method: str | None) -> list[tuple[Any, Pin]]:
+def select(model: nnx.Module, selector: Selector, method: str | None) -> list[tuple[Any, Pin]]:
     def has_method(x: Any) -> bool:
         return isinstance(x, nnx.Module) and (not method or nnx_classes.has_method(type(x), method))
 
@@ -40,10 +40,10 @@ def _select(model: nnx.Module, selector: Selector, method: str | None) -> list[t
     return list(selected.values())
 
 
-def of_object(model: nnx.Module, selector: Selector, method: str | None) -> Target:
-    """The modules of one NNX object that `selector` picks now, and copies made while marked."""
+def of_object(model: nnx.Module, selector: Selector, modules: list[tuple[Any, Pin]]) -> Target:
+    """Some `modules` of one NNX object, and the copies that are made of them while marked."""
     notes = diagnostics[selector]
-    selected = [(weakref.ref(module), pin) for module, pin in _select(model, selector, method)]
+    selected = [(weakref.ref(module), pin) for module, pin in modules]
     unmarked: set[str] = set()
 
     def follow(hook: Hook, state: State) -> str | None:
@@ -68,4 +68,5 @@ def of_object(model: nnx.Module, selector: Selector, method: str | None) -> Targ
         "misses a graphdef split earlier and nnx.cached_partial (register on the class, or split "
         "again), and a bound method taken earlier (call the module itself)."
     )
-    return Target(type(model).__name__, why_unmatched, None, NEEDS, follow=follow)
+    label, given = type(model).__name__, weakref.ref(model)
+    return Target(label, why_unmatched, None, NEEDS, given=given, follow=follow)

@@ -6,14 +6,18 @@ from typing import Any
 import jax
 import optax
 
+from jhooks._adapters import parameters
 from jhooks._adapters.variables import is_variable
 from jhooks._core import Hook, Kind, Match, Site, Target, diagnostics, dispatch, registry, run
 from jhooks._core.gradients import check_array
-from jhooks._core.selector import NAME_ONLY
 from jhooks._jax import HookError, trees
 
 _WHY_UNMATCHED = "Only the result of hooked_optimizer(tx) fires it: make the update with that."
 EVERY_OPTIMIZER = Target("every optimizer", _WHY_UNMATCHED, is_global=True)
+
+
+def is_optimizer(x: Any) -> bool:
+    return isinstance(x, optax.GradientTransformation) or hasattr(x, "tx")
 
 
 def target(optimizer: Any) -> Target:
@@ -24,16 +28,13 @@ def target(optimizer: Any) -> Target:
             f"Expected the result of jhooks.hooked_optimizer(tx), but got "
             f"{type(optimizer).__name__}. {fix}."
         )
-    return Target("an optimizer", _WHY_UNMATCHED, lambda subject: subject is identity)
+    return Target("an optimizer", _WHY_UNMATCHED, lambda x: x is identity, given=lambda: identity)
 
 
 class _Parameter(Site):
     def names(self, hook: Hook) -> Iterable[tuple[str, Any]]:
-        """Its own path, and then those of the modules above it."""
-        if self.parent and self.parent.roots(hook.target):
-            yield (path := self.path), self.subject
-            while path:
-                yield (path := path.rpartition(".")[0]), NAME_ONLY
+        is_targets = self.parent and self.parent.roots(hook.target)
+        return parameters.names(self.path, self.subject) if is_targets else ()
 
 
 def _paths(tree: Any) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from jhooks._adapters.multi_grad import MultiGrad
 from jhooks._core import Hook, Kind, Match, Site, Target, gradients, registry
+from jhooks._core.backward import seed
 from jhooks._core.diagnostics import diagnostics
 from jhooks._core.dispatch import dispatch, run, select
 from jhooks._core.paths import normalise
@@ -14,6 +15,7 @@ from jhooks._core.site import Recorder
 from jhooks._jax import Grads, closures, taps, traces, trees
 
 _WHY_UNMATCHED = "No jhooks.point of that name was reached; register before the forward pass."
+_OBSERVERS = Kind.CAPTURE, Kind.ANOMALY
 TARGET = Target("points", _WHY_UNMATCHED, is_global=True)
 
 
@@ -26,7 +28,7 @@ def visit(x: Any, name: str) -> Any:
     if not (view := registry.consult(is_call=True)).by_id:
         return x
     site = _Point(normalise(name))
-    captures = [hook for hook in view.by_id.values() if hook.kind is Kind.CAPTURE]
+    captures = [hook for hook in view.by_id.values() if hook.kind in _OBSERVERS]
     recorders: list[Recorder] = [match.hook.fn(match, site) for match in select(site, captures)]
     for match in dispatch(site, Kind.VALUE):
         x = x if (result := run(match, x)) is None else result
@@ -52,10 +54,11 @@ def tap(
     floats, skeleton = trees.split(x, trees.is_float)
     for match in matches:
         diagnostics.report_blind_spot(match, closures.blind_spot(skeleton.rest, "its value"))
-    if not ((matches or recorders) and closures.tracers_in(floats)):
+    seeded = seed(recorders, "output", floats)
+    if not ((matches or recorders) and closures.tracers_in(seeded)):
         return x
     closed_over = closures.live_tracers([match.hook.fn for match in matches if not match.hook.host])
-    varied, residuals = taps.spread(floats, closed_over), list[Any]()
+    varied, residuals = taps.spread(seeded, closed_over), list[Any]()
     layout = gradients.Layout(None, skeleton, varied)
     steps = [gradients.prepare(match, [layout], residuals) for match in matches]
     tests = [registry.is_due(match.hook) for match in matches]
@@ -73,4 +76,4 @@ def tap(
         return arrival.apply(on_example) if arrival.is_reached else arrival.grads
 
     tapped, _ = taps.tap(varied, rule, closed_over, residuals, gradients.editor(matches))
-    return trees.Refill(x, skeleton, tapped).tree
+    return trees.Refill(x, skeleton, tapped, only_traced=seeded is floats).tree

@@ -3,12 +3,21 @@
 import dataclasses
 import difflib
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from flax import linen as nn, nnx
 
-from jhooks._adapters import compat, linen, linen_modules, nnx_classes, nnx_marks, nnx_target
+from jhooks._adapters import (
+    compat,
+    linen,
+    linen_modules,
+    linen_parameters,
+    nnx_classes,
+    nnx_marks,
+    nnx_parameters,
+    nnx_target,
+)
 from jhooks._core import At, Selector, Target
 from jhooks._jax import HookError
 
@@ -98,24 +107,54 @@ def selector(at: At, with_functions: bool = True) -> Selector:
     return Selector.parse(at, _module_class, with_functions)
 
 
-def resolve(target: Any, at: Selector, method: str | None) -> Target:
-    """The target of a hook on `method`, or of a state hook if that is None."""
+def _class_of(target: Any) -> type:
     if not isinstance(target, type | Module):
         raise not_a_module(target)
-    cls = _module_class(target if isinstance(target, type) else type(target))
+    return _module_class(target if isinstance(target, type) else type(target))
+
+
+def _of_linen(module: nn.Module) -> Target:
+    like = _LikeModule.made.get(id(module))
+    like = like if like and like.ref() is module else _LikeModule(module)
+    cls = _class_of(module)
+    return Target(cls.__name__, _NO_EQUAL, like, _LINEN, cls=cls)
+
+
+def resolve(target: Any, at: Selector, method: str | None) -> Target:
+    """The target of a hook on `method`, or of a state hook if that is None."""
+    cls = _class_of(target)
     if method and at.is_default:
         _check_method([cls], method)
     elif method and len(at.classes) == len(at.parts):
         _check_method(at.classes, method)
-    if isinstance(target, type):
-        found = of_class(cls)
-    elif isinstance(target, nn.Module):
-        like = _LikeModule.made.get(id(target))
-        like = like if like and like.ref() is target else _LikeModule(target)
-        found = Target(cls.__name__, _NO_EQUAL, like, _LINEN, cls=cls)
+    if isinstance(target, nnx.Module):
+        found = nnx_target.of_object(target, at, nnx_target.select(target, at, method))
     else:
-        found = nnx_target.of_object(target, at, method)
+        found = of_class(cls) if isinstance(target, type) else _of_linen(target)
     if method:
         return found
     needs = () if found.accepts else (nnx_marks.patches,)  # A state hook sees no calls.
     return dataclasses.replace(found, needs=needs, why_unmatched=None)
+
+
+def of_parameters(target: Any, at: Selector) -> Target:
+    """The target of a parametrization."""
+    cls = _class_of(target)
+    if isinstance(target, nnx.Module):
+        found = nnx_target.of_object(target, at, nnx_parameters.owners(target, at))
+    else:
+        found = of_class(cls) if isinstance(target, type) else _of_linen(target)
+    if issubclass(cls, nnx.Module):
+        return dataclasses.replace(found, needs=(*found.needs, nnx_parameters.reads))
+    needs, follow = (*found.needs, linen_parameters.reads), linen_parameters.follow
+    return dataclasses.replace(found, needs=needs, follow=follow)
+
+
+def recogniser(target: Any) -> Callable[[Target], bool]:
+    """A test of whether a hook was registered on `target`, or in Linen on a module equal to it."""
+    cls = _class_of(target)
+    if isinstance(target, type):
+        return lambda other: other.is_class and other.cls is cls
+    if isinstance(target, nn.Module):
+        return lambda other: isinstance(other.accepts, _LikeModule) and other.accepts(target)
+    return lambda other: other.given() is target

@@ -2,14 +2,16 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any, ParamSpec, TypeVar
 
 from jhooks._adapters.targets import ModuleOrClass
-from jhooks._capture.captured import Captured, Values
-from jhooks._capture.events import FORWARD, GRADIENTS, check_distinct
+from jhooks._capture.captured import Captured, gathered
+from jhooks._capture.events import FORWARD, GRADIENTS
 from jhooks._capture.recording import Recording
 from jhooks._core import At
-from jhooks._jax import HookError, accepts
+from jhooks._core.hook import check_reduce
+from jhooks._jax import HookError
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -23,6 +25,8 @@ def capture(
     method: str = "__call__",
     values: str | Sequence[str] = ("output",),
     reduce: Callable[[Any], Any] | None = None,
+    grad: bool = False,
+    max_iterations: int | None = None,
 ) -> Callable[P, tuple[R, Captured]]:
     """Returns a function that gives `(fn's result, got)`, where `got[kind][path]` is a value.
 
@@ -33,11 +37,15 @@ def capture(
     Args:
         fn: The function to run. It is traced, and may take static arguments and mutate NNX objects.
         target: The model. By default, paths start at the outermost module called.
-        at: The modules to capture, as for `register_forward_hook`. Paths also select points.
+        at: The calls to capture, as for `register_forward_hook`. Paths also select points.
         method: The method whose calls are captured.
         values: Any of "input", "kwargs", "output", "grad_input" and "grad_output". Gradients come
             from the `jax.grad` that `fn` itself runs.
         reduce: Applied to each array where it arises, so that it need not be kept.
+        grad: Differentiate the scalar that `fn` returns, for the selected sites and nothing else.
+            If `values` has no gradient, "grad_output" is added.
+        max_iterations: Give each `while_loop` a leading axis of this size, as a scan has. By
+            default only the last iteration is kept.
 
     Example:
         >>> model = nnx.Sequential(nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
@@ -52,21 +60,20 @@ def capture(
     if unknown or not kinds:
         problem = f"has the unknown entry {unknown[0]!r}" if unknown else "is empty"
         raise HookError(f"`values` {problem}. Choose from {list(FORWARD + GRADIENTS)}.")
-    if reduce is not None and not (callable(reduce) and accepts(reduce, 1)):
-        raise HookError(f"`reduce` must be a function of one array, but got {reduce!r}.")
-    recording = Recording(fn, target, at, method, kinds, reduce)
+    check_reduce(reduce)
+    if max_iterations is not None and not (
+        isinstance(max_iterations, Integral) and max_iterations > 0
+    ):
+        raise HookError(f"`max_iterations` must be a positive integer, not {max_iterations!r}.")
+    if grad and not any(kind in GRADIENTS for kind in kinds):
+        kinds += ("grad_output",)
+    options: Any = {"grad": grad, "max_iterations": max_iterations}
+    recording = Recording(fn, target, at, method, kinds, reduce, **options)
     needs_gradients = any(kind in GRADIENTS for kind in kinds)
 
     @functools.wraps(fn, updated=())
     def captured(*args: P.args, **kwargs: P.kwargs) -> tuple[R, Captured]:
         result, events, _ = recording.run(args, kwargs, needs_gradients)
-        got, runs = [], {}
-        for kind in kinds:
-            own = [event for event in events if event.kind == kind]
-            check_distinct(own)
-            got.append(Values({e.name: (e.record.values, e.skeleton) for e in own}))
-            counts = {e.name: e.record.runs for e in own if e.record.runs is not None}
-            runs[kind] = Values.of(counts)
-        return result, Captured(got, runs, kinds)
+        return result, gathered(events, kinds)
 
     return captured

@@ -5,7 +5,7 @@ from typing import Any, Literal, Unpack, overload
 from jhooks._adapters import construction, targets
 from jhooks._api import protocols
 from jhooks._api.module_hooks import Host, Options, deprecated
-from jhooks._api.protocols import BackwardHook, BackwardPreHook, RegistrationHook
+from jhooks._api.protocols import BackwardHook, BackwardPreHook, Reduce, RegistrationHook
 from jhooks._core import Hook, Kind, RemovableHandle
 
 
@@ -31,9 +31,10 @@ def register_module_forward_pre_hook(
     prepend: bool = False,
     with_kwargs: bool = False,
     host: Host = None,
+    reduce: Reduce = None,
 ) -> RemovableHandle:
     """`register_forward_pre_hook` for every module. Global hooks run before all others."""
-    options = {"prepend": prepend, "with_kwargs": with_kwargs, "host": host}
+    options = {"prepend": prepend, "with_kwargs": with_kwargs, "host": host, "reduce": reduce}
     return _on_calls(Kind.FORWARD_PRE, hook, method, **options)
 
 
@@ -55,6 +56,7 @@ def register_module_forward_hook(
     with_kwargs: bool = False,
     always_call: bool = False,
     host: Host = None,
+    reduce: Reduce = None,
 ) -> RemovableHandle:
     """`register_forward_hook` for every module. Global hooks run before all others.
 
@@ -67,21 +69,31 @@ def register_module_forward_hook(
         Sequential (3,)
     """
     options = {"prepend": prepend, "with_kwargs": with_kwargs, "always_call": always_call}
-    return _on_calls(Kind.FORWARD, hook, method, host=host, **options)
+    return _on_calls(Kind.FORWARD, hook, method, host=host, reduce=reduce, **options)
 
 
 def register_module_full_backward_pre_hook(
-    hook: BackwardPreHook, *, method: str = "__call__", prepend: bool = False, host: Host = None
+    hook: BackwardPreHook,
+    *,
+    method: str = "__call__",
+    prepend: bool = False,
+    host: Host = None,
+    reduce: Reduce = None,
 ) -> RemovableHandle:
     """`register_full_backward_pre_hook` for every module. Global hooks run before all others."""
-    return _on_calls(Kind.BACKWARD_PRE, hook, method, prepend=prepend, host=host)
+    return _on_calls(Kind.BACKWARD_PRE, hook, method, prepend=prepend, host=host, reduce=reduce)
 
 
 def register_module_full_backward_hook(
-    hook: BackwardHook, *, method: str = "__call__", prepend: bool = False, host: Host = None
+    hook: BackwardHook,
+    *,
+    method: str = "__call__",
+    prepend: bool = False,
+    host: Host = None,
+    reduce: Reduce = None,
 ) -> RemovableHandle:
     """`register_full_backward_hook` for every module. Global hooks run before all others."""
-    return _on_calls(Kind.BACKWARD, hook, method, prepend=prepend, host=host)
+    return _on_calls(Kind.BACKWARD, hook, method, prepend=prepend, host=host, reduce=reduce)
 
 
 register_module_backward_hook = deprecated(

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import Any, Literal, ParamSpec, TypedDict, Unpack, overload
 
 from jhooks._adapters import targets
-from jhooks._adapters.nnx_graph import is_nnx_module
 from jhooks._adapters.targets import ModuleOrClass, checked
 from jhooks._api import protocols
-from jhooks._api.protocols import BackwardHook, BackwardPreHook
+from jhooks._api.protocols import BackwardHook, BackwardPreHook, Reduce
 from jhooks._core import At, Hook, Kind, RemovableHandle, diagnostics
 from jhooks._jax import HookError, warn
 
@@ -20,6 +19,7 @@ class Options(TypedDict, total=False):
     method: str
     prepend: bool
     host: Host
+    reduce: Reduce
 
 
 def register(
@@ -27,9 +27,14 @@ def register(
 ) -> RemovableHandle:
     selector = targets.selector(at, with_functions=method is not None)
     hook = Hook(kind, fn, targets.resolve(target, selector, method), selector, method, **options)
-    if is_nnx_module(target) and diagnostics.misses(selector):
-        having = "" if method is None else f" that has the method {method!r}"
-        miss = diagnostics.explain_miss(selector, f"module of {hook.target.label}{having}")
+    return add(hook, "module", "" if method is None else f" that has the method {method!r}")
+
+
+def add(hook: Hook, what: str, having: str = "") -> RemovableHandle:
+    """Registers `hook`, unless its selector is already known to name no such thing as `what`."""
+    selector = hook.selector
+    if hook.target.accepts is None and diagnostics.misses(selector):
+        miss = diagnostics.explain_miss(selector, f"{what} of {hook.target.label}{having}")
         raise HookError(f"{hook.name} cannot be registered: {miss}")
     # Other targets show their modules only as they run, and a name may have a colon in it.
     if typo := next((part for part in diagnostics.misses(selector) if part.is_typo), None):
@@ -67,6 +72,7 @@ def register_forward_pre_hook(
     prepend: bool = False,
     with_kwargs: bool = False,
     host: Host = None,
+    reduce: Reduce = None,
 ) -> RemovableHandle:
     """Calls `hook(module, args)` before each call of the selected modules.
 
@@ -80,7 +86,7 @@ def register_forward_pre_hook(
         ...     float(jax.jit(lambda x: model(x))(2.0))
         9.0
     """
-    options = {"prepend": prepend, "with_kwargs": with_kwargs, "host": host}
+    options = {"prepend": prepend, "with_kwargs": with_kwargs, "host": host, "reduce": reduce}
     return register(Kind.FORWARD_PRE, target, hook, at, checked(method), **options)
 
 
@@ -104,6 +110,7 @@ def register_forward_hook(
     with_kwargs: bool = False,
     always_call: bool = False,
     host: Host = None,
+    reduce: Reduce = None,
 ) -> RemovableHandle:
     """Calls `hook(module, args, output)` after each call of the selected modules.
 
@@ -122,6 +129,7 @@ def register_forward_hook(
         always_call: Run even when the module or another hook raises.
         host: If True, run in Python at every execution, with NumPy arrays, and only observe. If
             False, do not warn when the traced hook keeps a tracer or changes nothing.
+        reduce: With `host`, applied to each array on the device, so that only its result is copied.
 
     Example:
         >>> model = nnx.Sequential(nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
@@ -132,7 +140,9 @@ def register_forward_hook(
         [1.0, 1.0, 1.0]
     """
     options = {"prepend": prepend, "with_kwargs": with_kwargs, "always_call": always_call}
-    return register(Kind.FORWARD, target, hook, at, checked(method), host=host, **options)
+    return register(
+        Kind.FORWARD, target, hook, at, checked(method), host=host, reduce=reduce, **options
+    )
 
 
 def register_full_backward_pre_hook(
@@ -143,6 +153,7 @@ def register_full_backward_pre_hook(
     method: str = "__call__",
     prepend: bool = False,
     host: Host = None,
+    reduce: Reduce = None,
 ) -> RemovableHandle:
     """Calls `hook(module, grad_output)` when a gradient reaches a selected module's output.
 
@@ -155,7 +166,7 @@ def register_full_backward_pre_hook(
         ...     float(jax.grad(model)(3.0))
         -6.0
     """
-    options = {"prepend": prepend, "host": host}
+    options = {"prepend": prepend, "host": host, "reduce": reduce}
     return register(Kind.BACKWARD_PRE, target, hook, at, checked(method), **options)
 
 
@@ -167,6 +178,7 @@ def register_full_backward_hook(
     method: str = "__call__",
     prepend: bool = False,
     host: Host = None,
+    reduce: Reduce = None,
 ) -> RemovableHandle:
     """Calls `hook(module, grad_input, grad_output)` when a gradient has passed through a module.
 
@@ -181,7 +193,9 @@ def register_full_backward_hook(
         ...     float(jax.jit(jax.grad(model))(3.0))
         1.0
     """
-    return register(Kind.BACKWARD, target, hook, at, checked(method), prepend=prepend, host=host)
+    return register(
+        Kind.BACKWARD, target, hook, at, checked(method), prepend=prepend, host=host, reduce=reduce
+    )
 
 
 register_backward_hook = deprecated("register_backward_hook", register_full_backward_hook)

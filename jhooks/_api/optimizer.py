@@ -5,7 +5,7 @@ from typing import TypeAlias
 import optax
 
 from jhooks._adapters.optax import EVERY_OPTIMIZER, hooked, target
-from jhooks._api.protocols import GradHook, StepHook
+from jhooks._api.protocols import GradHook, Reduce, StepHook
 from jhooks._core import At, Hook, Kind, RemovableHandle, Selector
 from jhooks._jax import HookError
 
@@ -36,7 +36,12 @@ def hooked_optimizer(tx: optax.GradientTransformation) -> optax.GradientTransfor
 
 
 def register_param_grad_hook(
-    optimizer: Optimizer, hook: GradHook, *, at: At = "**", host: bool | None = None
+    optimizer: Optimizer,
+    hook: GradHook,
+    *,
+    at: At = "**",
+    host: bool | None = None,
+    reduce: Reduce = None,
 ) -> RemovableHandle:
     """Calls `hook(grad)` on the gradient of each matching parameter, before the step hooks.
 
@@ -45,38 +50,54 @@ def register_param_grad_hook(
         hook: Returns a gradient like the one it is given, or None to keep it.
         at: A path or glob of parameters (`"fc.kernel"`) or of modules above them (`"fc"`), a
             predicate `(path, grad)`, or a list of these.
-        host: As for `register_forward_hook`.
+        host: As for `register_forward_hook`, and so is `reduce`.
     """
     selector = Selector.parse("**" if at is None else at)
-    return RemovableHandle(Hook(Kind.PARAM_GRAD, hook, target(optimizer), selector, host=host))
+    return RemovableHandle(
+        Hook(Kind.PARAM_GRAD, hook, target(optimizer), selector, host=host, reduce=reduce)
+    )
 
 
 def register_step_pre_hook(
-    optimizer: Optimizer, hook: StepHook, *, host: bool | None = None
+    optimizer: Optimizer,
+    hook: StepHook,
+    *,
+    host: bool | None = None,
+    reduce: Reduce = None,
 ) -> RemovableHandle:
     """Calls `hook(grads, state, params)` before each update. It may return new `grads`."""
-    return RemovableHandle(Hook(Kind.STEP_PRE, hook, target(optimizer), host=host))
+    return RemovableHandle(Hook(Kind.STEP_PRE, hook, target(optimizer), host=host, reduce=reduce))
 
 
 def register_step_post_hook(
-    optimizer: Optimizer, hook: StepHook, *, host: bool | None = None
+    optimizer: Optimizer,
+    hook: StepHook,
+    *,
+    host: bool | None = None,
+    reduce: Reduce = None,
 ) -> RemovableHandle:
     """Calls `hook(updates, state, params)` after each update. It may return new `updates`.
 
     `state` is the new state, and `params` are those to which the updates will be applied.
     """
-    return RemovableHandle(Hook(Kind.STEP_POST, hook, target(optimizer), host=host))
+    return RemovableHandle(Hook(Kind.STEP_POST, hook, target(optimizer), host=host, reduce=reduce))
 
 
 def register_optimizer_step_pre_hook(
-    hook: StepHook, *, host: bool | None = None
+    hook: StepHook,
+    *,
+    host: bool | None = None,
+    reduce: Reduce = None,
 ) -> RemovableHandle:
     """`register_step_pre_hook` for every hooked optimizer. It runs before their own."""
-    return RemovableHandle(Hook(Kind.STEP_PRE, hook, EVERY_OPTIMIZER, host=host))
+    return RemovableHandle(Hook(Kind.STEP_PRE, hook, EVERY_OPTIMIZER, host=host, reduce=reduce))
 
 
 def register_optimizer_step_post_hook(
-    hook: StepHook, *, host: bool | None = None
+    hook: StepHook,
+    *,
+    host: bool | None = None,
+    reduce: Reduce = None,
 ) -> RemovableHandle:
     """`register_step_post_hook` for every hooked optimizer. It runs after their own."""
-    return RemovableHandle(Hook(Kind.STEP_POST, hook, EVERY_OPTIMIZER, host=host))
+    return RemovableHandle(Hook(Kind.STEP_POST, hook, EVERY_OPTIMIZER, host=host, reduce=reduce))

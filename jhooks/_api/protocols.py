@@ -1,8 +1,10 @@
 """The signature of each kind of hook, for editors and type checkers."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 Keys = list[str]
+Reduce = Callable[[Any], Any] | None
 
 
 class ForwardPreHook(Protocol):
@@ -19,6 +21,10 @@ class ForwardHook(Protocol):
 
 class ForwardHookWithKwargs(Protocol):
     def __call__(self, module: Any, args: Any, kwargs: Any, output: Any, /) -> object: ...
+
+
+class ForwardWrapper(Protocol):
+    def __call__(self, module: Any, forward: Any, args: Any, kwargs: Any, /) -> object: ...
 
 
 class BackwardPreHook(Protocol):

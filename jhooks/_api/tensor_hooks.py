@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jhooks._adapters import points
 from jhooks._adapters.multi_grad import MultiGrad
-from jhooks._api.protocols import GradHook, ValueHook
+from jhooks._api.protocols import GradHook, Reduce, ValueHook
 from jhooks._core import Hook, Kind, Match, RemovableHandle, Selector
 from jhooks._core.paths import normalise
 from jhooks._jax import HookError, callbacks
@@ -69,7 +69,12 @@ def point(x: T, name: str) -> T:
 
 
 def register_value_hook(
-    name: str, hook: ValueHook, *, prepend: bool = False, host: bool | None = None
+    name: str,
+    hook: ValueHook,
+    *,
+    prepend: bool = False,
+    host: bool | None = None,
+    reduce: Reduce = None,
 ) -> RemovableHandle:
     """Calls `hook(value)` at each `point` whose name matches. It returns a new value, or None.
 
@@ -82,11 +87,18 @@ def register_value_hook(
         ...     float(square(1.0))
         9.0
     """
-    return RemovableHandle(_on_points(Kind.VALUE, [name], hook, prepend=prepend, host=host))
+    return RemovableHandle(
+        _on_points(Kind.VALUE, [name], hook, prepend=prepend, host=host, reduce=reduce)
+    )
 
 
 def register_hook(
-    name: str, hook: GradHook, *, prepend: bool = False, host: bool | None = None
+    name: str,
+    hook: GradHook,
+    *,
+    prepend: bool = False,
+    host: bool | None = None,
+    reduce: Reduce = None,
 ) -> RemovableHandle:
     """Calls `hook(grad)` on the gradient at each `point` whose name matches.
 
@@ -97,9 +109,11 @@ def register_hook(
         name: A name, or a glob such as `"blocks.*.residual"`.
         hook: Returns a gradient like the one it is given, or None to keep it.
         prepend: Run before the hooks already there.
-        host: As for `register_forward_hook`.
+        host: As for `register_forward_hook`, and so is `reduce`.
     """
-    return RemovableHandle(_on_points(Kind.TENSOR, [name], hook, prepend=prepend, host=host))
+    return RemovableHandle(
+        _on_points(Kind.TENSOR, [name], hook, prepend=prepend, host=host, reduce=reduce)
+    )
 
 
 class RetainedGrad(RemovableHandle):

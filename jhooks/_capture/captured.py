@@ -1,19 +1,24 @@
 """What `capture` returns."""
 
 import dataclasses
+import functools
 import operator
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jhooks._capture import display
+from jhooks._capture.events import GRADIENTS, Event, check_distinct
 from jhooks._core.paths import closest, normalise
+from jhooks._core.selector import NAME_ONLY, Selector
 from jhooks._jax import HookError, trees
 
 _MAX_SCALARS = 1024
+_MAPPINGS = "values", "runs", "dropped"
 
 
 def unnumbered(key: str) -> set[str]:
@@ -80,6 +85,9 @@ class Captured(Mapping[str, Values]):
     _values: list[Values]
     runs: dict[str, Values]
     _kinds: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    _dropped: dict[str, Values] = dataclasses.field(default_factory=dict)  # Of those runs.
+    # The keys in the order of the forward pass. An old pickle has none.
+    _order: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
 
     def __getitem__(self, kind: str) -> Values:
         if kind not in self._kinds:
@@ -91,6 +99,24 @@ class Captured(Mapping[str, Values]):
 
     def __len__(self) -> int:
         return len(self._kinds)
+
+    def stack(self, kind: str, at: str | Sequence[str] = "**") -> Any:
+        """The values of the keys that `at` selects, stacked along a new first axis.
+
+        They are in the order of the forward pass, for gradients too, which `got[kind]` lists in
+        reverse. `at` is a key, a path or a glob, or a list of these.
+        """
+        guess = list(self[kind])[:: -1 if kind in GRADIENTS else 1]
+        order = self._order or [*self.get("output", ()), *guess]
+        keys = _selected([key for key in dict.fromkeys(order) if key in self[kind]], at)
+        values = [self[kind][key] for key in keys]
+        (_, skeleton), types = trees.split(values[0]), [jax.tree.map(_shape, x) for x in values]
+        if other := next((i for i, x in enumerate(types) if x != types[0]), None):
+            raise HookError(
+                f"Cannot stack the {kind} of {keys[0]!r}, which has the shape {types[0]}, with "
+                f"that of {keys[other]!r}, which has {types[other]}. Narrow `at`."
+            )
+        return skeleton.fill(map(jnp.stack, zip(*(trees.split(x)[0] for x in values), strict=True)))
 
     def scalars(self) -> dict[str, float]:
         """Flattens reduced values into `{"output/blocks.0/mean": 0.12, ...}`, for any logger.
@@ -113,21 +139,60 @@ class Captured(Mapping[str, Values]):
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle format 2, of built-in containers."""
-        return {"format": 2, "values": _to_plain(self), "runs": _to_plain(self.runs)}
+        plain = map(_to_plain, (self, self.runs, self._dropped))
+        return {"format": 2, "order": self._order, **dict(zip(_MAPPINGS, plain, strict=True))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "format" in state:  # Format 1 is the fields themselves.
             if state["format"] != 2:
                 raise HookError("This pickle of captured values is from a newer jhooks. Upgrade.")
-            values, runs = _from_plain(state["values"]), _from_plain(state["runs"])
-            state = vars(Captured(list(values.values()), runs, tuple(values)))
-        vars(self).update(state)
+            values, runs, dropped = (_from_plain(state.get(k, {})) for k in _MAPPINGS)
+            order = state.get("order", ())
+            state = vars(Captured(list(values.values()), runs, tuple(values), dropped, order))
+        vars(self).update({"_dropped": {}, "_order": ()} | state)
 
     def __repr__(self) -> str:
-        return display.table(self)
+        return "\n".join([display.table(self), *display.dropped(self.runs, self._dropped)])
 
-    _repr_html_ = display.html
+    def _repr_html_(self) -> str:
+        return display.html(self, display.dropped(self.runs, self._dropped))
+
     __treescope_repr__ = display.tree
+
+
+def gathered(events: list[Event], kinds: tuple[str, ...]) -> Captured:
+    def total(event: Event, counts: Any) -> Any:
+        loops = [i for i, axis in enumerate(event.axes) if axis.kind == "while"]
+        return counts.sum(loops, counts.dtype) if loops else counts
+
+    values, runs, dropped = [], dict[str, Values](), dict[str, Values]()
+    for kind in kinds:
+        check_distinct(own := [event for event in events if event.kind == kind])
+        values.append(Values({e.name: (e.record.values, e.skeleton) for e in own}))
+        for counts, field in ((runs, "runs"), (dropped, "dropped")):
+            pairs = [(event, getattr(event.record, field)) for event in own]
+            counts[kind] = Values.of({e.name: total(e, x) for e, x in pairs if x is not None})
+    order = dict.fromkeys(e.name for e in sorted(events, key=lambda e: e.call_position))
+    return Captured(values, runs, kinds, dropped, tuple(order))
+
+
+def _shape(x: Any) -> Any:
+    return x.shape if trees.is_array(x) else None
+
+
+def _selected(keys: list[str], at: Any) -> list[str]:
+    """A pattern without a colon selects no function's call, unless there is nothing else."""
+    patterns = list(at) if isinstance(at, list | tuple) else [at]
+    if not (patterns and all(isinstance(pattern, str) for pattern in patterns)):
+        raise HookError(f"`at` must be a path, a glob or a list of these, but got {at!r}.")
+    chosen = set()
+    for pattern in patterns:
+        test = functools.partial(Selector.parse(pattern).hits, module=NAME_ONLY)
+        found = [key for key in keys if any(map(test, {key, *unnumbered(key)}))]
+        if not found:
+            raise HookError(f"at={pattern!r} matches no key. {closest(pattern, keys)}".strip())
+        chosen.update([key for key in found if ":" in pattern or ":" not in key] or found)
+    return [key for key in keys if key in chosen]
 
 
 def _to_plain(kinds: Mapping[str, Values]) -> dict[str, Any]:

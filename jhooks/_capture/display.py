@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator, Mapping
+from html import escape
 from typing import Any
 
 import jax
@@ -66,6 +67,18 @@ def table(kinds: Mapping[str, Mapping[str, Any]]) -> str:
     )
 
 
+def dropped(runs: Mapping[str, Any], lost: Mapping[str, Any]) -> list[str]:
+    """A line for each call in a `while_loop` of which some iterations were not kept."""
+    lines = {
+        name: f"{name or ROOT}: {np.sum(count)} of {np.sum(runs[kind][name])} iterations dropped"
+        for kind, counts in lost.items()
+        for name, count in counts.items()
+        if _is_concrete(count) and np.any(count)
+    }
+    advice = "Without max_iterations the last is kept, and with it that many from the first."
+    return [*lines.values(), advice] if lines else []
+
+
 def grid(rows: list[dict[str, str]]) -> str:
     from rich import box, console
     from rich.table import Table
@@ -91,8 +104,9 @@ def tree(values: Mapping[str, Any], path: Any, subtree_renderer: Any) -> Any:
     return repr_lib.render_dictionary_wrapper(type(values), dict(values), path, subtree_renderer)
 
 
-def html(values: Mapping[str, Any]) -> str:
+def html(values: Mapping[str, Any], notes: list[str]) -> str:
     import treescope
 
     with treescope.active_autovisualizer.set_scoped(treescope.ArrayAutovisualizer()):
-        return str(treescope.render_to_html(dict(values), compressed=False))
+        rendered = treescope.render_to_html(dict(values), compressed=False)
+    return "".join([rendered, *(f"<p>{escape(note)}</p>" for note in notes)])

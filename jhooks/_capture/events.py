@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from jhooks._adapters.functions import FunctionCall, Scope
 from jhooks._core import Call, Match, Site, registry
-from jhooks._jax import HookError, closures, collect, emit, scans, trees, warn
+from jhooks._jax import HookError, closures, collect, emit, loops, seeds, trees, warn
 from jhooks._jax.rewrite import Record
 
 FORWARD = ("input", "kwargs", "output")
@@ -23,6 +23,8 @@ class TracedCall:
     path: str
     kinds: Collection[str]
     site: Literal["module", "point", "function", "scope"]
+    full_path: str  # From the outermost module.
+    is_seeded: bool  # Whether the capture differentiates for it.
 
     @property
     def label(self) -> str:
@@ -33,6 +35,10 @@ class TracedCall:
     def wants_gradients(self) -> bool:
         return "grad_output" in self.kinds or ("grad_input" in self.kinds and self.site != "point")
 
+    def seed(self, kind: str, floats: list[Any]) -> list[Any]:
+        is_needed = self.is_seeded and f"grad_{kind}" in self.kinds
+        return seeds.plant(floats, self.hook_id) if is_needed else floats
+
     def record(self, kind: str, value: Any) -> None:
         # An output always goes: it numbers the call. After the capture, nobody is listening.
         if (kind == "output" or kind in self.kinds) and self.hook_id in registry.local().internal:
@@ -41,7 +47,7 @@ class TracedCall:
             problem = closures.blind_spot(skeleton.rest, f"its {kind}", kind in self.kinds)
             if is_wanted and problem:
                 warn(f"{who} {problem}")
-            scans.intercept()
+            loops.intercept()
             note = Note(self, kind, skeleton.blank(closures.is_constant))
             emit.emit(arrays, emit.Sink(who, note))
 
@@ -65,15 +71,15 @@ class TracedFunction(TracedCall):
         return f"{self.path}#{self.number}" if self.scope.totals[self.function] > 1 else self.path
 
 
-def traced(match: Match, site: Site, path: str, kinds: Collection[str]) -> TracedCall:
-    hook = match.hook
+def traced(match: Match, site: Site, path: str, kinds: Collection[str], grad: bool) -> TracedCall:
+    hook, rest = match.hook, (match.path, grad)
     if isinstance(site, Scope):
-        return TracedScope(hook.id, f"{path}:", (), "scope", site.owner.method, site.totals)
+        return TracedScope(hook.id, f"{path}:", (), "scope", *rest, site.owner.method, site.totals)
     if isinstance(site, FunctionCall):
         scope: Any = (site.scope.counting(hook) or site.scope).recorders[hook.id]
         function, number = site.function.serial, site.number(hook)
-        return TracedFunction(hook.id, path, kinds, "function", scope, function, number)
-    return TracedCall(hook.id, path, kinds, "module" if isinstance(site, Call) else "point")
+        return TracedFunction(hook.id, path, kinds, "function", *rest, scope, function, number)
+    return TracedCall(hook.id, path, kinds, "module" if isinstance(site, Call) else "point", *rest)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -93,8 +99,9 @@ class Event:
     skeleton: trees.Skeleton
     record: Record  # With its leading axes in the order of `axes`.
     axes: list[emit.Axis]  # Outermost first.
-    loop_starts: list[int]  # For each enclosing scan, the position of its first record.
+    loop_starts: list[int]  # For each enclosing loop, the position of its first record.
     position: int
+    call_position: int  # That of the output of its call.
 
 
 def name_events(records: list[Record], hook_id: int) -> list[Event]:
@@ -121,7 +128,8 @@ def name_events(records: list[Record], hook_id: int) -> list[Event]:
             passes[number] += 1
             ordered, axes = collect.outermost_first(record, calls[number][1].axes)
             note, starts = record.note, [i - offset for offset in record.starts]
-            events.append(Event(kind, note.call, name, note.skeleton, ordered, axes, starts, i))
+            when = starts, i, calls[number][0]
+            events.append(Event(kind, note.call, name, note.skeleton, ordered, axes, *when))
     return sorted(events, key=lambda event: event.position)
 
 

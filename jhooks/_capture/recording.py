@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Collection
 from typing import Any
@@ -26,6 +27,7 @@ from jhooks._core import (
 )
 from jhooks._core.selector import Calls
 from jhooks._jax import HookError, closures, collect, describe, rewrite, trees
+from jhooks._jax.seeds import with_backward_pass
 
 
 class _Miss(Exception):
@@ -48,11 +50,13 @@ class Recording:
         kinds: Collection[str],
         reduce: Callable[[Any], Any] | None,
         is_lenient: bool = False,
+        grad: bool = False,
+        max_iterations: int | None = None,
     ) -> None:
         if not callable(fn):
             raise HookError(f"Expected the function to run first, but got {type(fn).__name__}.")
         self.fn, self.target, self.kinds, self.reduce = fn, target, kinds, reduce
-        self.method = targets.checked(method)
+        self.method, self.grad, self.max_iterations = targets.checked(method), grad, max_iterations
         selector = dataclasses.replace(targets.selector(at), is_lenient=is_lenient)
         self._selectors = {new_id(): dataclasses.replace(selector) for _ in range(2)}
         self._caches = {i: weakref.WeakKeyDictionary[Any, Any]() for i in self._selectors}
@@ -67,7 +71,7 @@ class Recording:
         """Built for each run, since an NNX model may have changed. Their ids stay the same."""
 
         def recorder(match: Match, site: Site) -> TracedCall:
-            return traced(match, site, self.path_of(match), self.kinds)
+            return traced(match, site, self.path_of(match), self.kinds, self.grad)
 
         first, _ = self._selectors.values()
         found = [targets.ANY_MODEL]
@@ -107,6 +111,8 @@ class Recording:
 
         def body() -> Any:
             result = registry.using(hooks, lambda: self.fn(*args, **kwargs))
+            if self.grad:
+                self._check_scalar(result)
             arrays, statics["result"] = trees.split(result, is_leaf=loan.holds)
             if problem := closures.blind_spot(statics["result"].rest, "its result"):
                 raise HookError(f"The capture of {describe(self.fn)} {problem}")
@@ -116,6 +122,10 @@ class Recording:
         def keeps(note: Note) -> bool:
             return note.call.hook_id == hook.id and note.kind in self.kinds
 
+        def reduce(note: Note, x: Any) -> Any:
+            assert self.reduce
+            return stack.within(stack.Running(Match(hook, note.call.full_path, "")), self.reduce, x)
+
         try:
             program, shapes = jax.make_jaxpr(lambda: loan.lend(body), return_shape=True)()
             ours = collect.find(program, self._owns)
@@ -123,10 +133,16 @@ class Recording:
             hook = next((hook for hook in hooks if hook.id in met), hooks[0])
             notes = [n for n in ours if n.call.hook_id == hook.id and n.call.site != "scope"]
             self._check(hook, notes)
+            if self.grad:
+                seeded = functools.partial(with_backward_pass, program, frozenset(self._selectors))
+                program = registry.using(hooks, seeded)
+                notes = [n for n in collect.find(program, self._owns) if n.call.hook_id == hook.id]
             if needs_gradients and not any(note.kind in GRADIENTS for note in notes):
                 raise self._no_gradients(program)
             cache = {} if jax.debug_nans.value else self._caches[hook.id]  # The fillers differ.
-            collector = collect.Collector(self._owns, keeps, self.reduce, cache)
+            collector = collect.Collector(
+                self._owns, keeps, self.reduce and reduce, cache, self.max_iterations
+            )
             # If a module runs this capture, the functions that it calls are not that module's.
             outs, records = stack.within(Site(""), rewrite.evaluate, program, collector)
             events = stack.within(Site(""), name_events, records, hook.id)
@@ -157,6 +173,16 @@ class Recording:
                 "and `method`; in Linen's `init` nothing is captured."
             )
 
+    def _check_scalar(self, result: Any) -> None:
+        if not (trees.is_float(result) and result.shape == ()):
+            got = (
+                jax.typeof(result).str_short() if trees.is_array(result) else type(result).__name__
+            )
+            raise HookError(
+                f"With grad=True, {describe(self.fn)} must return the floating-point scalar to "
+                f"differentiate, but it returned {got}."
+            )
+
     def _miss(self, hook: Hook, args: Any, kwargs: Any) -> HookError:
         parts, sites = hook.selector.parts, []
         calls = [Calls(part.function, part.name, "**") for part in parts if part.function]
@@ -168,14 +194,16 @@ class Recording:
         return HookError(f"Cannot capture from {describe(self.fn)}: {miss}")
 
     def _no_gradients(self, program: Any) -> HookError:
-        if any(rewrite.is_backward(eqn) for eqn, _ in collect.equations(program.eqns)):
+        if self.grad:
+            problem = "its result does not depend on the selected sites. Select others"
+        elif any(rewrite.is_backward(eqn) for eqn, _ in collect.equations(program.eqns)):
             problem = (
                 "its gradient does not pass through the selected modules: they are frozen, or do "
-                "not lead to the loss. Differentiate their input or parameters too"
+                "not lead to the loss. Have it return the loss, and pass grad=True"
             )
         else:
             problem = (
-                "it takes none. Put the gradient inside the capture, as in "
+                "it takes none. Pass grad=True, or put the gradient inside the capture, as in "
                 "capture(jax.grad(loss), ...)"
             )
         return HookError(

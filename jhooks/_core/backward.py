@@ -15,6 +15,12 @@ from jhooks._core.site import Call, Match, Recorder
 from jhooks._jax import Grads, HookError, closures, taps, traces, trees, warn
 
 
+def seed(recorders: Sequence[Recorder], kind: str, floats: list[Any]) -> list[Any]:
+    for recorder in recorders:
+        floats = recorder.seed(kind, floats)
+    return floats
+
+
 class Backward:
     """Taps one call's inputs and output, so that its backward hooks run when gradients pass."""
 
@@ -39,10 +45,11 @@ class Backward:
         self._handover = _Handover()
         # Not strict: in jvp(grad(f)), the inner gradient may reach the output and not the inputs.
         options: Any = {"editor": gradients.editor(self._full), "is_strict": False}
-        varied = taps.spread(floats, others)
+        seeded = seed(self._recorders, "input", floats)
+        varied = taps.spread(seeded, others)
         tapped, self._token = taps.tap(varied, self._handover, others, **options)
         self._inputs = Layout("grad_input", skeleton, tapped)
-        self._args = trees.Refill(args, skeleton, tapped)
+        self._args = trees.Refill(args, skeleton, tapped, only_traced=seeded is floats)
         return self._args.tree
 
     def tap_output(self, output: Any) -> Any:
@@ -54,7 +61,8 @@ class Backward:
         floats, skeleton = trees.split(slots, trees.is_float)
         for match in self._pre + self._full:
             diagnostics.report_blind_spot(match, closures.blind_spot(skeleton.rest, "its output"))
-        varied = taps.spread(floats, self._closed_over)
+        seeded = seed(self._recorders, "output", floats)
+        varied = taps.spread(seeded, self._closed_over)
         inputs, outputs = self._inputs, Layout("grad_output", skeleton, varied)
         editor = gradients.editor(self._pre + self._full)
         residuals, rebuild = self._site.pack() if editor else ([], lambda _: None)
@@ -69,7 +77,7 @@ class Backward:
         full = [step(match, inputs, outputs) for match in self._full]
         rule = _Rule(pre, full, self._recorders, inputs, outputs, is_tuple, self._handover)
         tapped, _ = taps.tap(varied, rule, self._closed_over, residuals, editor, self._token)
-        slots = trees.Refill(slots, skeleton, tapped).tree
+        slots = trees.Refill(slots, skeleton, tapped, only_traced=seeded is floats).tree
         return slots if is_tuple else slots[0]
 
 

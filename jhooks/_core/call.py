@@ -3,19 +3,24 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jhooks._core import registry, stack
+from jhooks._core import registry, stack, wrappers
 from jhooks._core.backward import Backward
 from jhooks._core.dispatch import dispatch, run
 from jhooks._core.kinds import Kind
 from jhooks._core.site import Call, Match, Recorder
 from jhooks._jax import HookError, warn
 
-_KINDS = Kind.CAPTURE, Kind.FORWARD_PRE, Kind.FORWARD, Kind.BACKWARD_PRE, Kind.BACKWARD
+_KINDS = (
+    *(Kind.CAPTURE, Kind.ANOMALY, Kind.FORWARD_PRE, Kind.WRAPPER, Kind.REMAT, Kind.FORWARD),
+    *(Kind.BACKWARD_PRE, Kind.BACKWARD),
+)
 
 
 def call(site: Call, body: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs `body(*args, **kwargs)` with the hooks that apply to `site`."""
     outer = stack.thread.entries
+    if stack.thread.outermost is None:
+        return stack.as_outermost(registry.view().by_id, lambda: call(site, body, args, kwargs))
     try:  # Not `stack.within`: each frame here is repeated for every level of a deep model.
         stack.thread.entries = (site, *outer)
         if not (matches := dispatch(site, *_KINDS)):
@@ -23,7 +28,7 @@ def call(site: Call, body: Callable[..., Any], args: Any, kwargs: dict[str, Any]
         hooked = _Hooked(site, matches, args, kwargs)
         try:
             site.aside(hooked.before)
-            site.aside(hooked.after, body(*hooked.args, **hooked.kwargs))
+            site.aside(hooked.after, hooked.wrap(body)(*hooked.args, **hooked.kwargs))
         except Exception:
             site.aside(hooked.on_error)
             raise
@@ -40,7 +45,8 @@ class _Hooked:
         self._site, self._view = site, registry.view()
         self._waiting: Iterator[Match] | None = None
         self._hooks = hooks = {kind: [m for m in matches if m.hook.kind is kind] for kind in _KINDS}
-        self._recorders: list[Recorder] = [m.hook.fn(m, site) for m in hooks[Kind.CAPTURE]]
+        observers = hooks[Kind.CAPTURE] + hooks[Kind.ANOMALY]
+        self._recorders: list[Recorder] = [m.hook.fn(m, site) for m in observers]
         pre, full = hooks[Kind.BACKWARD_PRE], hooks[Kind.BACKWARD]
         self._backward = Backward(site, pre, full, self._recorders)
 
@@ -52,6 +58,9 @@ class _Hooked:
             recorder.record("input", self.args)
             recorder.record("kwargs", self.kwargs)
         self.args = self._backward.tap_inputs(self.args, self.kwargs)
+
+    def wrap(self, body: Callable[..., Any]) -> Callable[..., Any]:
+        return wrappers.wrap(self._site, body, self._hooks[Kind.WRAPPER], self._hooks[Kind.REMAT])
 
     def after(self, output: Any) -> None:
         self._output = output

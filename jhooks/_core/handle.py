@@ -2,6 +2,7 @@
 
 import dataclasses
 import weakref
+from collections.abc import Callable
 from typing import Self
 
 from jhooks._core import registry
@@ -121,12 +122,11 @@ def list_hooks() -> list[HookInfo]:
     return [_info(table, hook) for table, hook in _registered()]
 
 
-def remove_all_hooks() -> None:
-    """Removes every hook, and flushes the host hooks among them."""
-    registered = _registered()
+def remove_where(is_meant: Callable[[Hook], bool]) -> None:
+    """Removes hooks, and flushes the host hooks among them."""
+    registered = [(table, hook) for table, hook in _registered() if is_meant(hook)]
     for table, hook in registered:
         table.put(hook, State.REMOVED)
-    diagnostics.compiles.clear()
     if any(hook.host for _, hook in registered):
         callbacks.flush()
     for _, hook in registered:

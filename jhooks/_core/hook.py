@@ -26,6 +26,7 @@ class Target:
         outermost: Whether a target inside another is passed over.
         cls: The class by which it is recognised, if any.
         is_class: Whether any instance of that class will do.
+        given: Gives what the user passed, if that is still alive.
         follow: Called, perhaps more than once, with the hook and each state that it is put in.
             It may return a warning.
     """
@@ -38,6 +39,7 @@ class Target:
     outermost: bool = False
     cls: type | None = None
     is_class: bool = False
+    given: Callable[[], Any] = lambda: None
     follow: Callable[["Hook", State], str | None] = lambda hook, state: None
 
 
@@ -52,12 +54,14 @@ class Hook:
     with_kwargs: bool = False
     always_call: bool = False
     host: bool | None = None
+    reduce: Callable[[Any], Any] | None = None
     id: int = dataclasses.field(default_factory=new_id)
 
     @functools.cached_property
     def name(self) -> str:
-        is_users = self.kind is not Kind.CAPTURE
-        return f"{self.kind.title.capitalize()} {describe(self.fn)}" if is_users else "The capture"
+        is_ours = self.kind in (Kind.CAPTURE, Kind.REMAT, Kind.ANOMALY)
+        title = self.kind.title
+        return f"The {title}" if is_ours else f"{title.capitalize()} {describe(self.fn)}"
 
     @property
     def needs(self) -> list[Patches]:
@@ -70,6 +74,11 @@ class Hook:
 
     def check(self) -> None:
         """Refuses a function that cannot take the arguments that it will be given."""
+        check_reduce(self.reduce)
+        if self.reduce and not self.host:
+            raise HookError(
+                f"{self.name} has `reduce`, which shrinks what goes to the host. Pass host=True."
+            )
         parameters = list(self.kind.parameters)
         if self.with_kwargs:
             parameters.insert(parameters.index("args") + 1, "kwargs")
@@ -84,3 +93,8 @@ class Hook:
                 f"{self.name} cannot be called with the {count} arguments {signature}. Give "
                 f"it that signature{', or pass with_kwargs=True' if also else ''}."
             )
+
+
+def check_reduce(reduce: Any) -> None:
+    if reduce is not None and not (callable(reduce) and accepts(reduce, 1)):
+        raise HookError(f"`reduce` must be a function of one array, but got {reduce!r}.")

@@ -8,9 +8,13 @@ class Kind(enum.Enum):
 
     FORWARD_PRE = "forward pre-hook", "module", "args"
     FORWARD = "forward hook", "module", "args", "output"
+    WRAPPER = "forward wrapper", "module", "forward", "args", "kwargs"
+    REMAT = ("remat",)  # Its function gives the policy.
+    PARAMETRIZATION = "parametrization", "value"
     BACKWARD_PRE = "backward pre-hook", "module", "grad_output"
     BACKWARD = "backward hook", "module", "grad_input", "grad_output"
     CAPTURE = "capture", "match", "site"
+    ANOMALY = "anomaly detection", "match", "site"  # Like a capture, it gives a `Recorder`.
     VALUE = "value hook", "value"
     TENSOR = "tensor hook", "grad"
     RETAIN = "retain_grad", "grad"

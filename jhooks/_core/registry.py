@@ -1,5 +1,6 @@
 """The live hooks: one table for all threads, and one per thread for hooks local to a trace."""
 
+import collections
 import sys
 import threading
 import weakref
@@ -8,6 +9,7 @@ from typing import TypeVar
 
 from jhooks._core.diagnostics import diagnostics
 from jhooks._core.hook import Hook, State
+from jhooks._core.kinds import Kind
 from jhooks._core.selector import Selector
 from jhooks._jax import Patches, bracket, callbacks, compat, completely, traces
 from jhooks._jax.cache_key import Keys, SharedKeys
@@ -31,6 +33,11 @@ class View:
         # The others are found from the sites that carry their ids.
         self.unpinned = [hook for hook in self.by_id.values() if hook.target.accepts]
         self.methods = {hook.method for hook in self.by_id.values() if hook.method}
+        kinds = collections.defaultdict[Kind, list[Hook]](list)
+        for hook in self.by_id.values():
+            kinds[hook.kind].append(hook)
+        self.wrappers, self.parametrizations = kinds[Kind.WRAPPER], kinds[Kind.PARAMETRIZATION]
+        self.sees_calls = bool(self.methods or self.parametrizations)
         self.on_functions = [hook for hook in self.by_id.values() if hook.selector.functions]
         self.functions = list({f for hook in self.on_functions for f in hook.selector.functions})
 
@@ -166,6 +173,8 @@ def view() -> View:
 
 def consult(is_call: bool = False) -> View:
     """Like `view`, for a place where hooks could apply: what is being traced depends on them."""
+    if is_call:
+        callbacks.raise_pending()
     if live:
         diagnostics.calls += is_call
         if traces.staging():

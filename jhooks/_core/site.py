@@ -4,11 +4,15 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+import jax
+
 from jhooks._core.hook import Hook, Target
 from jhooks._core.paths import relative
 from jhooks._core.selector import Part
+from jhooks._jax import checkpoint
 
 T = TypeVar("T")
+Run = Callable[..., Any]
 
 
 class Pinned(NamedTuple):
@@ -85,8 +89,12 @@ class Call(Site):
         """Whether `caller` is a call of the same module, of which a transform may have a copy."""
         return self.module is caller.module
 
+    def is_open_to(self, hook: Hook) -> bool:
+        """Whether hooks of that kind apply to this call, and to the calls that it makes."""
+        return True
+
     def admits(self, hook: Hook) -> bool:
-        return self.runs(hook.method)
+        return self.runs(hook.method) and self.is_open_to(hook)
 
     def narrow(self, found: "Match") -> "Match | None":
         return (
@@ -100,6 +108,19 @@ class Call(Site):
     def aside(self, fn: Callable[..., T], *args: Any) -> T:
         """Calls `fn`, which runs hooks, so that what it builds is no part of the module."""
         return fn(*args)
+
+    def wrapped(self, chain: Callable[[Run], Run], body: Run) -> Run:
+        """`chain(body)`, where `chain` puts the wrappers around a function."""
+        return chain(body)
+
+    def rematerialised(self, body: Run, policy: Any) -> Run:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            def transform(flat: Run) -> Any:
+                return jax.checkpoint(flat, policy=policy)()
+
+            return checkpoint.through(transform, lambda: body(*args, **kwargs), (args, kwargs))
+
+        return run
 
     def arrays(self) -> list[Any]:
         """The arrays that the module holds or draws on."""
@@ -119,6 +140,9 @@ class Recorder(Protocol):
 
     wants_gradients: bool
 
+    def seed(self, kind: str, floats: list[Any]) -> list[Any]:
+        """The arrays of an input or output. It may make them ones that have a gradient."""
+
     def record(self, kind: str, value: Any) -> None: ...
 
 
@@ -129,6 +153,7 @@ class Match(NamedTuple):
     path: str  # From the outermost module.
     relative: str  # From the hook's target.
     parts: Set[int] = frozenset()  # The parts of `at` that selected it.
+    number: int = 0  # How often it has applied there before, during the outermost call.
 
     def only(self, keep: Callable[[Part], bool]) -> "Match | None":
         parts = {i for i in self.parts if keep(self.hook.selector.parts[i])}

@@ -1,11 +1,15 @@
 """This thread's module calls and hooks in progress."""
 
+import collections
 import threading
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple, TypeVar
 
+from jhooks._core.hook import Hook
 from jhooks._core.site import Match, Site
-from jhooks._jax import HookError
+from jhooks._jax import HookError, bracket, cache_key, traces
+from jhooks._jax.emit import Loops
 
 T = TypeVar("T")
 
@@ -14,14 +18,52 @@ class Running(NamedTuple):
     """A hook in progress."""
 
     match: Match
-    scan_indices: Sequence[Any] | None = None  # Concrete, in a host hook.
+    loops: Loops | None = None  # In a host hook, where it is known.
+
+
+class _Outermost(NamedTuple):
+    """The outermost call in progress."""
+
+    depth: int  # How many programs were being built when it began.
+    counts: collections.Counter[tuple[int, str]]  # Of the matches of each hook at each path.
 
 
 class _Thread(threading.local):
     entries: tuple[Site | Running, ...] = ()  # Innermost first.
+    outermost: _Outermost | None = None
 
 
 thread = _Thread()
+_counting = weakref.WeakValueDictionary[int, Hook]()  # The hooks that depend on their `number`.
+
+
+def as_outermost(hooks: Container[int], fn: Callable[[], T]) -> T:
+    def enter() -> None:
+        thread.outermost = _Outermost(len(traces.staging()), collections.Counter())
+        if _counting and any(hook in hooks for hook in list(_counting)):
+            cache_key.set_inner(is_counting=True)
+
+    def leave() -> None:
+        thread.outermost = None
+        cache_key.set_inner(is_counting=False)
+
+    return bracket(enter, fn, leave)
+
+
+def numbered(match: Match) -> Match:
+    if thread.outermost is None:
+        return match
+    counts, key = thread.outermost.counts, (match.hook.id, match.path)
+    counts[key] += 1
+    return match._replace(number=counts[key] - 1)
+
+
+def keep_counting(hook: Hook) -> None:
+    """Sees to it that no cached trace, as of `nn.jit`, repeats this call's number for the next."""
+    _counting[hook.id] = hook
+    if thread.outermost and len(traces.staging()) > thread.outermost.depth:
+        cache_key.set_inner(is_counting=True)
+        cache_key.renew_inner()
 
 
 def innermost(cls: type[T]) -> T | None:
@@ -29,9 +71,13 @@ def innermost(cls: type[T]) -> T | None:
 
 
 def within(entry: Site | Running, fn: Callable[..., T], /, *args: Any) -> T:
+    return resuming((entry, *thread.entries), fn, *args)
+
+
+def resuming(entries: tuple[Site | Running, ...], fn: Callable[..., T], /, *args: Any) -> T:
     outer = thread.entries
     try:
-        thread.entries = (entry, *outer)
+        thread.entries = entries
         return fn(*args)
     finally:
         thread.entries = outer
@@ -50,7 +96,7 @@ def running(asker: str) -> Running:
 
 
 def current_path() -> str:
-    """Inside a hook, the dotted path of its module, point or parameter.
+    """Inside a hook, the dotted path of its module, function call, point or parameter.
 
     A module's path starts at the outermost module called, whose own path is `""`.
 

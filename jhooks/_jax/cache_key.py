@@ -8,6 +8,7 @@ import collections
 import itertools
 import threading
 from collections.abc import Hashable, Set
+from typing import Any, NamedTuple
 
 import jax
 
@@ -17,26 +18,43 @@ from jhooks._jax import traces
 _shared = jax.make_user_context(None)
 _local = jax.make_user_context(None)
 _inner = jax.make_user_context(None)
+_alarm = jax.make_user_context(None)
 _fresh = itertools.count(1).__next__
 
 
+class _Inner(NamedTuple):
+    """The key of the traces that a module makes itself, as with `jit` or `scan`.
+
+    While calls are being watched or counted, a trace that has one must not be used again.
+    """
+
+    watched: frozenset[int] = frozenset()
+    is_counting: bool = False
+    serial: int = 0
+
+
 class _Thread(threading.local):
-    inner = 0
+    def __init__(self) -> None:
+        self.inner = _Inner(serial=_fresh())
 
 
 _thread = _Thread()
 
 
-def set_inner(watched: frozenset[int]) -> None:
-    """Keeps the traces made while some functions are watched apart from all others."""
-    _thread.inner = _thread.inner or _fresh()
-    _inner((watched, _thread.inner) if watched else None).__enter__()
+def set_inner(**changes: Any) -> None:
+    inner = _thread.inner = _thread.inner._replace(**changes)
+    if (key := inner if inner.watched or inner.is_counting else None) != _inner.value:
+        _inner(key).__enter__()
 
 
 def renew_inner() -> None:
     """Makes sure that the traces in progress under that key are never used again."""
-    _thread.inner = _fresh()
-    set_inner(_inner.value[0])
+    set_inner(serial=_fresh())
+
+
+def sound_alarm(is_on: bool) -> None:
+    """While it is on, every compiled function is traced again, so that Python gets to run."""
+    _alarm.set_global(_fresh() if is_on else None)
 
 
 class Keys:

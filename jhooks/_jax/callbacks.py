@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import dataclasses
 import functools
+import operator
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,9 +13,10 @@ import jax
 import numpy as np
 from jax.interpreters import mlir
 
-from jhooks._jax import compat, scans, trees
+from jhooks._jax import cache_key, compat, loops, trees
 from jhooks._jax.emit import (
     HostEffect,
+    Loops,
     Sink,
     collected,
     emit,
@@ -31,29 +33,31 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _errors: list[BaseException] = []
+_lock = threading.RLock()
 
 
 def send(
     who: str,
     values: Sequence[Any],
-    host: Callable[[list[Any], list[Any]], None],
-    returned: Sink | None = None,
+    host: Callable[[list[Any], Loops], None],
+    **options: Any,
 ) -> None:
-    """Calls `host(values, scan indices)` with NumPy arrays whenever this point is executed.
+    """Calls `host(values, loops)` with NumPy arrays whenever this point is executed.
 
-    The arrays are views of buffers that XLA reuses once `host` returns.
+    The arrays are views of buffers that XLA reuses once `host` returns. The `options` are those of
+    a `Sink`.
     """
     compat.private("shardable_effects").add_type(HostEffect)
-    scans.intercept()
+    loops.intercept()
     keys = {i: jax.random.key_impl(x) for i, x in enumerate(values) if trees.is_key(x)}
 
-    def receive(values: list[Any], indices: list[Any]) -> None:
+    def receive(values: list[Any], at: Loops) -> None:
         for i, impl in keys.items():
             values[i] = jax.random.wrap_key_data(values[i].copy(), impl=impl)
-        host(values, list(map(int, indices)))
+        host(values, at)
 
     plain = [jax.random.key_data(x) if i in keys else x for i, x in enumerate(values)]
-    emit(plain, Sink(who, host=receive, returned=returned))
+    emit(plain, Sink(who, host=receive, **options))
 
 
 def is_in_callback() -> bool:
@@ -68,7 +72,8 @@ def wait() -> None:
 def flush() -> None:
     """Waits for pending `host=True` hooks, and raises the first exception that any raised.
 
-    It waits for the computations that this thread has started. Removing a host hook flushes too.
+    It waits for the computations that this thread has started. Removing a host hook flushes too,
+    and so does the next call of a hooked function once there is an exception to raise.
 
     Example:
         >>> seen = []
@@ -81,7 +86,25 @@ def flush() -> None:
     """
     wait()
     if _errors and not _thread.in_callback:
-        raise _errors.pop()
+        with _lock:
+            errors, _errors[:] = _errors[:], []
+            cache_key.sound_alarm(False)
+        if errors:  # Else another thread has raised it.
+            raise errors[0]
+
+
+def raise_pending() -> None:
+    """Raises the exception of a host hook, if one is waiting."""
+    if _errors:
+        flush()
+
+
+def _keep(error: BaseException) -> None:
+    """No Python runs in a compiled call, so the next must be traced again to raise the error."""
+    with _lock:
+        if not _errors:
+            _errors.append(error)
+            cache_key.sound_alarm(True)
 
 
 @atexit.register
@@ -106,7 +129,10 @@ def _deliver(sink: Sink, axes: Any, *args: Any) -> None:
             compat.private("use_mesh")(compat.private("no_mesh")),
             jax.sharding.use_abstract_mesh(compat.private("no_mesh").abstract_mesh),
         ):
-            sink.host(*values_and_indices(list(map(np.asarray, args)), axes))
+            values, indices = values_and_indices(list(map(np.asarray, args)), axes)
+            kinds = [axis.kind for axis in axes if axis.kind != "vmap"]
+            if not sink.only_if_any or any(x.any() for x in values):
+                sink.host(values, list(zip(kinds, map(int, indices), strict=True)))
     finally:
         _thread.in_callback = outer
 
@@ -154,6 +180,15 @@ def _gather(sink: Sink, axes: Any, params: dict[str, Any], *args: Any) -> list[A
     return []
 
 
+def _gate(sink: Sink, axes: Any, params: dict[str, Any], *args: Any) -> list[Any]:
+    """Only now, because a vmap would have turned the `cond` into a `select`."""
+    flags, _ = values_and_indices(args, axes)
+    is_set = functools.reduce(operator.or_, [x.any() for x in flags])
+    always = dataclasses.replace(sink, only_if_any=False)
+    jax.lax.cond(is_set, lambda: emit_p.bind(*args, sink=always, axes=axes, **params), list)
+    return []
+
+
 def _lower(ctx: Any, *args: Any, sink: Sink, axes: Any, **params: Any) -> Any:
     _check_collected(sink)
     if not sink.host or sink.returned:
@@ -166,12 +201,14 @@ def _lower(ctx: Any, *args: Any, sink: Sink, axes: Any, **params: Any) -> Any:
         )
     if jax.sharding.get_abstract_mesh().manual_axes and not sink.is_gathered:
         return mlir.lower_fun(functools.partial(_gather, sink, axes, params))(ctx, *args)
+    if sink.only_if_any:
+        return mlir.lower_fun(functools.partial(_gate, sink, axes, params))(ctx, *args)
 
     def callback(*arrays: Any) -> tuple[()]:
         try:
             _deliver(sink, axes, *arrays)
         except BaseException as error:  # XLA would turn it into text, and fail the computation.
-            _errors[:] = _errors or [error]
+            _keep(error)
         return ()
 
     sharding = compat.private("callback_sharding")(ctx.module_context.axis_context, None, [])

@@ -12,7 +12,9 @@ from jax.extend import core
 from jhooks._jax import compat, traces, trees
 from jhooks._jax.emit import Axis, collected, emit_p, values_and_indices
 from jhooks._jax.errors import HookError
-from jhooks._jax.rewrite import Record, Result, is_understood
+from jhooks._jax.rewrite import Record, Result, Visitor, is_understood
+
+_KINDS = "scan", "while", "vmap"
 
 
 def _programs(value: Any) -> Iterator[core.Jaxpr]:
@@ -65,16 +67,17 @@ def _notes(eqns: Iterable[core.JaxprEqn]) -> Iterator[Any]:
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False)
-class Collector:
+class Collector(Visitor):
     """Removes the emits whose note it `owns`, and records the values of those it `keeps`."""
 
     owns: Callable[[Any], bool]
     keeps: Callable[[Any], bool]
-    reduce: Callable[[Any], Any] | None
-    cache: MutableMapping[Any, Any]
+    reduce: Callable[[Any, Any], Any] | None  # Of a note and an array.
+    cache: MutableMapping[Any, Any] | None = None
+    max_iterations: int | None = None
 
     def wants(self, eqn: core.JaxprEqn) -> bool:
-        return any(map(self.owns, _notes([eqn])))
+        return bool(eqn.effects) and any(map(self.owns, _notes([eqn])))
 
     def visit(self, eqn: core.JaxprEqn, args: list[Any]) -> Result:
         collected.add(eqn.params["sink"])
@@ -82,15 +85,13 @@ class Collector:
         values = values_and_indices(args, axes)[0] if self.keeps(note) else []
         vmaps = tuple(axis.size for axis in reversed(axes) if axis.kind == "vmap")
         if self.reduce:
+            one = functools.partial(self.reduce, note)
             # Applied here, after differentiation, so it needs no derivative and saves no residual.
-            reduce = functools.reduce(lambda fn, _: jax.vmap(fn), vmaps, self.reduce)
+            reduce = functools.reduce(lambda fn, _: jax.vmap(fn), vmaps, one)
             values = [x if trees.is_key(x) else reduce(jnp.asarray(x)) for x in values]
         # Outside jit these are real buffers, which a later call might donate.
         values = jax.tree.map(jnp.asarray if traces.staging() else jnp.array, values)
-        return [], [Record(values, None, note, vmaps, axes, eqn.params["differentiated"])]
-
-    def inside_scan(self) -> "Collector":
-        return self
+        return [], [Record(values, None, None, note, vmaps, axes, eqn.params["differentiated"])]
 
 
 def outermost_first(record: Record, like: Sequence[Axis]) -> tuple[Record, list[Axis]]:
@@ -100,8 +101,8 @@ def outermost_first(record: Record, like: Sequence[Axis]) -> tuple[Record, list[
     nesting is read from `like`, the axes of the forward call.
     """
     nested = record.axes[::-1]
-    physical = sorted(nested, key=lambda axis: axis.kind != "scan")
-    slots = {k: [i for i, a in enumerate(physical) if a.kind == k] for k in ("scan", "vmap")}
+    physical = sorted(nested, key=lambda axis: axis.kind == "vmap")
+    slots = {k: [i for i, a in enumerate(physical) if a.kind == k] for k in _KINDS}
     inner = [slots[axis.kind].pop() for axis in like if slots[axis.kind]]
     order = [slots[axis.kind].pop(0) for axis in nested if slots[axis.kind]] + inner[::-1]
 

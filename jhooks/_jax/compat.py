@@ -28,7 +28,7 @@ NAMES = {
     # Transposition rules call the same functions as a model.
     "backward_pass": "jax._src.interpreters.ad:backward_pass3",
     # A jitted function is an object of C++, which calls this unless it has a fast path.
-    "cache_miss": "jax.nn:silu._cache_miss",
+    "cache_miss": "jaxlib._jax:PjitFunction._cache_miss",
     # A hook that returns nothing is sound if it has staged an effect.
     "tracing_eqns": "jax._src.interpreters.partial_eval:JaxprStackFrame.tracing_eqns",
     # The rewriter adds operands and results to a nested program.

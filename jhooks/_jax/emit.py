@@ -1,7 +1,7 @@
-"""Two primitives that reach out of a program: `emit` sends values, `index` asks where it is.
+"""A primitive that sends values out of a program.
 
-Both are effects, so transforms neither drop nor repeat them. An emit either becomes an output
-(collect.py) or calls the host (callbacks.py). An index is answered by its scan (scans.py).
+It is an effect, so transforms neither drop nor repeat it. An emit either becomes an output
+(collect.py) or calls the host (callbacks.py).
 """
 
 import dataclasses
@@ -10,9 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
-import numpy as np
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
 from jhooks._jax import compat
 from jhooks._jax.errors import HookError, warn
@@ -37,11 +36,14 @@ host_effect = HostEffect()
 
 
 class Axis(NamedTuple):
-    """A scan or vmap around an emit."""
+    """A scan, `while_loop` or vmap around an emit."""
 
-    kind: Literal["scan", "vmap"]
-    size: int
+    kind: Literal["scan", "while", "vmap"]
+    size: int  # Of a `while_loop`, 0 until a capture says how many iterations to keep.
     reverse: bool = False
+
+
+Loops = list[tuple[str, int]]  # The kind and the iteration of each enclosing loop, innermost first.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,22 +53,24 @@ class Sink:
     Attributes:
         who: Names the hook and the path, for messages.
         note: What the collector should know about the values.
-        host: Called with the values and the enclosing scans' indices, innermost first.
+        host: Called with the values and the enclosing loops.
         returned: Makes the emit a marker of differentiation. It sends no values, and calls `host`
             only if they are differentiated; `returned` then follows in the backward pass.
+        only_if_any: Whether the values are flags, and the host is called only if one is set.
     """
 
     who: str
     note: Any = None
-    host: Callable[[list[Any], list[Any]], None] | None = None
+    host: Callable[[list[Any], Loops], None] | None = None
     returned: "Sink | None" = None
+    only_if_any: bool = False
     is_gathered: bool = False  # Whether the values of a `shard_map`'s devices have been stacked.
 
 
 collected = weakref.WeakSet[Sink]()  # Those that a capture has turned into outputs.
 
-# Operands: the values, each with the enclosing vmaps as leading axes, then one index per scan.
-# Parameters: `axes` lists the scans and vmaps innermost first.
+# Operands: the values, each with the enclosing vmaps as leading axes, then one index per loop.
+# Parameters: `axes` lists the loops and vmaps innermost first.
 emit_p = core.Primitive("jhooks_emit")
 emit_p.multiple_results = True
 
@@ -81,12 +85,12 @@ def emit(values: Sequence[Any], sink: Sink) -> None:
         emit_p.bind(*values, sink=sink, axes=(), differentiated=False)
 
 
-def count_scans(axes: Sequence[Axis]) -> int:
-    return sum(axis.kind == "scan" for axis in axes)
+def count_loops(axes: Sequence[Axis]) -> int:
+    return sum(axis.kind != "vmap" for axis in axes)
 
 
 def values_and_indices(args: Sequence[Any], axes: Sequence[Axis]) -> tuple[list[Any], list[Any]]:
-    count = len(args) - count_scans(axes)
+    count = len(args) - count_loops(axes)
     return list(args[:count]), list(args[count:])
 
 
@@ -135,24 +139,3 @@ def _emit_batch(axis: Any, args: Any, dims: Any, *, axes: Any, **params: Any) ->
 ad.primitive_jvps[emit_p] = _emit_jvp
 ad.primitive_transposes[emit_p] = _emit_transpose
 batching.fancy_primitive_batchers[emit_p] = _emit_batch
-
-# The position of the `level`-th enclosing scan along its axis; 0 is the innermost.
-index_p = core.Primitive("jhooks_scan_index")
-index_p.multiple_results = True
-
-
-@index_p.def_effectful_abstract_eval
-def _index_type(*, level: int) -> tuple[list[Any], set[core.Effect]]:
-    return [jax.typeof(np.zeros((), np.int32))], {pending_effect}
-
-
-def no_scan(*args: Any, **params: Any) -> Any:
-    raise HookError(
-        "scan_index() has no scan to count: the module is not called in the body of nn.scan, "
-        "nnx.scan or lax.scan, or a custom derivative lies in between. Narrow `at` to modules "
-        "inside the scanned stack, or tell the layers of an unrolled model by current_path()."
-    )
-
-
-index_p.def_impl(no_scan)
-mlir.register_lowering(index_p, no_scan)

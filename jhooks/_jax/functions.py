@@ -11,7 +11,7 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import jax
 
@@ -26,6 +26,8 @@ _Door = Callable[..., Any]  # Of the function, how to run its entry, and the ent
 _LAZY = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _serial = itertools.count().__next__
 _lock = threading.RLock()
+_functions = weakref.WeakValueDictionary[Hashable, "Function"]()
+_entries = weakref.WeakValueDictionary[int, "_Entry"]()
 
 
 class _Thread(threading.local):
@@ -44,15 +46,13 @@ def watching(functions: Sequence["Function"], intercept: Interceptor, body: Call
 
     def watch(functions: Sequence[Function]) -> None:
         _thread.watched, _thread.intercept = functions, intercept
-        cache_key.set_inner(frozenset(function.serial for function in functions))
+        cache_key.set_inner(watched=frozenset(function.serial for function in functions))
 
     return bracket(lambda: watch(functions), body, lambda: watch(outer))
 
 
 class Function:
     """A callable whose calls can be watched while its `patches` are held."""
-
-    _known: ClassVar = weakref.WeakValueDictionary[Hashable, "Function"]()
 
     def __init__(self, fn: Any) -> None:
         self.fn, self.serial = fn, _serial()
@@ -68,7 +68,7 @@ class Function:
     def of(cls, fn: Any) -> "Function":
         key = (id(fn.__self__), id(fn.__func__)) if inspect.ismethod(fn) else id(fn)
         with _lock:
-            return cls._known.get(key) or cls._known.setdefault(key, cls(fn))
+            return _functions.get(key) or _functions.setdefault(key, cls(fn))
 
     @property
     def is_redefined(self) -> bool:
@@ -128,15 +128,13 @@ def _kernel(fn: Any) -> Any:
 class _Entry:
     """A Python function. Several callables may share one, as all `custom_jvp`s do."""
 
-    _known: ClassVar = weakref.WeakValueDictionary[int, "_Entry"]()
-
     def __init__(self, fn: types.FunctionType) -> None:
         self.fn, self.patches = fn, Patches(self._install)
         self.codes = [fn.__code__]  # Its own, and the last that stood in for that.
 
     @classmethod
     def of(cls, fn: types.FunctionType) -> "_Entry":
-        return cls._known.get(id(fn)) or cls._known.setdefault(id(fn), cls(fn))
+        return _entries.get(id(fn)) or _entries.setdefault(id(fn), cls(fn))
 
     def _install(self, patches: Patches) -> None:
         fn = self.fn

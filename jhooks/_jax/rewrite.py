@@ -1,4 +1,4 @@
-"""Re-evaluates a program, letting a visitor replace its emits and indices.
+"""Re-evaluates a program, letting a visitor replace some of its equations.
 
 A visitor may turn an emit into a `Record`. The rules here carry records out of each kind of
 nested program as extra outputs.
@@ -9,7 +9,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import replace
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core, source_info_util
 
 from jhooks._jax import compat, trees
-from jhooks._jax.emit import Axis, count_scans, emit_p, index_p
+from jhooks._jax.emit import Axis, count_loops
 from jhooks._jax.errors import HookError
 from jhooks._jax.staging import Staged
 
@@ -33,16 +33,18 @@ class Record:
     """The values of one emit, on their way out.
 
     Attributes:
-        values: Their leading axes are the scans left so far, then the vmaps, outermost first.
+        values: Their leading axes are the loops left so far, then the vmaps, outermost first.
         runs: Under `cond` or `while_loop`, how often the emit ran; otherwise None.
+        dropped: Under `while_loop`, how many of those runs are not among the values.
         leading: The sizes of those leading axes.
-        axes: The scans and vmaps around the emit, innermost first.
-        starts: For each scan left so far, outermost first, how many of its records came earlier.
+        axes: The loops and vmaps around the emit, innermost first.
+        starts: For each loop left so far, outermost first, how many of its records came earlier.
         backward: Whether the emit ran in a backward pass.
     """
 
     values: Any
     runs: Any
+    dropped: Any
     note: Any = static()
     leading: tuple[int, ...] = static()
     axes: tuple[Axis, ...] = static()
@@ -56,18 +58,26 @@ Result = tuple[list[Any], list[Record]]
 (_TRANSPOSE,) = source_info_util.new_name_stack().transform("transpose").stack
 
 
-class Visitor(Protocol):
-    """A pytree, so that it can take arrays into a `shard_map`."""
+class Visitor:
+    """A pytree, so that it can take arrays into a `shard_map`.
 
-    @property
-    def cache(self) -> MutableMapping[Any, Any] | None:
-        """Rewritten jits, by the original's jaxpr."""
+    Attributes:
+        cache: Rewritten jits, by the original's jaxpr.
+        max_iterations: How many iterations of a `while_loop` to record. By default, the last.
+    """
 
-    def wants(self, eqn: core.JaxprEqn) -> bool: ...
+    cache: MutableMapping[Any, Any] | None = None
+    max_iterations: int | None = None
 
-    def visit(self, eqn: core.JaxprEqn, args: list[Any]) -> Result: ...
+    def wants(self, eqn: core.JaxprEqn) -> bool:
+        """Whether `eqn` is to be visited, or has such an equation in one of its programs."""
+        raise NotImplementedError
 
-    def inside_scan(self) -> Self: ...
+    def visit(self, eqn: core.JaxprEqn, args: list[Any]) -> Result:
+        raise NotImplementedError
+
+    def inside_loop(self) -> Self:
+        return self
 
 
 def context_of(eqn: core.JaxprEqn) -> contextlib.ExitStack:
@@ -105,9 +115,9 @@ def evaluate(program: Any, visitor: Visitor, *args: Any) -> Result:
     records: list[Record] = []
 
     def rule(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
-        if not (eqn.effects and visitor.wants(eqn)):
+        if not visitor.wants(eqn):
             return bind(eqn, *operands)
-        if eqn.primitive in (emit_p, index_p):
+        if eqn.primitive.name not in _RULES:
             outs, new = visitor.visit(eqn, operands)
         else:
             outs, new = _RULES[eqn.primitive.name](eqn, visitor, operands)
@@ -194,13 +204,20 @@ def rescan(
 
 
 def _scan(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
-    outs, records = rescan(eqn.params, args, lambda _: visitor.inside_scan(), None)
+    outs, records = rescan(eqn.params, args, lambda _: visitor.inside_loop(), None)
     axis = Axis("scan", eqn.params["length"], eqn.params["reverse"])
-    for i, r in enumerate(records):
-        # An emit inside a custom derivative has not been told of its scans.
-        axes = r.axes if count_scans(r.axes) > len(r.starts) else (*r.axes, axis)
-        records[i] = replace(r, leading=(axis.size, *r.leading), starts=(i, *r.starts), axes=axes)
-    return outs, records
+    return outs, [_out_of(axis, record, i) for i, record in enumerate(records)]
+
+
+def _out_of(loop: Axis, r: Record, position: int) -> Record:
+    """A record that leaves `loop`. If that has a size, the values have gained an axis for it."""
+    # An emit inside a custom derivative has not been told of its loops.
+    axes = list(r.axes if count_loops(r.axes) > len(r.starts) else (*r.axes, loop))
+    place = [i for i, axis in enumerate(axes) if axis.kind != "vmap"][len(r.starts)]
+    if loop.kind == "while" and not loop.size:
+        return replace(r, axes=(*axes[:place], *axes[place + 1 :]))
+    axes[place], leading = loop, (loop.size, *r.leading)
+    return replace(r, leading=leading, starts=(position, *r.starts), axes=tuple(axes))
 
 
 def _ran(rs: list[Record]) -> list[Record]:
@@ -217,7 +234,8 @@ def _filler(aval: Any) -> jax.Array:
 
 def _did_not_run(types: list[Record]) -> list[Record]:
     filled = _ran(jax.tree.map(_filler, types))
-    return [replace(r, runs=jnp.zeros_like(r.runs)) for r in filled]
+    zeros = functools.partial(jax.tree.map, jnp.zeros_like)
+    return [replace(r, runs=zeros(r.runs), dropped=zeros(r.dropped)) for r in filled]
 
 
 def _cond(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
@@ -242,6 +260,40 @@ def _is_batched(loop: core.JaxprEqn) -> bool:
     return bool(loop.params["cond_jaxpr"].out_avals[0].shape)
 
 
+def while_operands(params: dict[str, Any], args: Sequence[Any]) -> list[list[Any]]:
+    """The constants of a `while_loop`'s condition, those of its body, and its carry."""
+    first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    return [list(args[:first]), list(args[first:second]), list(args[second:])]
+
+
+def _keep_last(old: Record, new: Record) -> Record:
+    def choose(before: Any, after: Any) -> Any:
+        ran = (new.runs > 0).reshape(new.runs.shape + (1,) * (after.ndim - new.runs.ndim))
+        return jnp.where(ran, after, before)
+
+    runs = old.runs + new.runs
+    values = jax.tree.map(choose, old.values, new.values)
+    return replace(new, values=values, runs=runs, dropped=jnp.maximum(runs - 1, 0))
+
+
+def _keep_first(old: Record, new: Record, i: Any) -> Record:
+    """Puts iteration `i` into `old`. Those for which it has no room count in its last entry."""
+    has_room, slot = i < len(old.runs), jnp.minimum(i, len(old.runs) - 1)
+
+    def put(all: Any, one: Any) -> Any:
+        return jax.lax.dynamic_update_index_in_dim(all, one, slot, 0)
+
+    values = jax.tree.map(
+        lambda a, x: put(a, jnp.where(has_room, x, a[slot])), old.values, new.values
+    )
+    dropped = jnp.where(has_room, 0 if new.dropped is None else new.dropped, new.runs)
+    runs, dropped = (
+        put(old.runs, old.runs[slot] + new.runs),
+        put(old.dropped, old.dropped[slot] + dropped),
+    )
+    return replace(old, values=values, runs=runs, dropped=dropped)
+
+
 def _while(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
     params = eqn.params
     if _is_batched(eqn):
@@ -250,8 +302,9 @@ def _while(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
             "running the body on finished examples. Put the capture inside the vmap, as in "
             "vmap(capture(fn)), or use lax.scan."
         )
-    first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-    test, step = (_rewritten(params[name], visitor) for name in ("cond_jaxpr", "body_jaxpr"))
+    test_consts, step_consts, start = while_operands(params, args)
+    inside, size = visitor.inside_loop(), visitor.max_iterations
+    test, step = (_rewritten(params[name], inside) for name in ("cond_jaxpr", "body_jaxpr"))
     if test.types[1]:
         raise HookError(
             "Cannot capture a module that is called in the condition of a while_loop. Call it "
@@ -259,20 +312,19 @@ def _while(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
         )
     axes = params["cond_jaxpr"].out_avals[0].manual_axis_type.varying
 
-    def latest(old: Record, new: Record) -> Record:
-        def choose(before: Any, after: Any) -> Any:
-            ran = (new.runs > 0).reshape(new.runs.shape + (1,) * (after.ndim - new.runs.ndim))
-            return jnp.where(ran, after, before)
+    empty = [replace(r, dropped=r.runs) for r in _did_not_run(step.types[1])]
+    if size:
+        empty = jax.tree.map(lambda x: jax.lax.broadcast(x, [size]), empty)
 
-        values = jax.tree.map(choose, old.values, new.values)
-        return replace(new, values=values, runs=old.runs + new.runs)
+    def body(state: Any) -> Any:
+        carry, kept, i = state
+        carry, records = step(*step_consts, *carry)
+        keep: Any = functools.partial(_keep_first, i=i) if size else _keep_last
+        return carry, list(map(keep, kept, _ran(records))), i + 1 if size else None
 
-    def body(state: Result) -> Result:
-        carry, records = step(*args[first:second], *state[0])
-        return carry, list(map(latest, state[1], _ran(records)))
-
-    start = list(args[second:]), trees.vary(_did_not_run(step.types[1]), axes)
-    return jax.lax.while_loop(lambda state: test(*args[:first], *state[0])[0][0], body, start)
+    state = start, trees.vary(empty, axes), jnp.int32(0) if size else None
+    outs, records, _ = jax.lax.while_loop(lambda s: test(*test_consts, *s[0])[0][0], body, state)
+    return outs, [_out_of(Axis("while", size or 0), record, i) for i, record in enumerate(records)]
 
 
 def _shard_map(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:

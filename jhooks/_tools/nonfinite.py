@@ -53,8 +53,12 @@ class _Moment(NamedTuple):
     is_bad: bool
 
     def __str__(self) -> str:
-        name = repr(self.name) if self.path else "the root module"
-        return name + (f" (scan iteration {self.indices[-1]})" if self.indices else "")
+        return place(self.name if self.path else "", self.indices[-1] if self.indices else None)
+
+
+def place(name: str, index: int | None) -> str:
+    scan = "" if index is None else f" (scan iteration {index})"
+    return (repr(name) if name else "the root module") + scan
 
 
 @jax.tree_util.register_static
@@ -64,14 +68,14 @@ class _Events:
     ends: list[tuple[str, str]]  # What the function returns or writes, and the path in that.
 
 
-def _is_bad(x: Any) -> Any:
+def is_bad(x: Any) -> Any:
     return ~jnp.isfinite(x).all() if trees.is_float(x) else jnp.asarray(False)
 
 
 def _got_worse(old: Any, new: Any) -> Any:
     """A variable may hold Inf by design, as a mask does, so only what is new counts."""
     if not (trees.is_float(old) and trees.is_float(new) and old.shape == new.shape):
-        return _is_bad(new)
+        return is_bad(new)
     return ((jnp.isfinite(old) & ~jnp.isfinite(new)) | (~jnp.isnan(old) & jnp.isnan(new))).any()
 
 
@@ -98,9 +102,8 @@ def _moments(event: Event, bad: np.ndarray, ran: np.ndarray) -> Iterator[_Moment
             time += start, -i if axis.reverse else i
         if ran[indices]:
             when = (*time, event.position)
-            is_bad = bool(bad[indices])
             path, is_point = event.call.path, event.call.site == "point"
-            yield _Moment(when, event.kind, path, event.name, indices, is_point, is_bad)
+            yield _Moment(when, event.kind, path, event.name, indices, is_point, bool(bad[indices]))
 
 
 def _first_cause(moments: list[_Moment]) -> int | None:
@@ -154,15 +157,15 @@ def find_nonfinite(
         >>> print(jhooks.find_nonfinite(model)(jnp.ones(2)))
         'layers.1' produced NaN or Inf in the forward pass.
     """
-    recording = Recording(fn, target, "**", "__call__", FORWARD + GRADIENTS, _is_bad)
+    recording = Recording(fn, target, "**", "__call__", FORWARD + GRADIENTS, is_bad)
 
     def check(args: Any, kwargs: Any) -> Any:
-        given = [_is_bad(x) for x in trees.split((args, kwargs))[0]]
+        given = [is_bad(x) for x in trees.split((args, kwargs))[0]]
         loan = Loan(fn, (args, kwargs, target))
         before = loan.read()
         result, events, _ = recording.run(args, kwargs)
         ends = [
-            (("the result", trees.dotted(keypath)), _is_bad(x))
+            (("the result", trees.dotted(keypath)), is_bad(x))
             for keypath, x in jax.tree.leaves_with_path(result)
         ]
         for key, x in loan.read().items():

@@ -15,7 +15,8 @@ from jhooks._adapters import points
 from jhooks._adapters.functions import FunctionCall
 from jhooks._capture.recording import Recording
 from jhooks._core import Hook, Kind, Selector, registry, stack
-from jhooks._jax import HookError, closures, describe, scans, trees
+from jhooks._jax import HookError, closures, describe, trees
+from jhooks._tools.indices import scan_index
 
 
 class Path(NamedTuple):
@@ -98,7 +99,7 @@ class Edit:
             if (new := self.fn(_copy(value), item)) is None:
                 return None
             self.has_edited, layers = True, plan.paths[i].layers[::-1]
-            layer = sum(scans.scan_index(n) * math.prod(layers[:n]) for n in range(len(layers)))
+            layer = sum(scan_index(n) * math.prod(layers[:n]) for n in range(len(layers)))
             return self._choose((run[i] - plan.runs[i][0]) // per_site == layer, new, value)
 
         def at_call(value: Any) -> Any:

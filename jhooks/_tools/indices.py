@@ -1,0 +1,91 @@
+"""Tells a hook where it is: in which layer of a stack, at which token, with which random key."""
+
+import zlib
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jhooks._core import stack
+from jhooks._jax import HookError, loops, traces
+from jhooks._jax.loops import NO_LOOP, Question
+
+F = TypeVar("F")
+
+
+def _ask(asker: str, question: Question) -> Any:
+    now = stack.running(asker)
+    if now.loops is None and traces.current() is not None:
+        return loops.ask(question)
+    return loops.answer(question, now.loops or [])
+
+
+def scan_index(level: int = 0) -> Any:
+    """Inside a hook, the position of the innermost scan along its axis: the layer of a stack.
+
+    It works in forward and backward hooks, under `nn.scan`, `nnx.scan` and `lax.scan`. It is a
+    traced int32, so choose with `jnp.where`. In a host hook it is a concrete one. With `level=1` it
+    is that of the next scan out, such as one over tokens around the layers.
+
+    Example:
+        >>> layer = nnx.Sequential(lambda x: x + 1)
+        >>> stack = lambda x: jax.lax.scan(lambda x, _: (layer(x), None), x, length=3)[0]
+        >>> steer = lambda module, args, out: jnp.where(jhooks.scan_index() == 1, 10 * out, out)
+        >>> with jhooks.register_forward_hook(layer, steer):
+        ...     float(jax.jit(stack)(0.0))
+        21.0
+    """
+    if not (isinstance(level, int) and level >= 0):
+        raise HookError(f"`level` counts scans outwards from 0, but got {level!r}.")
+    return _ask("scan_index", Question("scan", level, is_strict=True))
+
+
+def loop_index(default: Any = None) -> Any:
+    """Inside a hook, the iteration of the innermost `while_loop`, as of a model's `generate`.
+
+    It is a traced int32, and in a host hook a concrete one. Outside any such loop, as in a prefill,
+    it is `default`; without one, that raises.
+
+    Example:
+        >>> layer = nnx.Sequential(lambda x: x + 1)
+        >>> count = lambda x: jax.lax.while_loop(lambda x: x < 10, layer, layer(x))
+        >>> seen = []
+        >>> note = lambda module, args: seen.append(jhooks.loop_index(default=-1))
+        >>> with jhooks.register_forward_pre_hook(layer, note, host=True):
+        ...     _ = count(7)
+        >>> seen
+        [-1, 0, 1]
+    """
+    index = _ask("loop_index", Question("while", is_strict=default is None))
+    if isinstance(index, int):
+        return default if index == NO_LOOP else index
+    return index if default is None else jnp.where(index == NO_LOOP, default, index)
+
+
+def with_scan_index(fn: F) -> F:
+    """Returns `fn`. `scan_index` works in any function, so wrapping one is optional."""
+    return fn
+
+
+def site_key(key: jax.Array) -> jax.Array:
+    """Inside a hook, a key made from `key` for this site alone.
+
+    It depends on the path, on how often that has been called during the outermost module's call,
+    and on the iteration of each scan and loop around it. It is the same when remat recomputes.
+
+    Example:
+        >>> model = nnx.Sequential(nnx.Sequential(), nnx.Sequential())
+        >>> draws = []
+        >>> def draw(module, args):
+        ...     draws.append(float(jax.random.normal(jhooks.site_key(jax.random.key(0)))))
+        >>> with jhooks.register_forward_pre_hook(model, draw, at="layers.*"):
+        ...     _ = model(0.0), model(0.0)
+        >>> draws[0] != draws[1] and draws[:2] == draws[2:]
+        True
+    """
+    now = stack.running("site_key")
+    stack.keep_counting(now.match.hook)
+    iteration = _ask("site_key", Question("all"))
+    for number in (zlib.crc32(now.match.path.encode()), now.match.number, iteration):
+        key = jax.random.fold_in(key, number % 2**32 if isinstance(number, int) else number)
+    return key
