@@ -21,6 +21,8 @@ SCALES = np.float32([1.0, -0.6])  # One for each iteration, example or device.
 LIFTED = ["jit", "remat", "scan", "vmap", "cond", "while", "custom_vjp"]
 OUTER = [*LIFTED, "shard_map", "grad", "grad", "grad", "hvp"]
 MODULE_HOOKS = ["forward_pre", "forward", "full_backward_pre", "full_backward"]
+EDITS = ["wrapper", "remat", "parametrization"]
+POINT_HOOKS = ["tensor", "value"]
 
 
 def bend(x):
@@ -49,8 +51,8 @@ class Node:
 
 @dataclasses.dataclass(frozen=True)
 class Hook:
-    kind: str  # One of MODULE_HOOKS, or "tensor" for the point in every leaf.
-    path: str | None  # None for a global hook.
+    kind: str  # One of MODULE_HOOKS, EDITS or POINT_HOOKS, which are on the point in every leaf.
+    path: str | None  # None for a global hook, or for one on every module. With ":sin", a call.
     by_class: bool
     host: bool
 
@@ -86,18 +88,23 @@ class Program:
 
         model = node(rng.randint(0, 3))
         paths = [None, *(path for path, _ in model.named())]
-        hooks = tuple(
-            Hook(kind, rng.choice(paths), rng.random() < 0.3, rng.random() < 0.4)
-            for kind in rng.choices([*MODULE_HOOKS, "tensor"], k=rng.randint(1, 5))
-        )
+        calls = [f"{path}:sin" for path, node in model.named() if node.kind == "leaf"]
+
+        def hook(kind):
+            is_on_call = kind != "parametrization" and rng.random() < 0.3
+            path, by_class = rng.choice(calls if is_on_call else paths), rng.random() < 0.3
+            return Hook(kind, path, by_class, kind not in EDITS and rng.random() < 0.4)
+
+        all_kinds = 2 * MODULE_HOOKS + EDITS + POINT_HOOKS
+        hooks = tuple(map(hook, rng.choices(all_kinds, k=rng.randint(1, 6))))
         values = ["input", "output"] + ["grad_input", "grad_output"] * is_differentiated
         return cls(model, tuple(outer), hooks, tuple(rng.sample(values, rng.randint(0, 2))))
 
 
-def body(node, w, x, call, lifted, point):
+def body(node, w, x, call, lifted, point, sine=jnp.sin):
     """A module's own code. `call(name, x)` calls a child, and `lifted(x)` transforms the first."""
     if node.kind == "leaf":
-        return bend(point(jnp.sin(w * x)))
+        return bend(point(sine(w * x)))
     if node.kind == "pair":
         return bend(call("b", call("a", w * x)) + x)
     return bend(lifted(w * x))
@@ -110,6 +117,8 @@ def edit(kind, *values):
             return (bend(args[0]) + 0.1,)
         case "forward", [args, output]:
             return bend(output) + args[0] / 4
+        case "wrapper", [forward, args, _]:
+            return bend(forward(args[0] / 2 + 0.1)) + args[0] / 4
         case "full_backward_pre", [grad_output]:
             return (bend(grad_output[0]) + 0.1,)
         case "full_backward", [grad_input, grad_output]:

@@ -126,13 +126,13 @@ def test_a_host_hook_can_remove_itself(library):
 @pytest.mark.parametrize("how", ["flush", "remove"])
 def test_the_first_exception_reaches_the_user_as_itself(library, error, how):
     net, errors = Net(library, scale()), iter([error, ValueError("second")])
-    step = warm(net, 1.0)
+    step = warm(lambda x: net(net(x)), 1.0)
 
     def fail(*_):
         raise next(errors)
 
     handle = net.on("forward", fail, host=True)
-    assert [step(), step()] == [3, 3]
+    assert step() == 9
     with pytest.raises(type(error)) as caught:
         jhooks.flush() if how == "flush" else handle.remove()
     assert caught.value is error

@@ -10,9 +10,10 @@ import os
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from nested import Program, X, edit, spec, transformed
+from nested import MODULE_HOOKS, POINT_HOOKS, Program, X, edit, spec, transformed
 from nets import Net, close
 from unrolled import Unrolled
 
@@ -23,20 +24,30 @@ QUICK = {"xla_backend_optimization_level": 0}
 
 
 def register(net, hook, observe):
-    if hook.kind == "tensor":
-        fn = observe if hook.host else functools.partial(edit, "tensor")
-        return jhooks.register_hook("point", fn, host=hook.host)
+    if hook.kind in POINT_HOOKS:
+        fn = observe if hook.host else functools.partial(edit, hook.kind)
+        add = jhooks.register_hook if hook.kind == "tensor" else jhooks.register_value_hook
+        return add("point", fn, host=hook.host)
+    target = net.cls if hook.by_class else net.model
+    if hook.kind == "parametrization":
+        at = "**" if hook.path is None else f"{hook.path}.w"
+        return jhooks.register_parametrization(net.model, lambda w: edit(hook.kind, w), at=at)
 
     def fn(module, *values):
         return observe(*values) if hook.host else edit(hook.kind, *values)
 
-    if hook.path is None:
+    if hook.path is None and hook.kind in MODULE_HOOKS:
         return getattr(jhooks, f"register_module_{hook.kind}_hook")(fn, host=hook.host)
-    if hook.by_class:
-        module = functools.reduce(lambda s, name: s.children[name], hook.path[::2], net.model.spec)
-        target, at = net.cls, lambda path, m: m.spec is module
-    else:
-        target, at = net.model, hook.path
+    at = "**" if hook.path is None else hook.path
+    if hook.by_class and hook.path is not None:
+        path, _, function = hook.path.partition(":")
+        module = functools.reduce(lambda s, name: s.children[name], path[::2], net.model.spec)
+        at = lambda path, m: m.spec is module  # noqa: E731
+        at = jhooks.calls(jnp.sin, at) if function else at
+    if hook.kind == "remat":
+        return jhooks.remat(target, at=at)
+    if hook.kind == "wrapper":
+        return jhooks.register_forward_wrapper(target, fn, at=at)
     return getattr(jhooks, f"register_{hook.kind}_hook")(target, fn, at=at, host=hook.host)
 
 
@@ -59,7 +70,7 @@ def test_a_nesting_gives_the_values_of_its_unrolled_form(seed):
     for name in reversed(program.outer):
         f = functools.partial(transformed, name, f)
     if program.captured:
-        f = jhooks.capture(f, net.model, values=program.captured)
+        f = jhooks.capture(f, net.model, at=["**", "**:sin"], values=program.captured)
     step = jax.jit(f, compiler_options=QUICK)
     if seed < 100 or seed % 5 == 0:  # It is a third of the time, so a long run does it less often.
         step.trace(net.params, X)  # The hooks then meet warm caches.
@@ -75,7 +86,7 @@ def test_a_nesting_gives_the_values_of_its_unrolled_form(seed):
         result, got = result
         for kind, values in got.items():
             for name, value in values.items():
-                seen[kind, re.sub("[#@].*", "", name)].append(jax.tree.leaves(value))
+                seen[kind, re.sub(r"[#@]\d+", "", name)].append(jax.tree.leaves(value))
 
     close(result, want, 1e-3)
     assert seen.keys() == oracle.seen.keys()

@@ -7,8 +7,9 @@ import collections
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from nested import SCALES, body, edit, gather, gradient, hvp, spread
+from nested import MODULE_HOOKS, POINT_HOOKS, SCALES, body, edit, gather, gradient, hvp, spread
 
 
 def number(x):
@@ -40,14 +41,19 @@ class Unrolled:
             self._is_kept = was_kept
         return f(params, x)
 
+    def _at(self, kind, path):
+        numbered = [(i, hook) for i, hook in enumerate(self.program.hooks) if hook.kind == kind]
+        if kind in POINT_HOOKS:
+            return numbered
+        if kind in MODULE_HOOKS:
+            numbered.sort(key=lambda pair: pair[1].path is not None)  # Global hooks come first.
+        return [
+            (i, h) for i, h in numbered if h.path == path or (h.path is None and ":" not in path)
+        ]
+
     def _hooks(self, kind, path, value, arguments):
         """Passes `value` through the hooks, each of which is called with `arguments(value)`."""
-        numbered = [(i, hook) for i, hook in enumerate(self.program.hooks) if hook.kind == kind]
-        if kind != "tensor":
-            numbered.sort(key=lambda pair: pair[1].path is not None)  # Global hooks come first.
-        for i, hook in numbered:
-            if kind != "tensor" and hook.path not in (None, path):
-                continue
+        for i, hook in self._at(kind, path):
             if hook.host:
                 self.seen[i, path].append(list(map(number, jax.tree.leaves(arguments(value)))))
             else:
@@ -70,9 +76,27 @@ class Unrolled:
         def rule(g):
             return self._capture("grad_output", "point", self._hooks("tensor", "point", g, one))
 
+        x = self._hooks("value", "point", x, one)
         return self._capture("output", "point", self._tap(x, rule))
 
     def _module(self, node, path, params, x):
+        def call(name, params, x):
+            child = node.children["ab".index(name)]
+            return self._module(child, f"{path}.{name}".strip("."), params[name], x)
+
+        def lifted(x):
+            return self._transformed(node.kind, functools.partial(call, "a"), params, x)
+
+        def method(x):
+            w = self._hooks("parametrization", path, params["w"], one)
+            sine = functools.partial(self._call, f"{path}:sin", jnp.sin)
+            return body(
+                node, w, x, lambda name, x: call(name, params, x), lifted, self._point, sine
+            )
+
+        return self._call(path, method, x)
+
+    def _call(self, path, forward, x):
         grad_outputs = []
 
         def at_output(g):
@@ -84,17 +108,12 @@ class Unrolled:
             g = self._hooks("full_backward", path, g, lambda g: [(g,), grad_output])
             return self._capture("grad_input", path, g)
 
-        def call(name, params, x):
-            child = node.children["ab".index(name)]
-            return self._module(child, f"{path}.{name}".strip("."), params[name], x)
-
-        def lifted(x):
-            return self._transformed(node.kind, functools.partial(call, "a"), params, x)
+        for _ in self._at("wrapper", path):
+            forward = functools.partial(lambda inner, x: edit("wrapper", inner, (x,), {}), forward)
 
         x = self._capture("input", path, self._hooks("forward_pre", path, x, lambda x: [(x,)]))
         x = self._tap(x, at_input)
-        y = body(node, params["w"], x, lambda name, x: call(name, params, x), lifted, self._point)
-        y = self._hooks("forward", path, y, lambda y: [(x,), y])
+        y = self._hooks("forward", path, forward(x), lambda y: [(x,), y])
         return self._capture("output", path, self._tap(y, at_output))
 
 

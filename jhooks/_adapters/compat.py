@@ -22,7 +22,7 @@ NAMES = {
     # A child that is run through its own `apply` has forgotten its parent, which holds this.
     "children": "flax.linen.module:_uninitialized_module_internal_state.children",  # As `_state`.
     # A wrapper may create members, and each run of the method must find its own again.
-    "in_compact": "flax.linen.module:_uninitialized_module_internal_state.in_compact_method",
+    "in_compact": "flax.linen.module:_ModuleInternalState.in_compact_method",
     "autonames": "flax.linen.module:_uninitialized_module_internal_state.autoname_cursor",
     # Set on each method that Linen's interceptors see.
     "intercepted": "flax.linen:Dense.__call__.method_handler_wrapped",

@@ -97,8 +97,11 @@ class Loan:
 
     def read(self) -> dict[tuple[str, int, int], Any]:
         """What the objects hold now, by its path, object and leaf. Models come first."""
+        return {key: x[...] if isinstance(x, jax.Ref) else x for key, x in self._leaves().items()}
+
+    def _leaves(self) -> dict[tuple[str, int, int], Any]:
         return {
-            (path, id(root), i): leaf[...] if isinstance(leaf, jax.Ref) else leaf
+            (path, id(root), i): leaf
             for root in sorted(self.roots, key=nnx_graph.is_nnx_module, reverse=True)
             for path, x, _ in nnx_graph.walk(root)
             if not isinstance(x, nnx.Pytree)
@@ -106,9 +109,7 @@ class Loan:
         }
 
     def refs(self) -> list[jax.Ref]:
-        held = (x for root in self.roots for _, x, _ in nnx_graph.walk(root))
-        leaves = jax.tree.leaves([x for x in held if not isinstance(x, nnx.Pytree)])
-        return [x for x in leaves if isinstance(x, jax.Ref)]
+        return [x for x in self._leaves().values() if isinstance(x, jax.Ref)]
 
     def holds(self, x: Any) -> bool:
         return id(x) in self._states

@@ -70,6 +70,13 @@ class Values(Mapping[str, Any]):
         return cls({name: (parts, skeleton) for (name, skeleton), parts in pairs})
 
 
+@dataclasses.dataclass(frozen=True)
+class _Order:
+    """The keys in the order of the forward pass. An old pickle has none, yet has the same type."""
+
+    keys: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Captured(Mapping[str, Values]):
@@ -85,9 +92,8 @@ class Captured(Mapping[str, Values]):
     _values: list[Values]
     runs: dict[str, Values]
     _kinds: tuple[str, ...] = dataclasses.field(metadata={"static": True})
-    _dropped: dict[str, Values] = dataclasses.field(default_factory=dict)  # Of those runs.
-    # The keys in the order of the forward pass. An old pickle has none.
-    _order: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
+    _dropped: dict[str, Values] = dataclasses.field(default_factory=dict)  # By `max_iterations`.
+    _order: _Order = dataclasses.field(default=_Order(), metadata={"static": True})
 
     def __getitem__(self, kind: str) -> Values:
         if kind not in self._kinds:
@@ -107,7 +113,7 @@ class Captured(Mapping[str, Values]):
         reverse. `at` is a key, a path or a glob, or a list of these.
         """
         guess = list(self[kind])[:: -1 if kind in GRADIENTS else 1]
-        order = self._order or [*self.get("output", ()), *guess]
+        order = self._order.keys or [*self.get("output", ()), *guess]
         keys = _selected([key for key in dict.fromkeys(order) if key in self[kind]], at)
         values = [self[kind][key] for key in keys]
         (_, skeleton), types = trees.split(values[0]), [jax.tree.map(_shape, x) for x in values]
@@ -140,16 +146,16 @@ class Captured(Mapping[str, Values]):
     def __getstate__(self) -> dict[str, Any]:
         """Pickle format 2, of built-in containers."""
         plain = map(_to_plain, (self, self.runs, self._dropped))
-        return {"format": 2, "order": self._order, **dict(zip(_MAPPINGS, plain, strict=True))}
+        return {"format": 2, "order": self._order.keys, **dict(zip(_MAPPINGS, plain, strict=True))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "format" in state:  # Format 1 is the fields themselves.
             if state["format"] != 2:
                 raise HookError("This pickle of captured values is from a newer jhooks. Upgrade.")
             values, runs, dropped = (_from_plain(state.get(k, {})) for k in _MAPPINGS)
-            order = state.get("order", ())
+            order = _Order(state.get("order", ()))
             state = vars(Captured(list(values.values()), runs, tuple(values), dropped, order))
-        vars(self).update({"_dropped": {}, "_order": ()} | state)
+        vars(self).update({"_dropped": {}, "_order": _Order()} | state)
 
     def __repr__(self) -> str:
         return "\n".join([display.table(self), *display.dropped(self.runs, self._dropped)])
@@ -173,7 +179,8 @@ def gathered(events: list[Event], kinds: tuple[str, ...]) -> Captured:
             pairs = [(event, getattr(event.record, field)) for event in own]
             counts[kind] = Values.of({e.name: total(e, x) for e, x in pairs if x is not None})
     order = dict.fromkeys(e.name for e in sorted(events, key=lambda e: e.call_position))
-    return Captured(values, runs, kinds, dropped, tuple(order))
+    dropped = {kind: counts for kind, counts in dropped.items() if counts}
+    return Captured(values, runs, kinds, dropped, _Order(tuple(order)))
 
 
 def _shape(x: Any) -> Any:

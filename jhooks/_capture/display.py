@@ -69,12 +69,12 @@ def table(kinds: Mapping[str, Mapping[str, Any]]) -> str:
 
 def dropped(runs: Mapping[str, Any], lost: Mapping[str, Any]) -> list[str]:
     """A line for each call in a `while_loop` of which some iterations were not kept."""
-    lines = {
-        name: f"{name or ROOT}: {np.sum(count)} of {np.sum(runs[kind][name])} iterations dropped"
-        for kind, counts in lost.items()
-        for name, count in counts.items()
-        if _is_concrete(count) and np.any(count)
-    }
+    lines = {}
+    for kind, counts in runs.items():
+        for name, count in ((name, x) for name, x in counts.items() if _is_concrete(x)):
+            missing = np.sum(lost.get(kind, {}).get(name, np.maximum(np.asarray(count) - 1, 0)))
+            if missing:
+                lines[name] = f"{name or ROOT}: {missing} of {np.sum(count)} iterations dropped"
     advice = "Without max_iterations the last is kept, and with it that many from the first."
     return [*lines.values(), advice] if lines else []
 

@@ -17,6 +17,7 @@ from jhooks._core.site import Match, Site
 from jhooks._jax import describe, traces, warn
 
 _COMPILES_BEFORE_WARNING = 10
+_BYTES_BEFORE_WARNING = 2**30
 
 
 @dataclasses.dataclass
@@ -38,6 +39,7 @@ class Notes:
     has_clashed: bool = False  # Its mark has made a module's structure differ from another's.
     traced_calls: int = 0
     has_acted: bool = False  # It has returned a value, or left an effect in a program.
+    read: Any = None  # The variables that it read when it was last traced.
 
 
 def _is_redefined(cls: Any) -> TypeGuard[type]:
@@ -53,6 +55,7 @@ class Diagnostics:
         self._notes = weakref.WeakKeyDictionary[Selector, Notes]()
         self.compiles = collections.Counter[Any]()  # By the code of the hook's function.
         self.calls = 0  # Of modules, points and optimizers, while any hook was registered.
+        self.is_over_limit = False
 
     def __getitem__(self, selector: Selector) -> Notes:
         return self._notes.get(selector) or self._notes.setdefault(selector, Notes())
@@ -158,10 +161,21 @@ class Diagnostics:
             if self.compiles[code] == _COMPILES_BEFORE_WARNING:
                 warn(
                     f"{hook.name} has been registered {_COMPILES_BEFORE_WARNING} times, and each "
-                    "time costs a compile. Register it once and use the handle's disable() and "
-                    "enable(). If it closes over changing values, register it inside the jitted "
-                    "function and pass them as arguments."
+                    "time costs a trace, and a compile if it has changed. Register it once and use "
+                    "the handle's disable() and enable(). Keep values that change in a "
+                    "jax.new_ref, or register it inside the jitted function and pass them as "
+                    "arguments."
                 )
+
+    def report_memory(self, held: int) -> None:
+        """JAX cannot free the programs of one set of hooks without those of all the others."""
+        was_over, self.is_over_limit = self.is_over_limit, held > _BYTES_BEFORE_WARNING
+        if self.is_over_limit and not was_over:
+            warn(
+                f"The programs compiled for hooks that have been removed hold about "
+                f"{held / 2**30:.1f} GB, mostly in copies of arrays that a jitted function closes "
+                "over. Pass weights as arguments instead, and free these with jax.clear_caches()."
+            )
 
 
 diagnostics = Diagnostics()

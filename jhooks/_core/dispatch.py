@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jhooks._core import audit, registry, stack
+from jhooks._core import audit, registry, stack, staleness
 from jhooks._core.diagnostics import diagnostics
 from jhooks._core.hook import Hook
 from jhooks._core.kinds import Kind
@@ -45,6 +45,11 @@ def due(site: Site, hooks: Iterable[Hook]) -> list[Match]:
 
 def run_plainly(found: Match, *args: Any, loops: Loops | None = None) -> Any:
     """Calls the hook here and now."""
+    hook = found.hook
+    if hook.host is None and hook.id in registry.shared.hooks:
+        staleness.note_run(hook)
+    if loops is None:
+        staleness.check_refs(hook)
     try:
         return stack.within(stack.Running(found, loops), found.hook.fn, *args)
     except Exception as error:

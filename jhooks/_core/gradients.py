@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jhooks._core.dispatch import run, run_plainly
 from jhooks._core.site import Match
-from jhooks._jax import Grads, HookError, staging, trees
+from jhooks._jax import Grads, HookError, closures, refs, staging, trees
 
 
 def check_array(got: Any, want: Any, who: str) -> Any:
@@ -114,8 +114,10 @@ def prepare(
             )
         return layouts[0].parse(result, who)
 
-    avals = [layout.avals for layout in layouts]
-    if match.hook.host or not (staged := staging.hoist(now, match.hook.fn, *avals)):
+    held = [] if match.hook.host else closures.reachable(match.hook.fn)
+    if refs.any_in(held):
+        refs.intercept()
+    if not (staged := staging.hoist(now, match.hook.fn, held, *(x.avals for x in layouts))):
         return Step(who, later, is_hoisted=False)
     residuals += staged.consts
     span, staged.consts = slice(start, len(residuals)), ()

@@ -5,10 +5,10 @@ import weakref
 from collections.abc import Callable
 from typing import Self
 
-from jhooks._core import registry
+from jhooks._core import registry, staleness
 from jhooks._core.diagnostics import diagnostics
 from jhooks._core.hook import Hook, State
-from jhooks._jax import HookError, callbacks, describe
+from jhooks._jax import HookError, callbacks, describe, programs
 
 
 class RemovableHandle:
@@ -63,7 +63,7 @@ class RemovableHandle:
                 callbacks.flush()
             if not quietly:
                 diagnostics.report_unmatched(hook)
-                diagnostics.report_hidden(hook)
+                _report_removed([hook])
 
     def __enter__(self) -> Self:
         return self
@@ -129,5 +129,12 @@ def remove_where(is_meant: Callable[[Hook], bool]) -> None:
         table.put(hook, State.REMOVED)
     if any(hook.host for _, hook in registered):
         callbacks.flush()
-    for _, hook in registered:
+    _report_removed([hook for _, hook in registered])
+
+
+def _report_removed(hooks: list[Hook]) -> None:
+    for hook in hooks:
         diagnostics.report_hidden(hook)
+        staleness.check(hook)
+    if any(diagnostics[hook.selector].is_compiled for hook in hooks):
+        diagnostics.report_memory(programs.bytes_held(registry.shared.keys.is_retired))

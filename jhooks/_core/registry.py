@@ -11,7 +11,7 @@ from jhooks._core.diagnostics import diagnostics
 from jhooks._core.hook import Hook, State
 from jhooks._core.kinds import Kind
 from jhooks._core.selector import Selector
-from jhooks._jax import Patches, bracket, callbacks, compat, completely, traces
+from jhooks._jax import Patches, bracket, callbacks, compat, completely, programs, traces
 from jhooks._jax.cache_key import Keys, SharedKeys
 
 K = TypeVar("K")
@@ -73,7 +73,8 @@ class Table:
             _keep(self.enabled, hook.id, hook, is_on and not is_internal)
             tables = _keep(live.get(hook.id, {}), self, hook, is_live)
             _keep(live, hook.id, tables, bool(tables))
-            for patches in (_supported_jax, *hook.needs):
+            reuse = [programs.reuse] if self is shared else []  # Other hooks end before a compile.
+            for patches in (_supported_jax, *reuse, *hook.needs):
                 users = _keep(self._users.get(patches, {}), hook.id, hook, is_live)
                 _keep(self._users, patches, users, bool(users))
                 (patches.hold if users else patches.release)(self)

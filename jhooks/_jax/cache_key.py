@@ -52,6 +52,10 @@ def renew_inner() -> None:
     set_inner(serial=_fresh())
 
 
+def shared() -> int | None:
+    return _shared.value
+
+
 def sound_alarm(is_on: bool) -> None:
     """While it is on, every compiled function is traced again, so that Python gets to run."""
     _alarm.set_global(_fresh() if is_on else None)
@@ -85,6 +89,10 @@ class Keys:
     def forget(self, member: int) -> None:
         """Drops the keys of sets that can never return."""
         self._claims = {key: held for key, held in self._claims.items() if member not in held}
+
+    def is_retired(self, key: int | None) -> bool:
+        """Whether no set of hooks will have `key` again."""
+        return key not in self._claims and key not in self._spares.values()
 
     def before_change(self) -> None:
         """Prepares for a change to the set."""

@@ -31,6 +31,10 @@ NAMES = {
     "cache_miss": "jaxlib._jax:PjitFunction._cache_miss",
     # A hook that returns nothing is sound if it has staged an effect.
     "tracing_eqns": "jax._src.interpreters.partial_eval:JaxprStackFrame.tracing_eqns",
+    # JAX has no cache of executables in memory that goes by a program's text.
+    "compile": "jax._src.interpreters.pxla:_cached_compilation",
+    "compile_options": "jax._src.interpreters.pxla:create_compile_options",
+    "persistent_key": "jax._src.cache_key:get",
     # The rewriter adds operands and results to a nested program.
     "convert_constvars": "jax._src.interpreters.partial_eval:convert_constvars_jaxpr",
     "UNSPECIFIED": "jax._src.sharding_impls:UNSPECIFIED",

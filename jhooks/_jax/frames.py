@@ -63,3 +63,9 @@ def _custom_function(bind: FrameType) -> str | None:
     caller = bind.f_back
     owner = caller and caller.f_code.co_name == "__call__" and caller.f_locals.get("self")
     return describe(owner) if isinstance(owner, jax.custom_jvp | jax.custom_vjp) else None
+
+
+def is_in_jit() -> bool:
+    """Whether a call of a jitted function is in progress, and not only `make_jaxpr`."""
+    code = inspect.unwrap(compat.python_half_of_jit(jax.nn.silu)).__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(sys._getframe(1)))

@@ -35,7 +35,7 @@ class Record:
     Attributes:
         values: Their leading axes are the loops left so far, then the vmaps, outermost first.
         runs: Under `cond` or `while_loop`, how often the emit ran; otherwise None.
-        dropped: Under `while_loop`, how many of those runs are not among the values.
+        dropped: With `max_iterations`, how many of those runs are not among the values.
         leading: The sizes of those leading axes.
         axes: The loops and vmaps around the emit, innermost first.
         starts: For each loop left so far, outermost first, how many of its records came earlier.
@@ -71,7 +71,7 @@ class Visitor:
 
     def wants(self, eqn: core.JaxprEqn) -> bool:
         """Whether `eqn` is to be visited, or has such an equation in one of its programs."""
-        raise NotImplementedError
+        return False
 
     def visit(self, eqn: core.JaxprEqn, args: list[Any]) -> Result:
         raise NotImplementedError
@@ -271,9 +271,8 @@ def _keep_last(old: Record, new: Record) -> Record:
         ran = (new.runs > 0).reshape(new.runs.shape + (1,) * (after.ndim - new.runs.ndim))
         return jnp.where(ran, after, before)
 
-    runs = old.runs + new.runs
     values = jax.tree.map(choose, old.values, new.values)
-    return replace(new, values=values, runs=runs, dropped=jnp.maximum(runs - 1, 0))
+    return replace(new, values=values, runs=old.runs + new.runs)
 
 
 def _keep_first(old: Record, new: Record, i: Any) -> Record:
@@ -312,8 +311,9 @@ def _while(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
         )
     axes = params["cond_jaxpr"].out_avals[0].manual_axis_type.varying
 
-    empty = [replace(r, dropped=r.runs) for r in _did_not_run(step.types[1])]
+    empty = _did_not_run(step.types[1])
     if size:
+        empty = [replace(record, dropped=record.runs) for record in empty]
         empty = jax.tree.map(lambda x: jax.lax.broadcast(x, [size]), empty)
 
     def body(state: Any) -> Any:

@@ -48,12 +48,12 @@ class Staged:
         return self.tree.unflatten(jax.core.eval_jaxpr(self.jaxpr, (), *consts, *args))
 
 
-def hoist(fn: Callable[..., Any], owner: Any, *avals: Any) -> Staged | None:
+def hoist(fn: Callable[..., Any], owner: Any, objects: list[Any], *avals: Any) -> Staged | None:
     """Traces `fn` now if it computes with tracers that `owner` closes over, or else gives None.
 
     By the backward pass those tracers may be dead, so they have to travel there as residuals.
+    `objects` is all that `owner` leads to.
     """
-    objects = reachable(owner)
     before = tracers_in(objects)
     if not any(map(traces.is_live, before.values())):
         return None

@@ -15,7 +15,7 @@ from jhooks._capture.events import FORWARD, GRADIENTS, Event
 from jhooks._capture.recording import Recording
 from jhooks._core.paths import is_under
 from jhooks._jax import HookError, traces, trees
-from jhooks._tools.compiled import Arguments, compiled
+from jhooks._tools.compiled import Caller, compiled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,13 +157,17 @@ def find_nonfinite(
         >>> print(jhooks.find_nonfinite(model)(jnp.ones(2)))
         'layers.1' produced NaN or Inf in the forward pass.
     """
-    recording = Recording(fn, target, "**", "__call__", FORWARD + GRADIENTS, is_bad)
+    # One for each trace, since a jitted function that `fn` calls may keep the tracers of another.
+    recording = functools.partial(
+        Recording, fn, target, "**", "__call__", FORWARD + GRADIENTS, is_bad
+    )
+    recording()  # To refuse a mistake now.
 
     def check(args: Any, kwargs: Any) -> Any:
         given = [is_bad(x) for x in trees.split((args, kwargs))[0]]
         loan = Loan(fn, (args, kwargs, target))
         before = loan.read()
-        result, events, _ = recording.run(args, kwargs)
+        result, events, _ = recording().run(args, kwargs)
         ends = [
             (("the result", trees.dotted(keypath)), is_bad(x))
             for keypath, x in jax.tree.leaves_with_path(result)
@@ -175,7 +179,7 @@ def find_nonfinite(
         statics = _Events(bare, [where for where, _ in ends])
         return statics, list(map(_flags, events)), [bad for _, bad in ends], given
 
-    run_checked = compiled(lambda run: run(check))
+    run_checked, caller = compiled(lambda run: run(check)), Caller([fn], target)
 
     def find(*args: Any, **kwargs: Any) -> NonFinite | None:
         if traces.current() is not None:
@@ -183,7 +187,7 @@ def find_nonfinite(
                 "find_nonfinite compiles its own run and returns a Python object. Call it outside "
                 "jit and other transforms, with the transformed function as `fn`."
             )
-        flags = jax.device_get(run_checked(Arguments(fn, target, args, kwargs)))
+        flags = jax.device_get(caller(run_checked, args, kwargs))
         statics, seen, result, arguments = flags
         pairs = zip(statics.events, seen, strict=True)
         moments = sorted(m for event, (bad, ran) in pairs for m in _moments(event, bad, ran))

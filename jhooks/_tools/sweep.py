@@ -17,7 +17,7 @@ from jhooks._capture.recording import Recording
 from jhooks._core import At
 from jhooks._jax import HookError, accepts, describe, traces, warn
 from jhooks._jax.growth import growing_vmap
-from jhooks._tools.compiled import Arguments, compiled
+from jhooks._tools.compiled import Arguments, Caller, compiled
 from jhooks._tools.sweep_sites import Edit, Plan
 
 _SECONDS_BEFORE_PROGRESS = 1.0
@@ -98,14 +98,17 @@ def sweep(
     if value not in ("output", "input"):
         raise HookError(f"`value` must be 'output' or 'input', but got {value!r}.")
     items, items_shape = _items(over)
-    recording, editing = Recording(fn, target, at, method, [value], reduce=None), Edit(edit, value)
+    # One for each trace, since a jitted function that `fn` calls may keep the tracers of another.
+    recording = functools.partial(Recording, fn, target, at, method, [value], reduce=None)
+    recording()  # To refuse a mistake now.
+    editing, caller = Edit(edit, value), Caller([fn, edit], target)
 
     def plan_runs(run: Any) -> Plan:
-        return run(functools.partial(Plan.of, recording, items_shape))
+        return run(functools.partial(Plan.of, recording(), items_shape))
 
     def run_one(run: Any, plan: Plan, items: Any, number: list[Any]) -> Any:
         def edited(args: Any, kwargs: Any) -> Any:
-            return editing.during(lambda: fn(*args, **kwargs), recording, plan, items, number)
+            return editing.during(lambda: fn(*args, **kwargs), recording(), plan, items, number)
 
         return run(edited)
 
@@ -128,7 +131,7 @@ def sweep(
     planner, whole, batch = compiled(plan_runs), compiled(run_all), compiled(run_batch)
 
     def swept(*args: Any, **kwargs: Any) -> Values:
-        results = run_sweep(Arguments(fn, target, args, kwargs))
+        results = caller(run_sweep, args, kwargs)
         if not editing.has_edited:
             warn(
                 f"The edit {describe(edit)} returned None at each of {list(results)}, so every "

@@ -1,0 +1,85 @@
+"""Reuses compiled programs across sets of hooks.
+
+A new set changes the key of JAX's caches, so every function is traced again. Most come out as they
+were, and need not be compiled again. They are told by the key of JAX's persistent cache.
+"""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from jhooks._jax import cache_key, compat
+from jhooks._jax.errors import accepts
+from jhooks._jax.patches import Patches
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Compiled:
+    executable: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class _Lowered:
+    """A lowered program that JAX's caches hold. So long as they do, its executable is kept."""
+
+    module: weakref.ref[Any]
+    compiled: _Compiled
+    key: Hashable  # That of the set of hooks.
+    size: int  # An estimate, in bytes.
+
+
+_compiled = weakref.WeakValueDictionary[Hashable, _Compiled]()
+_lowered: dict[int, _Lowered] = {}  # By the id of the module.
+
+
+def bytes_held(is_retired: Callable[[Any], bool]) -> int:
+    """The size of the programs that were made under the keys of which `is_retired` holds."""
+    return sum(program.size for program in list(_lowered.values()) if is_retired(program.key))
+
+
+class _Counter:
+    size = 0
+
+    def write(self, data: bytes) -> None:
+        self.size += len(data)
+
+
+def _identity(
+    module: Any, name: str, tuple_args: Any, to_inputs: Any, to_outputs: Any,
+    callbacks: Any, backend: Any, devices: Any, settings: Any, profiler: Any,
+) -> Hashable | None:  # fmt: skip
+    """None for a program that has more to it than its text, or that other processes compile too."""
+    if callbacks or profiler or not devices.is_fully_addressable:
+        return None
+    array, layout = np.array(list(devices), object), (tuple_args, to_inputs, to_outputs)
+    options = compat.private("compile_options")(module, *layout, backend, array, dict(settings))
+    # That key leaves out which of several like devices it is for.
+    return compat.private("persistent_key")(module, array, options, backend), backend, devices
+
+
+def _install(patches: Patches) -> None:
+    theirs = compat.look_up(compat.NAMES["compile"])
+
+    def compile_once(module: Any, *args: Any, **kwargs: Any) -> Any:
+        # A JAX that passes anything else may compile by it, so then nothing is reused.
+        is_known = not kwargs and accepts(_identity, 1 + len(args))
+        identity = _identity(module, *args) if is_known else None
+        known = _compiled.get(identity) if identity else None
+        compiled = known or _Compiled(theirs(module, *args, **kwargs))
+        if identity:
+            _compiled[identity] = compiled
+        module.operation.write_bytecode(text := _Counter())
+        key, forget = id(module), _lowered.pop  # At exit, the callback may outlive the globals.
+        ref = weakref.ref(module, lambda _: forget(key, None))
+        # The executable has a second copy of the constants.
+        _lowered[key] = _Lowered(ref, compiled, cache_key.shared(), text.size * (1 if known else 2))
+        return compiled.executable
+
+    module, _, name = compat.NAMES["compile"].partition(":")
+    patches.set(compat.look_up(module), name, compile_once)
+
+
+reuse = Patches(_install)

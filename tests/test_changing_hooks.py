@@ -1,0 +1,248 @@
+"""What a change to a hook costs, and that it is never stale in silence."""
+
+import collections
+import functools
+import gc
+import sys
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from nested import X, transformed
+from nets import Net, chain, close, mesh, plain, scale, warm
+
+import jhooks
+
+GAIN = 1.0
+
+
+def times(k, kind="forward"):
+    """A hook that multiplies by `k()`."""
+    return lambda module, *values: jax.tree.map(
+        lambda x: k() * x, values[-1 if kind == "forward" else 0]
+    )
+
+
+@pytest.mark.parametrize("kind", ["forward", "full_backward_pre", "full_backward"])
+@pytest.mark.parametrize(
+    "name", ["jit", "remat", "scan", "vmap", "cond", "custom_vjp", "grad", "hvp"]
+)
+def test_a_new_value_in_a_ref_needs_no_trace(library, kind, name):
+    net, traces, ref = Net(library, chain(a=scale(0.5))), [], jax.new_ref(jnp.float32(1))
+
+    def loss(x):
+        traces.append(1)
+        return jnp.sin(transformed(name, net.forward, net.params, x)).sum()
+
+    step = warm(jax.value_and_grad(loss), X)
+    with net.on(kind, times(lambda: 3, kind), at="a"):
+        want = step()
+    before = step()
+    with net.on(kind, times(lambda: ref[...], kind), at="a"):
+        close(step(), before)
+        ref[...] = jnp.float32(3)
+        traces.clear()
+        close(step(), want)
+    assert traces == []
+
+
+def test_a_ref_in_a_while_loop_under_capture(library):
+    net, ref = Net(library, scale(1.0)), jax.new_ref(jnp.float32(2))
+    loop = lambda x: jax.lax.while_loop(lambda x: x < 8, net, x)  # noqa: E731
+    run = jax.jit(jhooks.capture(loop, net.model))
+    with net.on("forward", times(lambda: ref[...])):
+        assert run(1.0)[1]["output"][""] == 8
+        ref[...] = jnp.float32(3)
+        assert run(1.0)[1]["output"][""] == 9
+
+
+def test_a_ref_in_shard_map_is_named_before_jax_refuses_it(library):
+    net, ref = Net(library, scale()), jax.new_ref(jnp.float32(2))
+    with net.on("forward", times(lambda: ref[...])):
+        with pytest.raises(jhooks.HookWarning, match="ref.*shard_map"):
+            transformed("shard_map", net.forward, net.params, X)
+
+
+def test_a_program_that_comes_out_the_same_is_not_compiled_again(library, compiles):
+    net, hook = Net(library, chain(a=scale())), times(lambda: 2)
+    step, unrelated = warm(jax.grad(net), 1.0), warm(jnp.sort, X)
+
+    def attempt(hook):
+        compiles.clear()
+        with net.on("forward", hook, at="a"):
+            result = float(step())
+            unrelated(), jnp.arctan(X)
+        return result, len(compiles)
+
+    assert attempt(hook)[0] == 6
+    assert attempt(hook) == (6, 0)
+    assert attempt(times(lambda: 5)) == (15, 1)
+    jax.clear_caches()
+    gc.collect()
+    assert attempt(hook) == (6, 3)
+
+
+@pytest.mark.filterwarnings("ignore:.*has been registered 10 times")
+def test_a_reused_program_is_never_a_stale_one(library):
+    net, devices, seen = Net(library, scale(1.0)), mesh(), []
+    x = np.zeros(100_000, np.float32)
+
+    def attempt(hook, **options):
+        with net.on("forward", hook):
+            kept.append(jax.jit(lambda x: net(x), **options))
+            return kept[-1](given := jnp.array(x)), given
+
+    kept = []  # Their programs stay in JAX's caches.
+    for value in (1, 2):
+        table = x.copy()
+        table[54_321] = value
+        assert attempt(lambda m, args, out, table=table: out + table)[0].sum() == value
+    for spec in (jax.P(), jax.P("d")):
+        sharding = jax.NamedSharding(devices, spec)
+        result, _ = attempt(
+            lambda m, args, out, s=sharding: jax.lax.with_sharding_constraint(out, s)
+        )
+        assert result.sharding.is_equivalent_to(sharding, 1)
+    for donated in ((), (0,), ()):
+        assert attempt(times(lambda: 2), donate_argnums=donated)[1].is_deleted() == bool(donated)
+    for device in jax.devices()[:2]:
+        with jax.default_device(device):
+            assert attempt(times(lambda: 2))[0].devices() == {device}
+    for value in (1, 2):
+        attempt(lambda m, args, out, value=value: jax.debug.callback(lambda: seen.append(value)))
+        jax.effects_barrier()
+        fill = lambda _, value=value: x + value  # noqa: E731
+        assert attempt(lambda m, args, out, f=fill: jax.pure_callback(f, out, out))[0][0] == value
+    assert seen == [1, 2]
+
+
+def test_the_programs_of_removed_hooks_warn_once_when_they_are_large(library, monkeypatch):
+    jax.clear_caches()
+    gc.collect()
+    monkeypatch.setattr(sys.modules["jhooks._core.diagnostics"], "_BYTES_BEFORE_WARNING", 30_000)
+    net = Net(library, scale())
+
+    def attempt(k):
+        with net.on("forward", times(lambda: k)):
+            step()
+
+    step = warm(lambda x: functools.reduce(lambda x, i: net(x) + i, range(100), x), 1.0)
+    for _ in range(2):
+        attempt(-1)
+        with pytest.warns(jhooks.HookWarning, match=r"arguments.*jax.clear_caches\(\)") as caught:
+            for k in range(8):
+                attempt(k)
+        assert len(caught) == 1
+        jhooks.remove_all_hooks()
+        jax.clear_caches()
+        gc.collect()
+
+
+class Steering:
+    def __init__(self):
+        self.alpha, self.unread = 1.0, 0
+
+    def strength(self):
+        return self.alpha
+
+    def __call__(self, module, args, out):
+        return self.strength() * out
+
+
+def rebindings():
+    """Hooks, each with a name that it reads and a function that binds that anew."""
+    alpha, options, steering, config = (
+        1.0,
+        {"k": jnp.ones(())},
+        Steering(),
+        types.SimpleNamespace(k=1),
+    )
+
+    def set_alpha():
+        nonlocal alpha
+        alpha = 4.0
+
+    return {
+        "alpha": (times(lambda: alpha), set_alpha),
+        "GAIN": (times(lambda: GAIN), lambda: globals().update(GAIN=GAIN + 1)),
+        r"options\['k'\]": (times(lambda: options["k"]), lambda: options.update(k=jnp.zeros(()))),
+        "self.alpha": (steering, lambda: setattr(steering, "alpha", 4.0)),
+        "config.k": (times(lambda: config.k), lambda: setattr(config, "k", 4)),
+    }
+
+
+@pytest.mark.parametrize("name", rebindings())
+def test_a_variable_that_is_bound_anew_warns_once(library, name):
+    net, (hook, rebind) = Net(library, scale()), rebindings()[name]
+    forward = jax.jit(lambda x: net(x))
+    forward(1.0)
+    with pytest.warns(jhooks.HookWarning, match=f"`{name}`.*new_ref.*loop_index") as caught:
+        with net.on("forward", hook):
+            first = forward(1.0)
+            rebind()
+            assert forward(1.0) == first
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("kind", ["forward", "full_backward_pre"])
+def test_so_does_a_hook_that_counts_its_calls(library, kind):
+    net, calls = Net(library, scale()), 0
+    step = warm(jax.grad(net), 1.0)
+
+    def count():
+        nonlocal calls
+        calls += 1
+        return calls
+
+    with pytest.warns(jhooks.HookWarning, match="`calls`"), net.on(kind, times(count, kind)):
+        assert step() == step() == 3
+
+
+def test_no_warning_if_nothing_is_stale(library):
+    net, steering, alpha, log = Net(library, scale()), Steering(), 1.0, collections.deque()
+    forward = warm(lambda x: net(x), 1.0)
+    with net.on("forward", steering), net.on("forward", times(lambda: log.append(1) or alpha)):
+        forward()
+        steering.unread, alpha = 1, float("1")
+    with net.on("forward", times(lambda: alpha)):
+        for alpha in (1.0, 2.0):  # Each of these runs the hook's Python again.
+            assert net(1.0) == jhooks.capture(net, net.model)(1.0)[0] == 3 * alpha
+
+
+def test_a_sweep_reads_its_variables_afresh(library, compiles):
+    net = Net(library, chain(a=scale(2.0), b=scale(3.0)))
+    params, cache, k = jax.device_get(net.params), {"a": jnp.float32(1), "b": np.float32([2])}, 1
+    forward = jax.jit(lambda x: net.forward(params, x))
+    edit = lambda out, _: k * cache[jhooks.current_path()].sum()  # noqa: E731
+    sweep, x = jhooks.sweep(forward, net.model, edit, at="*"), jnp.float32(1)
+    forward(x)
+    assert plain(dict(sweep(x))) == {"a": 3, "b": 2}
+    params = jax.tree.map(lambda w: np.array(2 * w), params)
+    cache = {"a": jnp.float32(5), "b": np.float32([7])}
+    compiles.clear()
+    assert plain(dict(sweep(x))) == {"a": 30, "b": 7}
+    cache["b"][0] = 8
+    assert (plain(sweep(x)["b"]), compiles) == (8, [])
+    k = 10
+    assert plain(dict(sweep(x))) == {"a": 300, "b": 80}
+    assert isinstance(cache["b"], np.ndarray) and params["a"]["w"] == 4
+
+
+@pytest.mark.parametrize("array", [np.array, jnp.array])
+def test_also_those_whose_values_it_needs_while_tracing(library, array):
+    net, mask = Net(library, scale(1.0)), array([True, False])
+    sweep = jhooks.sweep(net, net.model, lambda out, _: out * int(np.asarray(mask).sum()), at="")
+    assert sweep(jnp.float32(1))[""] == 1
+    mask = array([True, True])
+    assert sweep(jnp.float32(1))[""] == 2
+
+
+def test_so_does_find_nonfinite(library, compiles):
+    net, batch = Net(library, chain(a=scale())), types.SimpleNamespace(x=jnp.ones(2))
+    find = jhooks.find_nonfinite(lambda: net(batch.x))
+    assert find() is None
+    batch = types.SimpleNamespace(x=jnp.full(2, 3e38, jnp.float32))
+    compiles.clear()
+    assert (find().path, compiles) == ("a", [])
