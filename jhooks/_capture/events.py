@@ -139,15 +139,12 @@ def _names(path: str, calls: Numbered, by_key: Mapping[tuple[str, str], Numbered
     if not (traced and all(call.site == "function" for call in traced)):
         return [f"{path}#{n}" for n in range(len(calls))] if len(calls) > 1 else [path]
     module, methods = traced[0].scope.path, {call.scope.method for call in traced}
-    ends = [(i, r.note.call) for i, r in by_key[module, "output"] if r.note.call.method in methods]
-    numbers = (
-        next(
-            n for n, (end, scope) in enumerate(ends) if end > i and scope is record.note.call.scope
-        )
-        for i, record in calls
-    )
+    scopes = [r.note.call for _, r in by_key[module, "output"] if r.note.call.method in methods]
+    # A cached trace replays a scope together with its calls.
+    replays = {call: [n for n, x in enumerate(scopes) if x is call.scope] for call in traced}
+    numbers = [replays[call].pop(0) for call in traced]
     split = len(module) - 1
-    return [f"{path[:split]}#{n}{path[split:]}" if len(ends) > 1 else path for n in numbers]
+    return [f"{path[:split]}#{n}{path[split:]}" if len(scopes) > 1 else path for n in numbers]
 
 
 def check_distinct(events: list[Event]) -> None:

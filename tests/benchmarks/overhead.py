@@ -30,7 +30,10 @@ def tracing(model, rounds):
         race = Race(rounds, plain=trace, hooked=(enabled(handle), trace))
     with jhooks.register_module_full_backward_hook(lambda m, gi, go: gi) as handle:
         backward = Race(rounds, plain=trace, hooked=(enabled(handle), trace))
+    with jhooks.register_forward_hook(type(model.target), unchanged, at="**:softmax") as handle:
+        function = Race(rounds, plain=trace, hooked=(enabled(handle), trace))
     return {
+        "Tracing, a hook on every softmax / none": function.ratio("hooked", "plain"),
         "Tracing, a forward hook on every module / none": race.ratio("hooked", "plain"),
         "Tracing, a backward hook on every module / none": backward.ratio("hooked", "plain"),
     }

@@ -65,6 +65,7 @@ def run(model, rounds):
     ours = np.concatenate(list(sweep(model.params, PROMPT).values()))
     np.testing.assert_allclose(ours, by_hand(model.params, PROMPT, *sites), atol=1e-3)
     return {
+        "Sweep / hand-written vmap": race.ratio("jhooks", "hand"),
         "Sweep / PyTorch's hook loop": race.ratio("jhooks", "loop"),
         "Hand-written vmap / PyTorch's hook loop": race.ratio("hand", "loop"),
         "Batched PyTorch / PyTorch's hook loop": race.ratio("batched", "loop"),

@@ -93,7 +93,7 @@ def with_sow_and_perturb(model):
     return gradients
 
 
-def torch_step(depth, hooks, compiled=False):
+def torch_step(depth, hooks):
     model, seen, tokens = in_torch(depth), {}, torch.tensor(TOKENS).long()
     optimizer = torch.optim.Adam(model.parameters(), 1e-3)
 
@@ -104,13 +104,10 @@ def torch_step(depth, hooks, compiled=False):
     for i, block in enumerate(model[1:-1] if hooks else []):
         block.register_forward_hook(lambda m, a, out, i=i: seen.update({("f", i): stats(out)}))
         block.register_full_backward_hook(lambda m, gi, go, i=i: seen.update({i: stats(go[0])}))
-    forward = torch.compile(model) if compiled else model
 
     def step():
         optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(
-            forward(tokens).flatten(0, 1), tokens.flatten()
-        ).backward()
+        torch.nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten()).backward()
         optimizer.step()
 
     return step
@@ -141,14 +138,17 @@ def run(model, rounds):
     steps = {name: jax.jit(step) for name, step in steps.items()}
     contenders = {name: lambda step=step: step(*args) for name, step in steps.items()}
     keep = lambda m, args, out: last.update({jhooks.current_path(): out})  # noqa: E731
-    with jhooks.register_forward_hook(type(model.target), keep, at="block*", host=True) as handle:
+    with (
+        jhooks.register_forward_hook(type(model.target), keep, at="block*", host=True) as handle,
+        jhooks.detect_anomaly(type(model.target)) as guard,
+    ):
         race = Race(
             rounds,
             **contenders,
             host=(enabled(handle), contenders["plain"]),
+            anomaly=(enabled(guard), contenders["plain"]),
             torch_plain=torch_step(model.depth, hooks=False),
             torch=torch_step(model.depth, hooks=True),
-            torch_compile=torch_step(model.depth, hooks=True, compiled=True),
         )
     ours, hand = (steps[name].lower(*args).compile() for name in ("jhooks", "hand"))
     memory = [f.memory_analysis().temp_size_in_bytes for f in (ours, hand)]
@@ -163,9 +163,9 @@ def run(model, rounds):
         "Statistics: capture / plain step": race.ratio("jhooks", "plain"),
         "Statistics: Flax's sow and perturb / capture": race.ratio("flax", "jhooks"),
         "Statistics: PyTorch eager / capture": race.ratio("torch", "jhooks"),
-        "Statistics: torch.compile / capture": race.ratio("torch_compile", "jhooks"),
         "No hooks: PyTorch eager / plain step": race.ratio("torch_plain", "plain"),
         "Host hooks / plain step": race.ratio("host", "plain"),
+        "detect_anomaly / plain step": race.ratio("anomaly", "plain"),
         "One empty jax.debug.callback / plain step": race.ratio("empty", "plain"),
         "jax.debug.callback on each block / plain step": race.ratio("callback", "plain"),
     }

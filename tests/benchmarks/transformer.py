@@ -40,11 +40,12 @@ class LinenBlock(nn.Module):
 
 class Linen(nn.Module):
     depth: int
+    remat: bool = False
 
     def setup(self):
         self.embed, self.head = nn.Embed(VOCABULARY, WIDTH), nn.Dense(VOCABULARY)
         for i in range(self.depth):
-            setattr(self, f"block{i}", LinenBlock())
+            setattr(self, f"block{i}", (nn.remat(LinenBlock) if self.remat else LinenBlock)())
 
     @nn.compact
     def __call__(self, tokens, tap=untapped):
@@ -63,13 +64,17 @@ class NnxBlock(nnx.Module):
         return block(self, x)
 
 
+class NnxRematBlock(NnxBlock):
+    __call__ = nnx.remat(block)
+
+
 class Nnx(nnx.Module):
-    def __init__(self, depth, rngs):
+    def __init__(self, depth, remat, rngs):
         self.depth = depth
         self.embed = nnx.Embed(VOCABULARY, WIDTH, rngs=rngs)
         self.head = nnx.Linear(WIDTH, VOCABULARY, rngs=rngs)
         for i in range(depth):
-            setattr(self, f"block{i}", NnxBlock(rngs))
+            setattr(self, f"block{i}", (NnxRematBlock if remat else NnxBlock)(rngs))
 
     def __call__(self, tokens, tap=untapped):
         return transformer(self, tokens, tap)
@@ -78,14 +83,14 @@ class Nnx(nnx.Module):
 class Model:
     """`apply(params, tokens)` in either library. In NNX the parameters are the model itself."""
 
-    def __init__(self, library, depth):
+    def __init__(self, library, depth, remat=False):
         self.library, self.depth = library, depth
         if library == "linen":
-            self.target = Linen(depth)
+            self.target = Linen(depth, remat)
             self.params = self.target.init(jax.random.key(0), jnp.zeros((1, 1), int))
             self.apply = self.target.apply
         else:
-            self.target = self.params = Nnx(depth, nnx.Rngs(0))
+            self.target = self.params = Nnx(depth, remat, nnx.Rngs(0))
             self.apply = lambda model, *args: model(*args)
 
 
