@@ -102,7 +102,15 @@ def test_it_names_what_find_nonfinite_does(library, case, transform):
 
 def test_a_mask_is_no_anomaly_and_results_are_unchanged(library):
     masked = Spec(lambda m, x, *, mask: jax.nn.softmax(x + mask)[0])
-    net = Net(library, Spec(lambda m, x: m.a(x, mask=jnp.array([0, 0, -jnp.inf])), a=masked))
+    huge = Spec(lambda m, x: jnp.full(3, 3e38) * x[::-1].cumsum())  # Its sum overflows.
+    net = Net(
+        library,
+        Spec(
+            lambda m, x: m.a(x, mask=m.b(jnp.array([0, 0, 1])) - jnp.array([0, 0, jnp.inf])),
+            a=masked,
+            b=huge,
+        ),
+    )
     step = warm(jax.value_and_grad(net), jnp.ones(3))
     want = plain(step())
     with jhooks.detect_anomaly(net.cls):

@@ -110,7 +110,7 @@ def data_attributes(node: nnx.Pytree, names: Iterable[str]) -> list[tuple[str, A
 
 
 def trace_state(node: Any) -> Any:
-    return (node if isinstance(node, nnx.Variable) else node._pytree__state)._trace_state
+    return (node._pytree__state if nnx.Pytree in type(node).__mro__ else node)._trace_state
 
 
 def set_trace_state(node: Any, state: Any) -> None:

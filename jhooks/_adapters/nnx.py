@@ -54,7 +54,8 @@ class _Call(Call):
         return run
 
     def arrays(self) -> list[Any]:
-        return trees.split(nnx.state(self.module, graph=True), is_leaf=None)[0]
+        held = [x for _, x, _ in nnx_graph.walk(self.module) if nnx.Pytree not in type(x).__mro__]
+        return trees.split(held, is_leaf=None)[0]
 
     def pack(self) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
         graphdef, state = nnx.split(self.module, graph=True)

@@ -6,6 +6,7 @@ thread mutate the objects inside the new trace, and afterwards takes the tracers
 """
 
 import functools
+import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -19,15 +20,25 @@ from jhooks._jax import Patches, bracket, closures, trees
 T = TypeVar("T")
 
 Cell = tuple[Any, str]  # An object, and the name of an attribute that holds arrays.
+_PLAIN = {type(None), bool, int, float, str, type, types.FunctionType}
 _ONE_ARRAY = trees.split(np.zeros(()))[1]
 
 
 def _nodes(roots: Iterable[Any]) -> list[Any]:
-    found: dict[int, Any] = {}
-    for root in roots:
-        if id(root) not in found:
-            found |= {id(x): x for _, x, _ in nnx_graph.walk(root) if nnx_graph.is_node(x)}
-    return list(found.values())
+    """Each NNX object in `roots`, once. Unlike a walk, this makes no paths, and so is quick."""
+    found = {id(root): root for root in roots}
+    nodes = list(found.values())
+    for node in nodes:
+        if nnx.Pytree in type(node).__mro__:
+            for _, value in compat.data_attributes(node, sorted(vars(node))):
+                for x in (
+                    [value]
+                    if nnx_graph.is_node(value)
+                    else jax.tree.leaves(value, nnx_graph.is_node)
+                ):
+                    if id(x) not in found and nnx_graph.is_node(x):
+                        nodes.append(found.setdefault(id(x), x))
+    return nodes
 
 
 # For each loan in progress: its trace, and by id the trace states that are valid in it.
@@ -47,14 +58,16 @@ _patches = Patches(lambda patches: compat.replace(patches, "is_valid", _also_if_
 
 def _contents(nodes: Iterable[Any]) -> Iterator[tuple[Cell, list[Any], trees.Skeleton]]:
     for node in nodes:
-        if isinstance(node, nnx.Variable):
-            attributes = [(compat.RAW_VALUE, node.get_raw_value())]
+        if nnx.Pytree in type(node).__mro__:
+            attributes = compat.data_attributes(node, sorted(vars(node)))
         else:
-            attributes = nnx_graph.attributes(node)
+            attributes = [(compat.RAW_VALUE, node.get_raw_value())]
         for name, value in attributes:
+            if nnx_graph.is_node(value):
+                continue
             if isinstance(value, jax.Array):
                 yield (node, name), [value], _ONE_ARRAY
-            elif not nnx_graph.is_node(value):
+            else:
                 arrays, skeleton = trees.split(value, trees.is_shaped)
                 if arrays:
                     yield (node, name), arrays, skeleton
@@ -66,18 +79,23 @@ def _write(cells: Iterable[tuple[Cell, Any, trees.Skeleton]], arrays: Iterable[A
 
 
 class Loan:
-    """The NNX objects among `arguments`, and those that `fn` closes over."""
+    """The NNX objects among `arguments`, and those that `fn` closes over.
 
-    def __init__(self, fn: Any, arguments: Any) -> None:
+    Unless they `may_change`, they are only ever lent with other arrays.
+    """
+
+    def __init__(self, fn: Any, arguments: Any, may_change: bool = True) -> None:
         closed_over = closures.reachable(fn, stop=trees.is_opaque)
         leaves = [*jax.tree.leaves(arguments, trees.is_opaque), *closed_over]
         self.roots = list({id(x): x for x in leaves if nnx_graph.is_node(x)}.values())
         self._nodes = _nodes(self.roots)
         self._before = list(_contents(self._nodes))
         self.arrays = [arrays for _, arrays, _ in self._before]
-        self._attributes = [(n, dict(vars(n))) for n in self._nodes if isinstance(n, nnx.Pytree)]
+        self._attributes = [
+            (n, dict(vars(n))) for n in self._nodes if nnx.Pytree in type(n).__mro__
+        ]
         self._states = {id(node): compat.trace_state(node) for node in self._nodes}
-        self._mutable = [state for state in self._states.values() if state.is_valid()]
+        self._mutable = [s for s in self._states.values() if may_change and s.is_valid()]
         self._here = compat.private("TraceState")()
 
     def structure(self) -> Any:
@@ -85,13 +103,17 @@ class Loan:
         positions = {id(node): (i,) for i, node in enumerate(self._nodes)}
 
         def describe(node: Any) -> Any:
-            if isinstance(node, nnx.Variable):
-                value = node.get_raw_value()
-                static = None if isinstance(value, jax.Array) else trees.split(value)[1]
-                return type(node), tuple(node.get_metadata().items()), static
-            leaves, treedef = jax.tree.flatten(vars(node), nnx_graph.is_node)
-            statics = [None if trees.is_array(x) else positions.get(id(x), x) for x in leaves]
-            return type(node), treedef, tuple(statics)
+            if nnx.Pytree in type(node).__mro__:
+                return type(node), {name: attribute(x) for name, x in vars(node).items()}
+            value = node.get_raw_value()
+            static = None if isinstance(value, jax.Array) else trees.split(value)[1]
+            return type(node), dict(compat.metadata(node)), static
+
+        def attribute(value: Any) -> Any:
+            if type(value) in _PLAIN or id(value) in positions:
+                return positions.get(id(value), value)
+            leaves, treedef = jax.tree.flatten(value, nnx_graph.is_node)
+            return treedef, [None if trees.is_array(x) else positions.get(id(x), x) for x in leaves]
 
         return tuple(map(describe, self._nodes))
 

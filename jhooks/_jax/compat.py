@@ -3,7 +3,7 @@
 import functools
 import importlib.metadata
 import pkgutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -25,6 +25,7 @@ NAMES = {
     "TracingContext": "jax._src.core:TracingContext",
     "set_trace": "jax._src.core:TracingContext.set_trace",
     "TraceSetter": "jax._src.core:SetCurrentTraceContextManager",
+    "linearizations": "jax._src.interpreters.ad:primitive_linearizations",  # For speed alone.
     # Transposition rules call the same functions as a model.
     "backward_pass": "jax._src.interpreters.ad:backward_pass3",
     # A jitted function is an object of C++, which calls this unless it has a fast path.
@@ -107,6 +108,19 @@ def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
         return params["num_consts"], params["num_carry"]
     consts, carry, _ = params["ft_in"].unpack()
     return len(consts), len(carry)
+
+
+@functools.cache
+def define_linearization(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
+    """Its form changes between versions. In those that are not known, JAX derives the rule."""
+
+    def newer(_: bool, *args: Any, **params: Any) -> tuple[Any, ...]:
+        *results, on_tangents = rule(*args, **params)
+        return *results, None, lambda residuals, _, *tangents: on_tangents(residuals, *tangents)
+
+    known = {(0, 10, 2): lambda _, *args, **params: rule(*args, **params), (0, 12, 1): newer}
+    if jax.__version_info__ in known:
+        private("linearizations")[primitive] = known[jax.__version_info__]
 
 
 def flag_that_hides_effects() -> str | None:

@@ -17,6 +17,7 @@ from jax.extend import core
 from jhooks._jax import compat, rewrite
 
 CLEAN = -1
+_MAX_STAGES = 4  # Each size of the batch has its own kernels to compile.
 
 
 def growing_vmap(fn: Callable[[list[Any]], Any], groups: Sequence[np.ndarray]) -> Any:
@@ -58,6 +59,7 @@ def _grow(program: Any, groups: Sequence[np.ndarray]) -> list[Any]:
     first_use = {v: i for i, used in reversed(list(enumerate(uses))) for v in used}
     starts = [first_use.get(v, len(jaxpr.eqns)) for v in jaxpr.invars]
     order = sorted(range(len(groups)), key=starts.__getitem__)
+    stages = [stage.tolist() for stage in np.array_split(order, min(len(order), _MAX_STAGES))]
     shared = dict(zip(jaxpr.constvars, consts, strict=True))
     batched, rows = dict[Any, Any](), np.array([CLEAN], np.int32)
 
@@ -72,14 +74,18 @@ def _grow(program: Any, groups: Sequence[np.ndarray]) -> list[Any]:
         return [env[v] for v in own]
 
     run(jaxpr.eqns[: starts[order[0]]], 0, [], [])
-    for i, following in itertools.zip_longest(order, order[1:]):
+    for stage, following in itertools.zip_longest(stages, stages[1:]):
         is_last = following is None  # Then the clean run, in the first row, is needed no more.
-        rows, count = np.concatenate([rows[is_last:], groups[i]]), len(groups[i])
+        joining, given = (
+            np.concatenate([groups[i] for i in stage]),
+            {jaxpr.invars[i] for i in stage},
+        )
+        rows, count = np.concatenate([rows[is_last:], joining]), len(joining)
         for v, x in batched.items():
             batched[v] = jnp.concatenate([x[int(is_last) :], jax.lax.broadcast(x[0], [count])])
-        batched |= {v: rows for v in jaxpr.invars if v in batched or v is jaxpr.invars[i]}
-        stop, own = len(jaxpr.eqns) if is_last else starts[following], list(batched)
-        segment = functools.partial(run, jaxpr.eqns[starts[i] : stop], stop, own)
+        batched |= {v: rows for v in jaxpr.invars if v in batched or v in given}
+        stop, own = len(jaxpr.eqns) if is_last else starts[following[0]], list(batched)
+        segment = functools.partial(run, jaxpr.eqns[starts[stage[0]] : stop], stop, own)
         values = jax.vmap(segment)(list(batched.values()))
         batched = dict(zip(own, values, strict=True))
 

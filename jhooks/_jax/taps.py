@@ -101,6 +101,7 @@ def tap(
     """
     if not xs:
         return [], token
+    compat.define_linearization(_tap_p, _tap_linearize)
     params = _Tap(rule, len(xs), len(residuals), editor, is_strict)
     token, *tapped = _tap_p.bind(token, *xs, *residuals, *_traced(others), tap=params)
     return tapped, token
@@ -151,20 +152,34 @@ _tangent_p = _primitive("jhooks_tap_tangent")  # Its transpose is the rule.
 _rejoin_p = _primitive("jhooks_tap_rejoin")
 
 
-def _tap_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, tap: _Tap) -> Any:
-    # Tapped again, for an outer backward pass. An outer forward one sees the hook's arithmetic.
-    outs = _tap_p.bind(*primals, tap=dataclasses.replace(tap, is_strict=False, is_again=True))
+def _again(primals: Sequence[Any], tap: _Tap) -> list[Any]:
+    """Tapped for an outer backward pass. An outer forward one sees the hook's arithmetic."""
+    return _tap_p.bind(*primals, tap=dataclasses.replace(tap, is_strict=False, is_again=True))
+
+
+def _on_tangents(tap: _Tap, residuals: Sequence[Any], *tangents: Any) -> list[Any]:
     token, values, _ = tap.split(tangents)
     perturbed = tuple(not isinstance(t, ad.Zero) for t in values)
     if any(perturbed):
         token, *moving = _tangent_p.bind(
             _NO_TOKEN if isinstance(token, ad.Zero) else token,
             *(t for t in values if not isinstance(t, ad.Zero)),
-            *tap.split(primals)[2],
+            *residuals,
             tap=dataclasses.replace(tap, values=sum(perturbed), perturbed=perturbed, copies=1),
         )
         values = [moving.pop(0) if p else t for t, p in zip(values, perturbed, strict=True)]
-    return outs, tap(token, *values)
+    return tap(token, *values)
+
+
+def _tap_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, tap: _Tap) -> Any:
+    return _again(primals, tap), _on_tangents(tap, tap.split(primals)[2], *tangents)
+
+
+def _tap_linearize(is_moving: Sequence[bool], *primals: Any, tap: _Tap) -> Any:
+    """What JAX would derive from the rule above, which takes it several times as long."""
+    token, values, _ = tap.split(is_moving)
+    moving = tap(token or any(values), *values)
+    return _again(primals, tap), moving, tap.split(primals)[2], functools.partial(_on_tangents, tap)
 
 
 def _tangent_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, tap: _Tap) -> Any:

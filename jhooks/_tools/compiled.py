@@ -32,13 +32,17 @@ class Arguments:
     over. So a later call sees their current values, and no call changes them.
     """
 
-    def __init__(self, fns: Any, variables: Variables, version: int, given: Any) -> None:
-        self.loan, self._variables, target = Loan(fns, given), variables, given[2]
+    def __init__(self, variables: Variables, version: int, given: Any) -> None:
+        self.loan, self._variables, target = (
+            Loan(None, (given, variables.objects), False),
+            variables,
+            given[2],
+        )
         arrays, self._skeleton = trees.split(given[:2])
         self.arrays = arrays, self.loan.arrays, variables.arrays
         positions = {id(root): i for i, root in enumerate(self.loan.roots)}
         rest = tuple((type(x), positions.get(id(x), x)) for x in self._skeleton.rest)
-        where = [positions.get(id(x)) for x in (target, *variables.objects) if is_node(x)]
+        where = [positions[id(x)] for x in (target, *variables.objects) if is_node(x)]
         statics = self._skeleton.taken, rest, where, self.loan.structure()
         self.key = _Key(self._skeleton.treedef, version, statics)
 
@@ -67,10 +71,12 @@ class Caller:
         callbacks.raise_pending()  # Below, it would be taken for a sign that tracing has failed.
         level, given = self._level, (args, kwargs, self._target)
         while True:
-            variables = Variables(self._fns, level)
-            self._version += not variables.is_like(self._last)
+            last = self._last
+            is_current = last and level == self._level and last.is_current()
+            variables = last if last and is_current else Variables(self._fns, level)
+            self._version += not variables.is_like(last)
             try:
-                result = body(Arguments(self._fns, variables, self._version, given))
+                result = body(Arguments(variables, self._version, given))
             except Exception as error:
                 if isinstance(error, HookError | Warning) or not variables.arrays:
                     raise

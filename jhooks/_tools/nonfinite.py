@@ -69,7 +69,8 @@ class _Events:
 
 
 def is_bad(x: Any) -> Any:
-    return ~jnp.isfinite(x).all() if trees.is_float(x) else jnp.asarray(False)
+    # A CPU sums floats twice as fast as it reduces flags. The sum of `x` itself might overflow.
+    return jnp.isnan(jnp.subtract(x, x).sum()) if trees.is_float(x) else jnp.asarray(False)
 
 
 def _got_worse(old: Any, new: Any) -> Any:

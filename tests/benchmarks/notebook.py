@@ -39,8 +39,10 @@ def steering(rounds):
         return forward(ours.params, PROMPT)
 
     def with_new_hook(strength):
-        with steer(lambda: strength):
-            return forward(ours.params, PROMPT)
+        steer(lambda: strength)
+        logits = forward(ours.params, PROMPT)
+        jhooks.remove_all_hooks()
+        return logits
 
     @torch.no_grad()
     def in_torch():
