@@ -1,6 +1,7 @@
-"""Looks inside GPT-2 and steers it: a logit lens, a steering vector and activation patching."""
+"""Looks inside GPT-2 and steers it: a logit lens, steering, patching and attention patterns."""
 
 import argparse
+import pathlib
 from collections.abc import Sequence
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from gpt2_model import Gpt2, load
-from matplotlib.figure import Figure
+from gpt2_plots import heat_map, patterns
 from tokenizers import Tokenizer
 
 import jhooks
@@ -67,31 +68,65 @@ def steering(model: Gpt2, tokenizer: Tokenizer, length: int) -> None:
         print("  steered:", generate())
 
 
+def lead(model: Gpt2, tokens: jax.Array, answers: Sequence[int]) -> jax.Array:
+    """How far the right answer's logit is ahead of the wrong one's."""
+    logits = model(tokens, -1)
+    return logits[answers[0]] - logits[answers[1]]
+
+
 def patching(
     model: Gpt2, clean: jax.Array, corrupt: jax.Array, answers: Sequence[int]
 ) -> jax.Array:
-    """The right answer's lead when one block's output at one position is the clean run's."""
+    """The lead when one block's output at one position is the clean run's."""
     restored = residuals(model, clean)
-
-    def lead(model: Gpt2, tokens: jax.Array) -> jax.Array:
-        logits = model(tokens, -1)
-        return logits[answers[0]] - logits[answers[1]]
 
     def patch(output: jax.Array, position: jax.Array) -> jax.Array:
         return output.at[position].set(restored[jhooks.scan_index(), position])
 
     sweep = jhooks.sweep(lead, model, patch, at="h", over=range(len(clean)), batch_size=17)
-    return sweep(model, corrupt)["h"]
+    return sweep(model, corrupt, answers)["h"]
 
 
-def heat_map(leads: jax.Array, labels: Sequence[str], path: str) -> None:
-    figure = Figure(figsize=(8, 3.4), layout="constrained")
-    axes = figure.subplots()
-    image = axes.imshow(leads, cmap="Blues", origin="lower", aspect="auto")
-    axes.set_xticks(range(len(labels)), labels, rotation=45, ha="right", rotation_mode="anchor")
-    axes.set(ylabel="block", title="Activation patching: where GPT-2 keeps the name")
-    figure.colorbar(image, label="logit of{} − logit of{}".format(*ANSWERS))  # noqa: RUF001
-    figure.savefig(path, dpi=110)
+def head_patching(
+    model: Gpt2, clean: jax.Array, corrupt: jax.Array, answers: Sequence[int]
+) -> jax.Array:
+    """The same for each head. Heads lie side by side in the input of the output projection."""
+    at, heads = "h.attn.c_proj", model.h.attn.heads
+    _, got = nnx.jit(jhooks.capture(lambda model: model(clean), model, at=at, values="input"))(
+        model
+    )
+    (restored,) = got["input"][at]
+
+    def patch(x: jax.Array, head: jax.Array) -> jax.Array:
+        is_heads = jnp.arange(x.shape[-1]) // (x.shape[-1] // heads) == head
+        return jnp.where(is_heads, restored[jhooks.scan_index()], x)
+
+    sweep = jhooks.sweep(lead, model, patch, at=at, over=range(heads), value="input", batch_size=12)
+    return sweep(model, corrupt, answers)[at]
+
+
+@nnx.jit
+def attention(model: Gpt2, tokens: jax.Array) -> jax.Array:
+    """Every pattern, as (layer, head, query, key). JAX's attention adds two axes of size 1."""
+    _, got = jhooks.capture(model, model, at="h.attn:softmax")(tokens)
+    return got["output"]["h.attn:softmax"][:, 0, 0]
+
+
+def knock_out(
+    model: Gpt2, tokens: jax.Array, answers: Sequence[int], layer: int, head: int, key: int
+) -> tuple[jax.Array, jax.Array]:
+    """The lead with and without one edge: that of one head from the last position to `key`."""
+
+    def cut(module: nnx.Module, args: tuple) -> jax.Array:
+        (scores,) = args
+        return jnp.where(
+            jhooks.scan_index() == layer, scores.at[0, head, -1, key].set(-jnp.inf), scores
+        )
+
+    run = nnx.jit(lambda model: lead(model, tokens, answers))
+    before = run(model)
+    with jhooks.register_forward_pre_hook(model, cut, at="h.attn:softmax"):
+        return before, run(model)
 
 
 def encode(tokenizer: Tokenizer, text: str) -> jax.Array:
@@ -102,19 +137,34 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--weights", default="distilbert/distilgpt2", help="a model name or folder")
     parser.add_argument("--tokens", type=int, default=30, help="how many tokens to generate")
-    parser.add_argument("--out", default="patching.png")
+    parser.add_argument("--out", default="patching.png", help="two more pictures go beside it")
     options = parser.parse_args(argv)
 
     model, tokenizer = load(options.weights)
     logit_lens(model, tokenizer)
     steering(model, tokenizer, options.tokens)
     clean, corrupt = encode(tokenizer, CLEAN), encode(tokenizer, CORRUPT)
-    leads = patching(model, clean, corrupt, [tokenizer.encode(a).ids[0] for a in ANSWERS])
-    words = [
-        [tokenizer.decode([i]).strip() for i in pair] for pair in zip(corrupt, clean, strict=True)
-    ]
-    heat_map(leads, [a if a == b else f"{a} → {b}" for a, b in words], options.out)
-    print(f"Patching: {leads.size} runs, drawn in {options.out}")
+    answers, out = [tokenizer.encode(a).ids[0] for a in ANSWERS], pathlib.Path(options.out)
+    words, others = ([tokenizer.decode([i]).strip() for i in tokens] for tokens in (clean, corrupt))
+    unit = "logit of{} − logit of{}".format(*ANSWERS)  # noqa: RUF001
+
+    leads = patching(model, clean, corrupt, answers)
+    labels = [a if a == b else f"{a} → {b}" for a, b in zip(others, words, strict=True)]
+    heat_map(leads, labels, "Activation patching: where GPT-2 keeps the name", unit, out)
+    print(f"Patching: {leads.size} runs, drawn in {out}")
+
+    leads, path = head_patching(model, clean, corrupt, answers), out.with_name("heads.png")
+    labels = [f"head {i}" for i in range(leads.shape[1])]
+    heat_map(leads, labels, "Head patching: which heads move the name", unit, path)
+    layer, head = map(int, np.unravel_index(leads.argmax(), leads.shape))
+    print(f"Heads: head {head} of block {layer} moves the name most; drawn in {path}")
+
+    weights, path = attention(model, clean)[layer], out.with_name("attention.png")
+    patterns(weights, words, f"Attention in block {layer}", path)
+    name = int((clean != corrupt).argmax())
+    print(f"Attention: it gives the name {weights[head, -1, name]:.0%}; drawn in {path}")
+    before, after = knock_out(model, clean, answers, layer, head, name)
+    print(f"Without that edge, the lead of{ANSWERS[0]} goes from {before:.2f} to {after:.2f}")
 
 
 if __name__ == "__main__":

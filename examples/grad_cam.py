@@ -1,4 +1,4 @@
-"""Grad-CAM on a Linen ResNet-18: which part of a photograph drives the prediction."""
+"""Grad-CAM and guided backpropagation on a Linen ResNet-18: what drives its prediction."""
 
 import argparse
 import functools
@@ -106,6 +106,17 @@ def grad_cam(model: ResNet18, variables: Any, x: jax.Array, label: int) -> jax.A
     return nn.relu(got["output"]["layer4_1"][0] @ weights)
 
 
+def guided_backpropagation(model: ResNet18, variables: Any, x: jax.Array, label: int) -> jax.Array:
+    """The image's gradient for the label's logit, if each relu passes on only positive ones."""
+
+    def only_positive(module: nn.Module, grad_input: tuple, grad_output: tuple) -> tuple:
+        return (grad_input[0].clip(0),)
+
+    gradient = jax.jit(jax.grad(lambda x, variables: model.apply(variables, x)[0, label]))
+    with jhooks.register_full_backward_hook(model, only_positive, at="**:relu"):
+        return gradient(x, variables)[0]
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photo", nargs="?", help="by default, Matplotlib's of Grace Hopper")
@@ -122,8 +133,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     probabilities = np.asarray(jax.nn.softmax(jax.jit(model.apply)(variables, x)[0]))
     labels = options.labels or np.argsort(-probabilities)[:2].tolist()
 
-    figure = Figure(figsize=(2.8 * (1 + len(labels)), 3.1), layout="constrained")
-    for axes, label in zip(figure.subplots(1, 1 + len(labels)), [None, *labels], strict=True):
+    figure = Figure(figsize=(2.8 * (2 + len(labels)), 3.1), layout="constrained")
+    *panels, last = figure.subplots(1, 2 + len(labels))
+    guided = guided_backpropagation(model, variables, x, labels[0])
+    last.imshow(np.clip(0.5 + 0.15 * guided / (guided.std() or 1), 0, 1))
+    last.set_title(f"Guided backpropagation, {labels[0]}")
+    last.set_axis_off()
+    for axes, label in zip(panels, [None, *labels], strict=True):
         axes.imshow(photo)
         axes.set_axis_off()
         if label is not None:

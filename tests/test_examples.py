@@ -1,4 +1,4 @@
-"""Each example runs at a small size. Two are also compared with PyTorch, on real weights."""
+"""Each example runs at a small size. Some also run on real weights, beside PyTorch."""
 
 import collections
 import importlib
@@ -116,13 +116,17 @@ def test_gpt2_from_a_folder_with_a_tiny_model(example, tmp_path, capsys):
     safetensors.numpy.save_file(weights, tmp_path / "model.safetensors")
     gpt2.main(["--weights", str(tmp_path), "--tokens", "3", "--out", str(tmp_path / "out.png")])
     assert "Patching: 34 runs" in capsys.readouterr().out
-    assert is_picture(tmp_path / "out.png")
+    assert all(is_picture(tmp_path / f"{name}.png") for name in ("out", "heads", "attention"))
 
 
 def test_gpt2_matches_pytorch_with_its_own_hooks(example, torch, optional, capsys):
     gpt2, name = example("gpt2"), "distilbert/distilgpt2"
     model, tokenizer = gpt2.load(name)
-    reference = optional("transformers").GPT2LMHeadModel.from_pretrained(name).requires_grad_(False)
+    reference = (
+        optional("transformers")
+        .GPT2LMHeadModel.from_pretrained(name, attn_implementation="eager")
+        .requires_grad_(False)
+    )
     clean, corrupt = (gpt2.encode(tokenizer, text) for text in (gpt2.CLEAN, gpt2.CORRUPT))
     answers, count = [tokenizer.encode(answer).ids[0] for answer in gpt2.ANSWERS], len(clean)
     kept, want = [], []
@@ -147,11 +151,34 @@ def test_gpt2_matches_pytorch_with_its_own_hooks(example, torch, optional, capsy
         gpt2.patching(model, clean, corrupt, answers), np.stack(want), atol=2e-3
     )
 
+    leads = gpt2.head_patching(model, clean, corrupt, answers)
+    layer, head = np.unravel_index(leads.argmax(), leads.shape)
+    want = reference(torch.tensor([clean.tolist()]), output_attentions=True).attentions
+    np.testing.assert_allclose(gpt2.attention(model, clean), np.concatenate(want), atol=1e-3)
+
+    def cut(module, args, weights):
+        weights[0, head, -1, 3] = 0
+        return weights / weights.sum(-1, keepdim=True)
+
+    with blocks[layer].attn.attn_dropout.register_forward_hook(cut):
+        last = reference(torch.tensor([clean.tolist()])).logits[0, -1]
+    before, after = gpt2.knock_out(model, clean, answers, layer, head, 3)
+    np.testing.assert_allclose(after, last[answers[0]] - last[answers[1]], atol=2e-3)
+    assert after < before - 0.2
+
     gpt2.steering(model, tokenizer, 15)
     plain, steered = (
         line.split(":")[1].strip() for line in capsys.readouterr().out.splitlines()[1:]
     )
     assert plain != steered
+
+
+def test_lora_trains_gpt2_and_leaves_its_weights(example, capsys):
+    example("lora").main(["--steps", "5"])
+    *steps, last = capsys.readouterr().out.splitlines()
+    losses = [float(line.split()[-1]) for line in steps]
+    assert losses == sorted(losses, reverse=True) and losses[-1] < losses[0] - 0.5
+    assert last.endswith("the same: True")
 
 
 def test_grad_cam_from_a_folder_with_random_weights(example, tmp_path, capsys):
@@ -180,12 +207,11 @@ def torch_resnet18(torch):
             self.conv1, self.bn1 = nn.Conv2d(a, b, 3, b // a, 1, bias=False), nn.BatchNorm2d(b)
             self.conv2, self.bn2 = nn.Conv2d(b, b, 3, 1, 1, bias=False), nn.BatchNorm2d(b)
             shortcut = [nn.Conv2d(a, b, 1, 2, bias=False), nn.BatchNorm2d(b)] if a != b else []
-            self.downsample = nn.Sequential(*shortcut)
+            self.downsample, self.relu1, self.relu2 = nn.Sequential(*shortcut), nn.ReLU(), nn.ReLU()
 
         def forward(self, x):
-            return (
-                self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())) + self.downsample(x)
-            ).relu()
+            y = self.bn2(self.conv2(self.relu1(self.bn1(self.conv1(x)))))
+            return self.relu2(y + self.downsample(x))
 
     layers = {"conv1": nn.Conv2d(3, 64, 7, 2, 3, bias=False), "bn1": nn.BatchNorm2d(64)}
     layers |= {"relu": nn.ReLU(), "pool": nn.MaxPool2d(3, 2, 1)}
@@ -208,3 +234,20 @@ def test_grad_cam_matches_pytorch_with_its_own_hooks(example, torch):
     assert want.max() > 0.1
     got = grad_cam.grad_cam(model, grad_cam.load(model, weights), x, int(logits.argmax()))
     close(got, want, 1e-4)
+
+
+def test_guided_backpropagation_matches_pytorchs_hooks_on_relu(example, torch):
+    grad_cam, reference = example("grad_cam"), torch_resnet18(torch)
+    weights, model = grad_cam.read_weights("timm/resnet18.a1_in1k"), grad_cam.ResNet18()
+    x = grad_cam.normalise(grad_cam.read_photo(None, 96))
+    reference.load_state_dict({key: torch.tensor(value) for key, value in weights.items()})
+    for module in reference.modules():
+        if isinstance(module, torch.nn.ReLU):
+            module.register_full_backward_hook(lambda m, gi, go: (gi[0].clamp(min=0),))
+    image = torch.tensor(x, requires_grad=True)
+    reference(image.permute(0, 3, 1, 2))[0, 834].backward()
+    got, want = (
+        grad_cam.guided_backpropagation(model, grad_cam.load(model, weights), x, 834),
+        image.grad[0],
+    )
+    close(got / float(want.abs().max()), want / want.abs().max(), 1e-3)

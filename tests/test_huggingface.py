@@ -66,3 +66,22 @@ def test_the_tied_head_has_its_path(gpt2):
     logits = forward()
     with jhooks.register_forward_hook(gpt2.module, lambda m, args, out: -out, at="lm_head"):
         close(forward(), -logits)
+
+
+def test_remat_on_the_blocks(optional):
+    transformers, tokens = optional("transformers"), jnp.arange(128).reshape(2, 64) % 11
+    config = transformers.GPT2Config(vocab_size=11, n_positions=64, n_embd=16, n_layer=4, n_head=2)
+    gpt2, options = transformers.FlaxGPT2LMHeadModel(config), {"dropout_rng": jax.random.key(0)}
+
+    def loss(params):
+        return (gpt2(tokens, params=params, train=True, **options).logits ** 2).mean()
+
+    def kept():
+        pullback = jax.eval_shape(lambda: jax.vjp(loss, gpt2.params)[1])
+        return sum(x.size for x in jax.tree.leaves(pullback))
+
+    step, before = warm(jax.grad(loss), gpt2.params), kept()
+    want = step()
+    with jhooks.remat(gpt2.module, at="transformer.h.*"):
+        close(step(), want)
+        assert kept() < before / 4
