@@ -140,4 +140,13 @@ def test_a_sweep_shares_the_layers_before_each_site(library):
     clean = warm(net, x)()
     close(program(net.params, x), [jnp.arange(8.0)[:, None, None] * clean] * 8, 1e-3)
     plain_vmap = 2 * x.size * 32 * (1 + 7 * 64)
-    assert program.cost_analysis()["flops"] < 0.6 * plain_vmap
+    assert (
+        program.cost_analysis()["flops"] < 0.67 * plain_vmap
+    )  # Four stages leave 0.58, and the edits.
+
+
+def test_stack_refuses_gradients_that_would_not_pair_with_the_outputs(library):
+    net = Net(library, Spec(lambda m, x: m.b(jax.lax.stop_gradient(m.a(x))), a=scale(), b=scale()))
+    _, got = jhooks.capture(net, net.model, at="*", grad=True)(1.0)
+    with pytest.raises(jhooks.HookError, match="no gradient reaches 'a'"):
+        got.stack("grad_output")

@@ -1,6 +1,7 @@
 """What a change to a hook costs, and that it is never stale in silence."""
 
 import collections
+import dataclasses
 import functools
 import gc
 import sys
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from nested import X, transformed
 from nets import Net, chain, close, mesh, plain, scale, warm
 
@@ -140,6 +142,10 @@ def test_the_programs_of_removed_hooks_warn_once_when_they_are_large(library, mo
         gc.collect()
 
 
+class Config:
+    k = 1
+
+
 class Steering:
     def __init__(self):
         self.alpha, self.unread = 1.0, 0
@@ -157,8 +163,10 @@ def rebindings():
         1.0,
         {"k": jnp.ones(())},
         Steering(),
-        types.SimpleNamespace(k=1),
+        types.SimpleNamespace(k=1, heads=(1,)),
     )
+
+    vector = nnx.Param(jnp.ones(()))
 
     def set_alpha():
         nonlocal alpha
@@ -169,6 +177,9 @@ def rebindings():
         "GAIN": (times(lambda: GAIN), lambda: globals().update(GAIN=GAIN + 1)),
         r"options\['k'\]": (times(lambda: options["k"]), lambda: options.update(k=jnp.zeros(()))),
         "self.alpha": (steering, lambda: setattr(steering, "alpha", 4.0)),
+        "config.heads": (times(lambda: config.heads[0]), lambda: setattr(config, "heads", (4,))),
+        "Config.k": (times(lambda: Config.k), lambda: setattr(Config, "k", Config.k + 1)),
+        "vector": (times(lambda: vector[...]), lambda: vector.set_value(jnp.zeros(()))),
         "config.k": (times(lambda: config.k), lambda: setattr(config, "k", 4)),
     }
 
@@ -206,6 +217,10 @@ def test_no_warning_if_nothing_is_stale(library):
     with net.on("forward", steering), net.on("forward", times(lambda: log.append(1) or alpha)):
         forward()
         steering.unread, alpha = 1, float("1")
+    state = {"k": 1, "step": 0}
+    with net.on("forward", times(lambda: state["k"])):
+        forward()
+        state["step"] += 1
     with net.on("forward", times(lambda: alpha)):
         for alpha in (1.0, 2.0):  # Each of these runs the hook's Python again.
             assert net(1.0) == jhooks.capture(net, net.model)(1.0)[0] == 3 * alpha
@@ -213,21 +228,25 @@ def test_no_warning_if_nothing_is_stale(library):
 
 def test_a_sweep_reads_its_variables_afresh(library, compiles):
     net = Net(library, chain(a=scale(2.0), b=scale(3.0)))
-    params, cache, k = jax.device_get(net.params), {"a": jnp.float32(1), "b": np.float32([2])}, 1
+    params, cache, k = (
+        jax.tree.map(jnp.copy, net.params),
+        {"a": jnp.float32(1), "b": jnp.float32([2])},
+        1,
+    )
     forward = jax.jit(lambda x: net.forward(params, x))
     edit = lambda out, _: k * cache[jhooks.current_path()].sum()  # noqa: E731
     sweep, x = jhooks.sweep(forward, net.model, edit, at="*"), jnp.float32(1)
     forward(x)
     assert plain(dict(sweep(x))) == {"a": 3, "b": 2}
-    params = jax.tree.map(lambda w: np.array(2 * w), params)
-    cache = {"a": jnp.float32(5), "b": np.float32([7])}
+    params = jax.tree.map(lambda w: 2 * w, params)
+    cache = {"a": jnp.float32(5), "b": jnp.float32([7])}
     compiles.clear()
     assert plain(dict(sweep(x))) == {"a": 30, "b": 7}
-    cache["b"][0] = 8
+    cache["b"] = jax.device_put(np.float32([8]))
     assert (plain(sweep(x)["b"]), compiles) == (8, [])
     k = 10
     assert plain(dict(sweep(x))) == {"a": 300, "b": 80}
-    assert isinstance(cache["b"], np.ndarray) and params["a"]["w"] == 4
+    assert cache["b"] == 8 and params["a"]["w"] == 4
 
 
 @pytest.mark.parametrize("array", [np.array, jnp.array])
@@ -246,3 +265,46 @@ def test_so_does_find_nonfinite(library, compiles):
     batch = types.SimpleNamespace(x=jnp.full(2, 3e38, jnp.float32))
     compiles.clear()
     assert (find().path, compiles) == ("a", [])
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    k: float
+
+
+class Scaled(nnx.Module):
+    def __call__(self, x):
+        return GAIN * x
+
+
+def test_a_sweep_follows_each_way_of_holding_a_value(library, monkeypatch):
+    net, slotted, given = Net(library, scale(1.0)), Slotted(1), Steering()
+    counter, queue, mask = collections.Counter(k=1), collections.deque([1]), np.array([1, 0])
+    helper = nnx.Sequential(Scaled())
+    edit = lambda out, _: out * Config.k * slotted.k * counter["k"] * queue[0] * int(mask.sum())  # noqa: E731
+    sweep = jhooks.sweep(lambda x, given: helper(net(given.alpha * x)), net.model, edit, at="")
+    monkeypatch.setattr(Config, "k", 1)
+    monkeypatch.setitem(globals(), "GAIN", 1)
+    changes = [
+        lambda: None,
+        lambda: monkeypatch.setattr(Config, "k", 2),
+        lambda: monkeypatch.setitem(globals(), "GAIN", 2),
+        lambda: setattr(slotted, "k", 2),
+        lambda: setattr(given, "alpha", 2),
+        lambda: counter.update(k=1),
+        lambda: queue.appendleft(2),
+        lambda: mask.fill(1),
+    ]
+    for i, change in enumerate(changes):
+        change()
+        assert sweep(jnp.float32(1), given)[""] == 2**i
+
+
+def test_numpy_keeps_its_own_arithmetic_and_what_is_not_read_costs_nothing(library, compiles):
+    net, times, steering = Net(library, scale(1.0)), np.array([1.7e9, 1.7e9 + 30]), Steering()
+    edit = lambda out, _: out * steering.alpha + (times[1] - times[0])  # noqa: E731
+    sweep, x = jhooks.sweep(net, net.model, edit, at=""), jnp.float32(1)
+    assert plain(sweep(x)[""]) == 31
+    steering.unread += 1
+    compiles.clear()
+    assert (plain(sweep(x)[""]), compiles) == (31, [])

@@ -472,3 +472,10 @@ def test_capturing_attention_patterns_costs_what_returning_them_does(library):
     ours, theirs = (jax.jit(f).lower(net.params, X).compile() for f in programs)
     close(ours(net.params, X), theirs(net.params, X))
     assert ours.cost_analysis()["flops"] == theirs.cost_analysis()["flops"]
+
+
+def test_a_modules_call_cannot_be_selected_by_number(library):
+    net = Net(library, chain(a=calling(jax.nn.relu)))
+    for at in ("a#0:relu", "a#0"):
+        with pytest.raises(jhooks.HookError, match="Only a function's calls"):
+            keys(net, net, at, X)

@@ -149,3 +149,11 @@ def test_a_sweep_over_layers_and_tokens(library):
 def test_max_iterations_is_a_positive_integer(bad):
     with pytest.raises(jhooks.HookError, match="positive integer"):
         jhooks.capture(abs, max_iterations=bad)
+
+
+def test_a_loop_that_is_unrolled_by_disable_jit_is_refused(library):
+    net = Net(library, scale())
+    with net.on("forward", lambda m, args, out: out + jhooks.loop_index(0)), jax.disable_jit():
+        assert net(1.0) == 3
+        with pytest.raises(jhooks.HookError, match="disable_jit"):
+            repeat(net, 2, 1.0)

@@ -296,3 +296,29 @@ def test_weight_normalisation_matches_pytorch(library, torch):
     net.jitted(net.params, X)
     step, wrt = jax.jit(jax.value_and_grad(loss)), [originals.original0, originals.original1]
     compare_with_torch(torch, step, reference, (gain, net.params), wrt)
+
+
+def test_a_hook_may_return_an_array_that_exists_already(library):
+    net, constant = Net(library, chain(a=scale(2.0), b=scale(5.0))), jnp.float32(7)
+    model = net.model.bind({"params": net.params}) if library == "linen" else net.model
+    with on(net.model, lambda w: constant):
+        assert model(1.0) == 49
+    assert model(1.0) == 10
+    with on(net.model, lambda w: net.params["b"]["w"], at="a"), on(net.model, double, at="b"):
+        assert net(1.0) == 50
+
+
+@pytest.mark.parametrize("norm", [nnx.WeightNorm, nnx.SpectralNorm])
+def test_an_nnx_model_may_not_store_what_the_hook_gave(norm):
+    model = norm(nnx.Linear(3, 3, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(0))
+    before = model.layer_instance.kernel[...]
+    with on(model, jnp.triu, at="**.kernel"), pytest.raises(jhooks.HookError, match="for good"):
+        model(X)
+    close(model.layer_instance.kernel[...], before, 0)
+
+
+def test_linens_mapped_variables_warn():
+    model = nn.WeightNorm(nn.Dense(3))
+    variables = model.init(KEY, X)
+    with on(model, jnp.triu, at="**.kernel"), pytest.warns(jhooks.HookWarning, match="WeightNorm"):
+        model.apply(variables, X)

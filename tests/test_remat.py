@@ -134,3 +134,56 @@ def test_an_error_leaves_an_nnx_model_as_it_was():
 
     with jhooks.remat(Failing):
         assert jax.jit(loss)(1.0) == 1
+
+
+def normalise(norm, x):
+    return norm(x, use_running_average=False)
+
+
+@pytest.mark.parametrize("at", [jhooks.calls(normalise), "runner"], ids=["function", "closure"])
+def test_state_that_a_function_changes_comes_out_or_is_refused(at):
+    class Runner(nnx.Module):
+        def __call__(self, fn, x):
+            return fn(x)
+
+    class Model(nnx.Module):
+        def __init__(self):
+            self.norm, self.runner = nnx.BatchNorm(3, momentum=0, rngs=nnx.Rngs(0)), Runner()
+
+        def __call__(self, x):
+            return self.runner(lambda x: normalise(self.norm, x), x)
+
+    with jhooks.remat(model := Model(), at=at):
+        nnx.jit(lambda model: model(X))(model)
+    close(model.norm.mean[...], X.mean(0))
+
+    class LinenRunner(nn.Module):
+        def __call__(self, fn, x):
+            return fn(x)
+
+    class Linen(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            norm = nn.BatchNorm()
+            return LinenRunner(name="runner")(lambda x: normalise(norm, x), x)
+
+    variables = Linen().init(jax.random.key(0), X)
+    with jhooks.remat(Linen, at=at), pytest.raises(jhooks.HookError, match="Linen variables"):
+        jax.jit(lambda: Linen().apply(variables, X, mutable="batch_stats"))()
+
+
+@pytest.mark.parametrize("effect", ["draws", "counts"])
+def test_a_linen_setup_that_cannot_run_twice_warns(effect):
+    class Model(nn.Module):
+        def setup(self):
+            if effect == "draws":
+                self.make_rng("dropout")
+            else:
+                self.variable("state", "count").value += 1
+
+        def __call__(self, x):
+            return x
+
+    options = {"rngs": {"dropout": jax.random.key(0)}, "mutable": "state"}
+    with jhooks.remat(Model), pytest.warns(jhooks.HookWarning, match="second time"):
+        jax.jit(lambda n: Model().apply({"state": {"count": n}}, 1.0, **options))(0)

@@ -209,3 +209,9 @@ def test_removing_the_hooks_of_one_target(library):
     with pytest.raises(jhooks.HookError, match="Expected a Flax module"):
         jhooks.remove_all_hooks(net.params)
     assert len(jhooks.list_hooks()) == 2
+
+
+def test_each_call_of_a_point_outside_any_module_has_its_own_key():
+    thrice = warm(lambda: [jhooks.point(0.0, "p") for _ in range(3)])
+    with jhooks.register_value_hook("p", lambda x: draw()):
+        assert len(set(plain(thrice()))) == 3

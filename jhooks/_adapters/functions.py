@@ -134,6 +134,9 @@ class FunctionCall(_Within, Call):
     def wrapped(self, chain: Callable[[Run], Run], body: Run) -> Run:
         return self.owner.wrapped(chain, body)
 
+    def rematerialised(self, body: Run, policy: Any, is_method: bool = True) -> Run:
+        return self.owner.rematerialised(body, policy, is_method=False)
+
     def aside(self, fn: Callable[..., T], *args: Any) -> T:
         return self.owner.aside(fn, *args)
 

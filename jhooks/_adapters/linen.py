@@ -10,7 +10,7 @@ import jax
 from jhooks._adapters import compat, functions, linen_modules, linen_parameters, linen_wrapping
 from jhooks._adapters.linen_places import CallInModel, Model, Surroundings, lift
 from jhooks._adapters.linen_wrapping import STANDS_FOR
-from jhooks._core import Call, Hook, Kind, Site, call, diagnostics, registry, stack
+from jhooks._core import Call, Hook, Kind, Site, call, diagnostics, registry, select, stack
 from jhooks._core.site import Run
 from jhooks._jax import Patches, emit, layers, trees
 
@@ -42,10 +42,10 @@ class LinenCall(CallInModel):
     def wrapped(self, chain: Callable[[Run], Run], body: Run) -> Run:
         return linen_wrapping.wrapped(self.module, chain, body)
 
-    def rematerialised(self, body: Run, policy: Any) -> Run:
-        if self.module.scope is None:
-            return super().rematerialised(body, policy)
-        return linen_wrapping.rematerialised(self.module, self.method, self.fn, policy)
+    def rematerialised(self, body: Run, policy: Any, is_method: bool = True) -> Run:
+        if is_method and self.module.scope:
+            return linen_wrapping.lifted(self.module, self.method, self.fn, policy)
+        return linen_wrapping.checkpointed(self.module, body, policy)
 
     def continues(self, caller: Call) -> bool:
         is_clone = isinstance(self.parent, Surroundings) and isinstance(caller, LinenCall)
@@ -79,12 +79,28 @@ class LinenCall(CallInModel):
         return linen_modules.stand_in(self.module, self.model.stand_ins)
 
 
+def _cloned_from(module: Any) -> LinenCall | None:
+    """The call in progress, if a lifted transform in it has made `module` of its module."""
+    outer = stack.innermost(LinenCall)
+    is_alike = (
+        outer
+        and type(outer.module) is type(module)
+        and outer.module.scope
+        and outer.module.path == module.path
+    )
+    return outer if is_alike else None
+
+
 def _intercept(body: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
     module, method = context.module, context.method_name
     is_init = linen_modules.in_init(module)
     view = registry.consult(is_call=method != "setup" and not is_init)
     if method == "setup" or not (view.wrappers if is_init else view.sees_calls):
         run = functools.partial(body, *args, **kwargs)
+        if method == "setup" and view.remats and (outer := _cloned_from(module)):
+            run = functools.partial(
+                linen_wrapping.setup_again, module, run, select(outer, view.remats)
+            )
         return stack.within(Site(""), run) if view.functions else run()  # Not its caller's calls.
     model = Model.current()
     site, is_outermost = LinenCall.of(context, model), not model.called

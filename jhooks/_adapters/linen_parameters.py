@@ -15,9 +15,9 @@ from jhooks._adapters import compat, parameters
 from jhooks._adapters.linen_modules import in_init
 from jhooks._adapters.linen_places import CallInModel, Model, Place
 from jhooks._adapters.parameters import Parameter
-from jhooks._core import Hook, Match, State, diagnostics, registry, select, stack
+from jhooks._core import Hook, State, diagnostics, registry, select, stack
 from jhooks._core.paths import is_under, join, relative
-from jhooks._jax import Patches, bracket, trees
+from jhooks._jax import Patches, bracket, frames, trees
 
 T = TypeVar("T")
 
@@ -78,7 +78,12 @@ def _read(place: Place, name: Any, value: Any) -> Any:
         return _level(_below(place, name), value)
     if place.subject:
         _thread.readers[id(place.subject)] = place.subject
-    leaves = map(parameters.read, _sites(place, name, value))
+    sites = _sites(place, name, value)
+    leaves = list(map(parameters.read, sites))
+    changed = [site for site, x in zip(sites, leaves, strict=True) if x is not site.subject]
+    if changed and frames.is_inside(flax.core.lift.map_variables):
+        problem = "gets what nn.map_variables has made of the stored value, as in nn.WeightNorm"
+        _warn(changed[0], f"{problem}. Leave it out of `at`, or do that work in the hook.")
     return jax.tree.unflatten(jax.tree.structure(value), leaves)
 
 
@@ -144,21 +149,17 @@ def _read_again(place: Place) -> None:
         if held:
             vars(module).update(dict.fromkeys(held, parameters.read(site)))
         elif id(module) not in _thread.readers:
-            _report_derived(select(site, parameters.hooks()))
+            problem = "cannot follow what `setup` has computed from it, which a bound module keeps"
+            _warn(site, f"{problem}. Use `apply`, which runs `setup` each time.")
     _thread.readers[id(module)] = module
     for name, child in children.items():
         if isinstance(child, nn.Module) and child.scope and child.parent is module:
             _read_again(_below(place, name))
 
 
-def _report_derived(matches: list[Match]) -> None:
-    for match in matches:
-        diagnostics.warn_once(
-            match.hook,
-            "lost",
-            f"{match} cannot follow what `setup` has computed from it, which a bound module keeps. "
-            "Use `apply`, which runs `setup` each time.",
-        )
+def _warn(site: Parameter, problem: str) -> None:
+    for match in select(site, parameters.hooks()):
+        diagnostics.warn_once(match.hook, "lost", f"{match} {problem}")
 
 
 def end_use() -> None:

@@ -1,15 +1,19 @@
 """Lets a wrapper, or remat, run a Linen method. Linen expects each call to run it once, as is."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import flax
+import jax
 from flax import linen as nn
 
 from jhooks._adapters import compat
-from jhooks._jax import checkpoint, trees
+from jhooks._adapters.linen_modules import path_of
+from jhooks._core import Match, diagnostics
+from jhooks._core.site import Run
+from jhooks._jax import HookError, checkpoint, trees
 
-Run = Callable[..., Any]
 STANDS_FOR = "jhooks_stands_for"  # On what remat runs: the name and function of the real method.
 
 
@@ -55,7 +59,49 @@ def wrapped(module: nn.Module, chain: Callable[[Run], Run], body: Run) -> Run:
     return run
 
 
-def rematerialised(module: nn.Module, method: str, fn: Run, policy: Any) -> Run:
+def _state(scope: Any) -> list[Any]:
+    return jax.tree.leaves(scope.mutable_variables()) if scope else []
+
+
+def _sealed(module: nn.Module, fn: Callable[[], Any]) -> Any:
+    """Calls `fn` inside a remat, which cannot hand on a change to the state of `module`'s model."""
+    root = module.scope and module.scope.root
+    before, output = _state(root), fn()
+    if not trees.same(_state(root), before):
+        raise HookError(
+            f"The remat in {path_of(module)!r} has a function, or a closure among its arguments, "
+            "that changes Linen variables. Put the remat on the module that holds them."
+        )
+    return output
+
+
+def checkpointed(module: nn.Module, body: Run, policy: Any) -> Run:
+    """`body`, which `module` calls, under `jax.checkpoint`."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        sealed = functools.partial(_sealed, module, lambda: body(*args, **kwargs))
+        return checkpoint.through(
+            lambda flat: jax.checkpoint(flat, policy=policy)(), sealed, (args, kwargs)
+        )
+
+    return run
+
+
+def setup_again(clone: Any, setup: Callable[[], None], remats: list[Match]) -> None:
+    """`nn.remat` runs `setup` on a clone, though the module's own has run already."""
+    state, counters = _state(clone.scope), dict(clone.scope.rng_counters)
+    setup()
+    has_drawn = any(clone.scope.rng_counters[key] != count for key, count in counters.items())
+    for match in remats if has_drawn or not trees.same(_state(clone.scope), state) else ():
+        diagnostics.warn_once(
+            match.hook,
+            "setup",
+            f"{match} runs `setup` a second time, and that draws random numbers or changes state, "
+            "so the results differ. Put the remat on a module around it or inside it.",
+        )
+
+
+def lifted(module: nn.Module, method: str, fn: Run, policy: Any) -> Run:
     """`fn`, which is the module's `method`, under `nn.remat`."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -63,12 +109,12 @@ def rematerialised(module: nn.Module, method: str, fn: Run, policy: Any) -> Run:
 
         def body(clone: nn.Module, *clones: nn.Module) -> Any:
             its_args, its_kwargs = skeleton.fill(clones) if clones else (args, kwargs)
-            return fn(clone, *its_args, **its_kwargs)
+            return _sealed(module, lambda: fn(clone, *its_args, **its_kwargs))
 
         def transform(flat: Run) -> Any:
             vars(flat)[STANDS_FOR] = method, fn
-            lifted = nn.remat(nn.compact(flat) if hasattr(fn, "compact") else flat, policy=policy)
-            return lifted(module, *modules)
+            remat = nn.remat(nn.compact(flat) if hasattr(fn, "compact") else flat, policy=policy)
+            return remat(module, *modules)
 
         return checkpoint.through(transform, body, (args, kwargs))
 

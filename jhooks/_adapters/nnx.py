@@ -41,10 +41,10 @@ class _Call(Call):
         is_copy = type(self.module) is type(caller.module) and self.pinned() == caller.pinned()
         return self.module is caller.module or (is_copy and bool(self.pinned()))
 
-    def rematerialised(self, body: Run, policy: Any) -> Run:
+    def rematerialised(self, body: Run, policy: Any, is_method: bool = True) -> Run:
         def run(*args: Any, **kwargs: Any) -> Any:
             hooks = [hook.fn for hook in registry.view().by_id.values() if hook.kind in _WRITERS]
-            loan = Loan(hooks, (self.module, args, kwargs))
+            loan = Loan((hooks, args, kwargs), (self.module, args, kwargs))
 
             def transform(flat: Run) -> Any:
                 return loan.across(lambda fn: jax.checkpoint(fn, policy=policy)(), flat)

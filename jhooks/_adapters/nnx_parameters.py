@@ -19,7 +19,7 @@ from jhooks._adapters.nnx_marks import Pin, mark_of
 from jhooks._adapters.parameters import Parameter
 from jhooks._core import Call, Hook, Selector, Site, diagnostics, registry, stack
 from jhooks._core.paths import join, relative
-from jhooks._jax import Patches, bracket, trees
+from jhooks._jax import HookError, Patches, bracket, trees
 
 T = TypeVar("T")
 _Found = tuple[Site, str, Any]  # The nearest module around a parameter, its name in that, and it.
@@ -185,6 +185,7 @@ def _read(variable: Any, value: Any) -> Any:
 
 def _install(patches: Patches) -> None:
     get_value, get_attribute = nnx.Variable.get_value, nnx.Variable.__getattr__
+    set_value = nnx.Variable.set_value
 
     def get_parametrized(variable: Any, **index: Any) -> Any:
         if not _is_parametrized(variable):
@@ -199,6 +200,16 @@ def _install(patches: Patches) -> None:
         is_read = is_read and _is_parametrized(variable)
         return getattr(variable.get_value(), name) if is_read else found
 
+    def set_unless_parametrized(variable: Any, *args: Any, **kwargs: Any) -> None:
+        if _is_parametrized(variable) and parameters.has_read(variable.get_raw_value()):
+            raise HookError(
+                f"The model writes to the parameter {min(_labels(variable)).path!r} after reading "
+                "it, as nnx.WeightNorm does. That would store the parametrization's result for "
+                "good. Leave it out of `at`, or do that work in the parametrization."
+            )
+        set_value(variable, *args, **kwargs)
+
+    patches.set(nnx.Variable, "set_value", set_unless_parametrized)
     patches.set(nnx.Variable, "get_value", get_parametrized)
     patches.set(nnx.Variable, "__getattr__", get_parametrized_attribute)
     patches.set(nnx.Variable, "shape", property(lambda variable: get_value(variable).shape))

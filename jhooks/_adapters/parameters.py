@@ -5,7 +5,6 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from jhooks._core import Hook, Kind, Site, diagnostics, registry, run_plainly, select, stack
@@ -68,6 +67,11 @@ def read(site: Parameter) -> Any:
     return value
 
 
+def has_read(value: Any) -> bool:
+    """Whether the model has got something else in place of this stored `value`."""
+    return any(stored is value for stored in use.stored.values())
+
+
 def _checked(result: Any, value: Any, who: str) -> Any:
     if not (trees.is_array(result) and result.shape == jnp.shape(value)):
         got = f"shape {result.shape}" if trees.is_array(result) else type(result).__name__
@@ -75,7 +79,7 @@ def _checked(result: Any, value: Any, who: str) -> Any:
             f"{who} returned {got} for a parameter of shape {jnp.shape(value)}. Return an array of "
             "that shape, or None to keep it."
         )
-    return result if isinstance(result, jax.Array) else jnp.asarray(result)
+    return jnp.array(result, copy=True)  # It is known by its identity, so no other may have that.
 
 
 def report_misses(sites: Iterable[Parameter]) -> None:

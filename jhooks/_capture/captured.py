@@ -114,7 +114,13 @@ class Captured(Mapping[str, Values]):
         """
         guess = list(self[kind])[:: -1 if kind in GRADIENTS else 1]
         order = self._order.keys or [*self.get("output", ()), *guess]
-        keys = _selected([key for key in dict.fromkeys(order) if key in self[kind]], at)
+        forward = self.get(kind.removeprefix("grad_"), ())
+        keys = _selected([k for k in dict.fromkeys(order) if k in self[kind] or k in forward], at)
+        if missing := [key for key in keys if key not in self[kind]]:
+            raise HookError(
+                f"Cannot stack {kind}: no gradient reaches {missing[0]!r}, so its rows would not "
+                "pair with those of the forward values. Narrow `at`."
+            )
         values = [self[kind][key] for key in keys]
         (_, skeleton), types = trees.split(values[0]), [jax.tree.map(_shape, x) for x in values]
         if other := next((i for i, x in enumerate(types) if x != types[0]), None):

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import re
 import sys
 import threading
 import weakref
@@ -91,11 +92,17 @@ class Diagnostics:
         call = f":{miss.name}" if miss.function else ""
         choices = sites or [path + call for path in self[selector].choices]
         hint = paths.closest(paths.normalise(str(miss)), choices)
-        return " ".join(filter(None, [f"at={miss} matches no {what}.", miss.problem, hint]))
+        is_key = (
+            re.search(r"#\d+:" if miss.function else r"#\d+\'$", str(miss)) and not miss.problem
+        )
+        problem = "Only a function's calls can be selected by number." if is_key else miss.problem
+        return " ".join(filter(None, [f"at={miss} matches no {what}.", problem, hint]))
 
     def report_uncalled(self, hooks: Iterable[Hook]) -> None:
         """After their targets have run, warns of functions that the selected modules never call."""
-        for hook in (hook for hook in hooks if hook.kind is not Kind.CAPTURE):
+        for hook in (
+            hook for hook in hooks if not (hook.kind is Kind.CAPTURE or hook.selector.is_lenient)
+        ):
             if not self.misses(hook.selector) and (uncalled := self.uncalled(hook.selector)):
                 problem = f"at={uncalled[0]} matches no call: those modules do not make it."
                 hint = "summary() lists the calls that each module makes."
@@ -105,7 +112,8 @@ class Diagnostics:
         """Given all the sites of a model, warns of each selector that found nothing in it."""
         for hook in hooks:
             notes = self[hook.selector]
-            if hook.selector.is_default or notes.choices or not self.misses(hook.selector):
+            is_quiet = hook.selector.is_default or hook.selector.is_lenient
+            if is_quiet or notes.choices or not self.misses(hook.selector):
                 continue
             notes.choices = [
                 path for site in sites for path, _ in itertools.islice(site.names(hook), 1)

@@ -46,8 +46,8 @@ def due(site: Site, hooks: Iterable[Hook]) -> list[Match]:
 def run_plainly(found: Match, *args: Any, loops: Loops | None = None) -> Any:
     """Calls the hook here and now."""
     hook = found.hook
-    if hook.host is None and hook.id in registry.shared.hooks:
-        staleness.note_run(hook)
+    if hook.host is None:
+        staleness.note_run(hook, hook.fn)
     if loops is None:
         staleness.check_refs(hook)
     try:
@@ -73,6 +73,7 @@ def run(found: Match, *args: Any, module: Sequence[Any] = (), state: audit.Array
     if not found.hook.host:
         return audit.traced(found, functools.partial(run_plainly, found), (*module, *args), state)
     if found.hook.reduce:
+        staleness.note_run(found.hook, found.hook.reduce)
         args = stack.within(stack.Running(found), _reduced, found.hook.reduce, args)
     arrays, skeleton = trees.split(args)
     problem = closures.blind_spot(skeleton.rest, "its arguments", constants_too=True)

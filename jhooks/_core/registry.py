@@ -37,6 +37,7 @@ class View:
         for hook in self.by_id.values():
             kinds[hook.kind].append(hook)
         self.wrappers, self.parametrizations = kinds[Kind.WRAPPER], kinds[Kind.PARAMETRIZATION]
+        self.remats = kinds[Kind.REMAT]
         self.sees_calls = bool(self.methods or self.parametrizations)
         self.on_functions = [hook for hook in self.by_id.values() if hook.selector.functions]
         self.functions = list({f for hook in self.on_functions for f in hook.selector.functions})

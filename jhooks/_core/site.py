@@ -4,12 +4,9 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-import jax
-
 from jhooks._core.hook import Hook, Target
 from jhooks._core.paths import relative
 from jhooks._core.selector import Part
-from jhooks._jax import checkpoint
 
 T = TypeVar("T")
 Run = Callable[..., Any]
@@ -113,14 +110,9 @@ class Call(Site):
         """`chain(body)`, where `chain` puts the wrappers around a function."""
         return chain(body)
 
-    def rematerialised(self, body: Run, policy: Any) -> Run:
-        def run(*args: Any, **kwargs: Any) -> Any:
-            def transform(flat: Run) -> Any:
-                return jax.checkpoint(flat, policy=policy)()
-
-            return checkpoint.through(transform, lambda: body(*args, **kwargs), (args, kwargs))
-
-        return run
+    def rematerialised(self, body: Run, policy: Any, is_method: bool = True) -> Run:
+        """`body` under remat. Unless it `is_method`, it is a function that the module calls."""
+        raise NotImplementedError
 
     def arrays(self) -> list[Any]:
         """The arrays that the module holds or draws on."""

@@ -35,6 +35,7 @@ class _Thread(threading.local):
 
 thread = _Thread()
 _counting = weakref.WeakValueDictionary[int, Hook]()  # The hooks that depend on their `number`.
+_counts = weakref.WeakKeyDictionary[Any, collections.Counter[tuple[int, str]]]()  # By trace.
 
 
 def as_outermost(hooks: Container[int], fn: Callable[[], T]) -> T:
@@ -51,9 +52,14 @@ def as_outermost(hooks: Container[int], fn: Callable[[], T]) -> T:
 
 
 def numbered(match: Match) -> Match:
-    if thread.outermost is None:
+    """Outside any module's call, as for a point, it is counted within the outermost transform."""
+    if thread.outermost:
+        counts = thread.outermost.counts
+    elif in_progress := list(traces.in_progress()):
+        counts = _counts.setdefault(in_progress[-1], collections.Counter())
+    else:
         return match
-    counts, key = thread.outermost.counts, (match.hook.id, match.path)
+    key = match.hook.id, match.path
     counts[key] += 1
     return match._replace(number=counts[key] - 1)
 

@@ -123,6 +123,10 @@ def define_linearization(primitive: core.Primitive, rule: Callable[..., Any]) ->
         private("linearizations")[primitive] = known[jax.__version_info__]
 
 
+def is_jit_disabled() -> bool:
+    return getattr(jax.config, "jax_disable_jit", False)
+
+
 def flag_that_hides_effects() -> str | None:
     """An experimental flag that is on, under which JAX drops the effects of nested programs."""
     flags = ["jax_remat3"] + ["jax_scan3"] * (jax.__version_info__ >= (0, 11))

@@ -8,6 +8,7 @@ import inspect
 import sys
 import traceback
 from types import FrameType
+from typing import Any
 
 import jax
 from jax.extend import core
@@ -69,3 +70,15 @@ def is_in_jit() -> bool:
     """Whether a call of a jitted function is in progress, and not only `make_jaxpr`."""
     code = inspect.unwrap(compat.python_half_of_jit(jax.nn.silu)).__code__
     return any(frame.f_code is code for frame, _ in traceback.walk_stack(sys._getframe(1)))
+
+
+def is_in_unrolled_loop() -> bool:
+    """Whether a `scan` or `while_loop` is running as a loop of Python's."""
+    stack = traceback.walk_stack(sys._getframe(1)) if compat.is_jit_disabled() else ()
+    return any(frame.f_code in _LOOPS for frame, _ in stack)
+
+
+def is_inside(fn: Any) -> bool:
+    """Whether a function that `fn` defines is running."""
+    codes = [const for const in fn.__code__.co_consts if inspect.iscode(const)]
+    return any(frame.f_code in codes for frame, _ in traceback.walk_stack(sys._getframe(1)))

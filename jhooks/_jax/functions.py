@@ -13,8 +13,6 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
-import jax
-
 from jhooks._jax import cache_key, compat
 from jhooks._jax.errors import HookError, describe, layers
 from jhooks._jax.patches import Patches, bracket
@@ -108,8 +106,7 @@ def _called_jit(function: Function, run: Run, /, *args: Any, **kwargs: Any) -> A
 
 
 def _called_without_jit(door: _Door, function: Function, run: Run, /, *args: Any, **kw: Any) -> Any:
-    is_disabled = getattr(jax.config, "jax_disable_jit", False)
-    return door(function, run, *args, **kw) if is_disabled else run(*args, **kw)
+    return door(function, run, *args, **kw) if compat.is_jit_disabled() else run(*args, **kw)
 
 
 def _called_on(owner: Any, function: Function, run: Run, /, *args: Any, **kwargs: Any) -> Any:

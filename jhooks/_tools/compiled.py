@@ -3,6 +3,7 @@
 import contextvars
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from jhooks._jax import HookError, callbacks, trees
 from jhooks._tools.variables import Variables
 
 T = TypeVar("T")
+_new_version = itertools.count(1).__next__
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,29 +65,30 @@ class Caller:
 
     def __init__(self, fns: Sequence[Any], target: Any) -> None:
         self._fns, self._target = fns, target
-        self._last: Variables | None = None
-        self._version = 0
-        self._level = Variables.ALL_ARRAYS
+        self._last, self._version = Variables([], lifts=True), 0
 
     def __call__(self, body: Callable[[Arguments], T], args: Any, kwargs: Any) -> T:
         callbacks.raise_pending()  # Below, it would be taken for a sign that tracing has failed.
-        level, given = self._level, (args, kwargs, self._target)
-        while True:
-            last = self._last
-            is_current = last and level == self._level and last.is_current()
-            variables = last if last and is_current else Variables(self._fns, level)
-            self._version += not variables.is_like(last)
-            try:
-                result = body(Arguments(variables, self._version, given))
-            except Exception as error:
-                if isinstance(error, HookError | Warning) or not variables.arrays:
-                    raise
-                level -= 1  # The functions may need the values of some arrays while tracing.
-            else:
-                # Tracing may itself have bound some, as a count of calls does.
-                self._last = Variables(self._fns, level) if variables.was_traced else variables
-                self._level = level
-                return result
+        given, last = (args, kwargs, self._target), self._last
+        statics = [x for x in jax.tree.leaves(given, trees.is_opaque) if not trees.is_array(x)]
+        # Of a model among the arguments, only the class is kept until the next call.
+        roots = [*self._fns, self._target, *(type(x) if is_node(x) else x for x in statics)]
+        variables = last if last.is_current(roots) else Variables(roots, last.lifts)
+        try:
+            return self._attempt(body, variables, given)
+        except Exception as error:
+            if isinstance(error, HookError | Warning) or not variables.arrays:
+                raise
+        # The functions may need the values of some arrays while tracing.
+        return self._attempt(body, Variables(roots, lifts=False), given)
+
+    def _attempt(self, body: Callable[[Arguments], T], variables: Variables, given: Any) -> T:
+        version = self._version if variables.is_like(self._last) else _new_version()
+        result = body(Arguments(variables, version, given))
+        if variables.was_traced:  # That may itself have bound some, as a count of calls does.
+            variables = Variables(variables.roots, variables.lifts)
+        self._last, self._version = variables, version
+        return result
 
 
 def compiled(body: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jhooks._core import stack
-from jhooks._jax import HookError, loops, traces
+from jhooks._jax import HookError, frames, loops, traces
 from jhooks._jax.loops import NO_LOOP, Question
 
 F = TypeVar("F")
@@ -15,6 +15,8 @@ F = TypeVar("F")
 
 def _ask(asker: str, question: Question) -> Any:
     now = stack.running(asker)
+    if frames.is_in_unrolled_loop():
+        raise HookError(f"{asker}() cannot count the iterations of a loop under jax.disable_jit().")
     if now.loops is None and traces.current() is not None:
         return loops.ask(question)
     return loops.answer(question, now.loops or [])

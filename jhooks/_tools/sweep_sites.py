@@ -125,7 +125,8 @@ class Edit:
 
         found = recording.hooks()[-1 if plan.by_class else 0]
         kind, fn = (Kind.FORWARD_PRE, before) if self.value == "input" else (Kind.FORWARD, after)
-        hooks = [Hook(kind, fn, found.target, found.selector, found.method, host=False)]
+        selector = dataclasses.replace(found.selector, is_lenient=True)  # The plan has checked it.
+        hooks = [Hook(kind, fn, found.target, selector, found.method, host=False)]
         if any(path.is_point for path in plan.paths):
             hooks.append(
                 Hook(Kind.VALUE, at_point, points.TARGET, Selector.parse("**"), host=False)
