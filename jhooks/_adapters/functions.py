@@ -162,10 +162,14 @@ def _run_module(site: Call, body: Run, /, *args: Any, **kwargs: Any) -> Any:
     for found in matches:
         if found.hook.kind is Kind.CAPTURE and scope.counting(found.hook) is scope:
             scope.recorders[found.hook.id] = found.hook.fn(found, scope)
-    run = functools.partial(stack.within, scope, lambda: body(*args, **kwargs))
-    try:
-        output = functions.watching(view.functions if matches else (), _intercept, run)
+    entries, watched = stack.thread.entries, functions.watched()
+    try:  # Not `stack.within`: JAX records every frame of the stack for each operation.
+        functions.watch(view.functions if matches else (), _intercept)
+        stack.thread.entries = (scope, *entries)
+        output = body(*args, **kwargs)
     finally:
+        stack.thread.entries = entries
+        functions.watch(watched, _intercept)
         if not outer:
             log.loops.clear()
     scope.totals.update(function.serial for function in log.calls[scope.start :])

@@ -6,7 +6,6 @@ thread mutate the objects inside the new trace, and afterwards takes the tracers
 """
 
 import functools
-import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -20,8 +19,13 @@ from jhooks._jax import Patches, bracket, closures, trees
 T = TypeVar("T")
 
 Cell = tuple[Any, str]  # An object, and the name of an attribute that holds arrays.
-_PLAIN = {type(None), bool, int, float, str, type, types.FunctionType}
 _ONE_ARRAY = trees.split(np.zeros(()))[1]
+
+
+@functools.lru_cache(256)
+def _is_plain(cls: type) -> bool:
+    is_array = issubclass(cls, jax.Array | jax.core.Tracer | np.ndarray | np.generic)
+    return cls is type(None) or not (is_array or jax.tree_util.is_tree_node(cls))
 
 
 def _nodes(roots: Iterable[Any]) -> list[Any]:
@@ -110,7 +114,8 @@ class Loan:
             return type(node), dict(compat.metadata(node)), static
 
         def attribute(value: Any) -> Any:
-            if type(value) in _PLAIN or id(value) in positions:
+            cls: Any = type(value)
+            if id(value) in positions or _is_plain(cls):
                 return positions.get(id(value), value)
             leaves, treedef = jax.tree.flatten(value, nnx_graph.is_node)
             return treedef, [None if trees.is_array(x) else positions.get(id(x), x) for x in leaves]

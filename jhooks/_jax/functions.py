@@ -11,13 +11,12 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from jhooks._jax import cache_key, compat
 from jhooks._jax.errors import HookError, describe, layers
-from jhooks._jax.patches import Patches, bracket
+from jhooks._jax.patches import Patches
 
-T = TypeVar("T")
 Run = Callable[..., Any]
 Interceptor = Callable[["Function", Run, tuple[Any, ...], dict[str, Any]], Any]
 _Door = Callable[..., Any]  # Of the function, how to run its entry, and the entry's arguments.
@@ -36,17 +35,16 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def watching(functions: Sequence["Function"], intercept: Interceptor, body: Callable[[], T]) -> T:
-    """Calls `body`, with this thread's calls of `functions` handed to `intercept`."""
-    outer = _thread.watched
-    if not (functions or outer):
-        return body()
+def watched() -> Sequence["Function"]:
+    return _thread.watched
 
-    def watch(functions: Sequence[Function]) -> None:
-        _thread.watched, _thread.intercept = functions, intercept
+
+def watch(functions: Sequence["Function"], intercept: Interceptor) -> None:
+    """From now on, hands this thread's calls of `functions`, and of no others, to `intercept`."""
+    if functions is not _thread.watched:
+        _thread.intercept = intercept
         cache_key.set_inner(watched=frozenset(function.serial for function in functions))
-
-    return bracket(lambda: watch(functions), body, lambda: watch(outer))
+        _thread.watched = functions
 
 
 class Function:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
@@ -27,6 +27,12 @@ class _Key:
     statics: Any = dataclasses.field(hash=False)
 
 
+class _Given(NamedTuple):
+    arrays: list[Any]
+    skeleton: trees.Skeleton
+    target: Any
+
+
 class Arguments:
     """The arguments of one call, split into what is traced and what is static.
 
@@ -34,26 +40,22 @@ class Arguments:
     over. So a later call sees their current values, and no call changes them.
     """
 
-    def __init__(self, variables: Variables, version: int, given: Any) -> None:
-        self.loan, self._variables, target = (
-            Loan(None, (given, variables.objects), False),
-            variables,
-            given[2],
-        )
-        arrays, self._skeleton = trees.split(given[:2])
-        self.arrays = arrays, self.loan.arrays, variables.arrays
-        positions = {id(root): i for i, root in enumerate(self.loan.roots)}
+    def __init__(self, variables: Variables, version: int, given: _Given) -> None:
+        (arrays, self._skeleton, target), self._variables = given, variables
+        self._loan = Loan(None, (self._skeleton.rest, target, variables.objects), may_change=False)
+        self.arrays = arrays, self._loan.arrays, variables.arrays
+        positions = {id(root): i for i, root in enumerate(self._loan.roots)}
         rest = tuple((type(x), positions.get(id(x), x)) for x in self._skeleton.rest)
         where = [positions[id(x)] for x in (target, *variables.objects) if is_node(x)]
-        statics = self._skeleton.taken, rest, where, self.loan.structure()
+        statics = self._skeleton.taken, rest, where, self._loan.structure()
         self.key = _Key(self._skeleton.treedef, version, statics)
 
     def run(self, body: Callable[[Any, Any], Any], arrays: Any) -> Any:
         """Inside a trace, calls `body(args, kwargs)` with `arrays` in place of the real ones."""
         own, lent, read = arrays
-        refs = [(ref, ref[...]) for ref in self.loan.refs()]
+        refs = [(ref, ref[...]) for ref in self._loan.refs()]
         result = self._variables.holding(
-            read, lambda: self.loan.lend(lambda: body(*self._skeleton.fill(own)), lent)
+            read, lambda: self._loan.lend(lambda: body(*self._skeleton.fill(own)), lent)
         )
         for ref, value in refs:
             ref[...] = value
@@ -69,10 +71,13 @@ class Caller:
 
     def __call__(self, body: Callable[[Arguments], T], args: Any, kwargs: Any) -> T:
         callbacks.raise_pending()  # Below, it would be taken for a sign that tracing has failed.
-        given, last = (args, kwargs, self._target), self._last
-        statics = [x for x in jax.tree.leaves(given, trees.is_opaque) if not trees.is_array(x)]
+        given, last = _Given(*trees.split((args, kwargs)), self._target), self._last
         # Of a model among the arguments, only the class is kept until the next call.
-        roots = [*self._fns, self._target, *(type(x) if is_node(x) else x for x in statics)]
+        roots = [
+            *self._fns,
+            self._target,
+            *(type(x) if is_node(x) else x for x in given.skeleton.rest),
+        ]
         variables = last if last.is_current(roots) else Variables(roots, last.lifts)
         try:
             return self._attempt(body, variables, given)
@@ -82,7 +87,7 @@ class Caller:
         # The functions may need the values of some arrays while tracing.
         return self._attempt(body, Variables(roots, lifts=False), given)
 
-    def _attempt(self, body: Callable[[Arguments], T], variables: Variables, given: Any) -> T:
+    def _attempt(self, body: Callable[[Arguments], T], variables: Variables, given: _Given) -> T:
         version = self._version if variables.is_like(self._last) else _new_version()
         result = body(Arguments(variables, version, given))
         if variables.was_traced:  # That may itself have bound some, as a count of calls does.

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -23,8 +24,15 @@ def repeat(count, fn, *args):
 def tracing(model, rounds):
     args = model.params, ADAM.init(model.params), TOKENS
 
+    def below(frames):
+        return below(frames - 1) if frames else jax.jit(make_step(plain(model))).trace(*args)
+
+    # CPython is slow where a call crosses a chunk of its stack, which moves a ratio by a fifth.
+    # So each round of two calls starts at another depth.
+    calls = itertools.count()
+
     def trace():
-        jax.jit(make_step(plain(model))).trace(*args)
+        below(next(calls) // 2 * 11 % 200)
 
     with jhooks.register_forward_hook(type(model.target), unchanged, at="**") as handle:
         race = Race(rounds, plain=trace, hooked=(enabled(handle), trace))
@@ -80,4 +88,4 @@ def registration(model, rounds):
 
 
 def run(model, rounds):
-    return tracing(model, 11) | unrelated(model, rounds) | registration(model, 5)
+    return tracing(model, rounds) | unrelated(model, rounds) | registration(model, 5)
