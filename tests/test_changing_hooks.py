@@ -308,3 +308,26 @@ def test_numpy_keeps_its_own_arithmetic_and_what_is_not_read_costs_nothing(libra
     steering.unread += 1
     compiles.clear()
     assert (plain(sweep(x)[""]), compiles) == (31, [])
+
+
+def test_a_sweep_sees_each_change_to_an_nnx_model_between_calls():
+    class Model(nnx.Module):
+        def __init__(self):
+            self.w, self.k, self.more = nnx.Param(jnp.float32(1), gain=1), 1, (1,)
+
+        def __call__(self, x):
+            return x * self.w[...] * self.k * self.more[0] * self.w.gain
+
+    model = Model()
+    sweep = jhooks.sweep(model, model, lambda out, _: 1 * out, at="")
+    changes = [
+        lambda: None,
+        lambda: model.w.set_value(jnp.float32(2)),
+        lambda: setattr(model, "k", 2),
+        lambda: model.w.set_metadata(gain=2),
+        lambda: setattr(model, "more", nnx.data([jnp.float32(2)])),
+        lambda: model.more.__setitem__(0, jnp.float32(4)),
+    ]
+    for i, change in enumerate(changes):
+        change()
+        assert sweep(jnp.float32(1))[""] == sweep(jnp.float32(1))[""] == 2**i

@@ -39,6 +39,7 @@ NAMES = {
     # A parameter is labelled during a call, also if it belongs to an outer trace.
     "metadata": "flax.nnx:Variable._var_metadata",
     "raw_value": "flax.nnx:Variable._raw_value",
+    "PytreeState": "flax.nnx.pytreelib:PytreeState",
     "object_trace": "flax.nnx.pytreelib:PytreeState._trace_state",  # Held as `_pytree__state`.
 }
 PRIVATE_NAMES = tuple(NAMES.values())
@@ -98,6 +99,10 @@ def without_capturing(method: Any) -> Any:
 
 def is_internal(name: str) -> bool:
     return name.startswith(("_pytree", "_graph_node"))
+
+
+def is_bookkeeping(x: Any) -> bool:
+    return isinstance(x, NodeTable | private("PytreeState"))
 
 
 def data_attributes(node: nnx.Pytree, names: Iterable[str]) -> list[tuple[str, Any]]:

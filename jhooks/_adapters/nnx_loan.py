@@ -6,6 +6,8 @@ thread mutate the objects inside the new trace, and afterwards takes the tracers
 """
 
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -121,6 +123,25 @@ class Loan:
             return treedef, [None if trees.is_array(x) else positions.get(id(x), x) for x in leaves]
 
         return tuple(map(describe, self._nodes))
+
+    def watch(self) -> Callable[[], bool]:
+        """A quick test that the objects still hold the very same things. It may err towards no."""
+        variables = [node for node in self._nodes if isinstance(node, nnx.Variable)]
+        objects = [node for node, _ in self._attributes]
+
+        def held() -> list[Any]:
+            dicts = [*map(vars, objects), *map(compat.metadata, variables)]
+            values = map(operator.attrgetter(compat.RAW_VALUE), variables)
+            return [*values, *itertools.chain(*dicts, *(x.values() for x in dicts))]
+
+        def is_fixed(x: Any) -> bool:
+            cls: Any = type(x)
+            is_whole = _is_plain(cls) or nnx_graph.is_node(x) or isinstance(x, jax.Array)
+            return all(map(is_fixed, x)) if cls is tuple else is_whole or compat.is_bookkeeping(x)
+
+        before = held()
+        can_tell = all(map(is_fixed, before))
+        return lambda: can_tell and trees.same(held(), before)
 
     def read(self) -> dict[tuple[str, int, int], Any]:
         """What the objects hold now, by its path, object and leaf. Models come first."""

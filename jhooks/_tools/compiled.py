@@ -11,7 +11,7 @@ import jax
 
 from jhooks._adapters.nnx_graph import is_node
 from jhooks._adapters.nnx_loan import Loan
-from jhooks._jax import HookError, callbacks, trees
+from jhooks._jax import HookError, callbacks, traces, trees
 from jhooks._tools.variables import Variables
 
 T = TypeVar("T")
@@ -33,6 +33,18 @@ class _Given(NamedTuple):
     target: Any
 
 
+class _Lent:
+    """A loan of some NNX objects, which the next call can use again if they have not changed."""
+
+    def __init__(self, roots: list[Any]) -> None:
+        self._roots, self.loan = roots, Loan(None, roots, may_change=False)
+        self.structure = self.loan.structure()
+        self._is_intact = self.loan.watch()
+
+    def serves(self, roots: list[Any]) -> bool:
+        return traces.current() is None and trees.same(roots, self._roots) and self._is_intact()
+
+
 class Arguments:
     """The arguments of one call, split into what is traced and what is static.
 
@@ -40,14 +52,14 @@ class Arguments:
     over. So a later call sees their current values, and no call changes them.
     """
 
-    def __init__(self, variables: Variables, version: int, given: _Given) -> None:
+    def __init__(self, variables: Variables, version: int, given: _Given, lent: _Lent) -> None:
         (arrays, self._skeleton, target), self._variables = given, variables
-        self._loan = Loan(None, (self._skeleton.rest, target, variables.objects), may_change=False)
+        self._loan = lent.loan
         self.arrays = arrays, self._loan.arrays, variables.arrays
         positions = {id(root): i for i, root in enumerate(self._loan.roots)}
         rest = tuple((type(x), positions.get(id(x), x)) for x in self._skeleton.rest)
         where = [positions[id(x)] for x in (target, *variables.objects) if is_node(x)]
-        statics = self._skeleton.taken, rest, where, self._loan.structure()
+        statics = self._skeleton.taken, rest, where, lent.structure
         self.key = _Key(self._skeleton.treedef, version, statics)
 
     def run(self, body: Callable[[Any, Any], Any], arrays: Any) -> Any:
@@ -68,6 +80,7 @@ class Caller:
     def __init__(self, fns: Sequence[Any], target: Any) -> None:
         self._fns, self._target = fns, target
         self._last, self._version = Variables([], lifts=True), 0
+        self._lent = _Lent([])
 
     def __call__(self, body: Callable[[Arguments], T], args: Any, kwargs: Any) -> T:
         callbacks.raise_pending()  # Below, it would be taken for a sign that tracing has failed.
@@ -89,7 +102,13 @@ class Caller:
 
     def _attempt(self, body: Callable[[Arguments], T], variables: Variables, given: _Given) -> T:
         version = self._version if variables.is_like(self._last) else _new_version()
-        result = body(Arguments(variables, version, given))
+        held = list(filter(is_node, [self._target, *variables.objects]))
+        roots = [*filter(is_node, given.skeleton.rest), *held]
+        lent = self._lent if self._lent.serves(roots) else _Lent(roots)
+        result = body(Arguments(variables, version, given, lent))
+        # To keep it must keep no tracer, and no other model, alive.
+        if traces.current() is None and {*map(id, roots)} <= {*map(id, held)}:
+            self._lent = lent
         if variables.was_traced:  # That may itself have bound some, as a count of calls does.
             variables = Variables(variables.roots, variables.lifts)
         self._last, self._version = variables, version
