@@ -479,3 +479,9 @@ def test_a_modules_call_cannot_be_selected_by_number(library):
     for at in ("a#0:relu", "a#0"):
         with pytest.raises(jhooks.HookError, match="Only a function's calls"):
             keys(net, net, at, X)
+
+
+def test_a_forgotten_colon_is_pointed_out():
+    net = Net("nnx", chain(attn=calling(jax.nn.softmax)))
+    with pytest.raises(jhooks.HookError, match="write 'attn:softmax'"):
+        net.on("forward", add_one, at="attn.softmax")

@@ -5,6 +5,7 @@ import linecache
 import pathlib
 import sys
 
+import flax
 import jax
 import optax
 import pytest
@@ -21,6 +22,7 @@ OWNERS = {
     "nnx.Module": [nnx.Module],
     "nnx graphs": [sys.modules["flax.nnx.graphlib"]],
     "nnx traces": [nnx.tracers.TraceState],
+    "reads": [nnx.Variable, flax.core.Scope],
 }
 
 
@@ -61,6 +63,11 @@ def add_one(module, args, out):
             {"nn.Module", "nnx.Module"},
         ),
         (lambda: jhooks.register_forward_hook(nn.Dense, anything), {"linen"}),
+        (lambda: jhooks.register_parametrization(nn.Dense, anything), {"linen", "reads"}),
+        (
+            lambda: jhooks.register_parametrization(nnx.Linear, anything),
+            {"nnx classes", "nnx.Module", "nnx graphs", "reads"},
+        ),
         (
             lambda: jhooks.register_forward_hook(nnx.Linear, anything),
             {"nnx classes", "nnx.Module", "nnx graphs"},
@@ -68,10 +75,10 @@ def add_one(module, args, out):
     ],
 )
 def test_a_hook_patches_only_what_it_needs(register, want):
-    before = attributes()
+    before, compiler = attributes(), dict(vars(pxla := sys.modules["jax._src.interpreters.pxla"]))
     with register():
         assert patched(before) == want
-    assert patched(before) == set()
+    assert (patched(before), vars(pxla)) == (set(), compiler)
 
 
 @pytest.mark.parametrize("inside", [False, True])

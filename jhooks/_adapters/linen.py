@@ -82,13 +82,9 @@ class LinenCall(CallInModel):
 def _cloned_from(module: Any) -> LinenCall | None:
     """The call in progress, if a lifted transform in it has made `module` of its module."""
     outer = stack.innermost(LinenCall)
-    is_alike = (
-        outer
-        and type(outer.module) is type(module)
-        and outer.module.scope
-        and outer.module.path == module.path
-    )
-    return outer if is_alike else None
+    if outer is None or type(outer.module) is not type(module):
+        return None
+    return outer if linen_modules.path_of(outer.module) == linen_modules.path_of(module) else None
 
 
 def _intercept(body: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
@@ -98,9 +94,8 @@ def _intercept(body: Callable[..., Any], args: Any, kwargs: Any, context: Any) -
     if method == "setup" or not (view.wrappers if is_init else view.sees_calls):
         run = functools.partial(body, *args, **kwargs)
         if method == "setup" and view.remats and (outer := _cloned_from(module)):
-            run = functools.partial(
-                linen_wrapping.setup_again, module, run, select(outer, view.remats)
-            )
+            remats = select(outer, view.remats)
+            run = functools.partial(linen_wrapping.setup_again, module, run, remats)
         return stack.within(Site(""), run) if view.functions else run()  # Not its caller's calls.
     model = Model.current()
     site, is_outermost = LinenCall.of(context, model), not model.called
@@ -112,9 +107,8 @@ def _intercept(body: Callable[..., Any], args: Any, kwargs: Any, context: Any) -
         output = linen_parameters.during(site, lambda: call(site, body, args, kwargs))
     else:
         output = call(site, body, args, kwargs)
-    if (
-        is_outermost and not is_init and registry.view() is view
-    ):  # Else some hooks saw only part of it.
+    # If the hooks have changed, some saw only part of the model.
+    if is_outermost and not is_init and registry.view() is view:
         diagnostics.report_misses(view.due_in(method), model.called)
         for hook in view.unpinned:
             diagnostics.report_hidden(hook)

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import itertools
-import re
 import sys
 import threading
 import weakref
@@ -92,18 +91,15 @@ class Diagnostics:
         call = f":{miss.name}" if miss.function else ""
         choices = sites or [path + call for path in self[selector].choices]
         hint = paths.closest(paths.normalise(str(miss)), choices)
-        is_key = (
-            re.search(r"#\d+:" if miss.function else r"#\d+\'$", str(miss)) and not miss.problem
-        )
-        problem = "Only a function's calls can be selected by number." if is_key else miss.problem
-        return " ".join(filter(None, [f"at={miss} matches no {what}.", problem, hint]))
+        return " ".join(filter(None, [f"at={miss} matches no {what}.", miss.advice, hint]))
 
     def report_uncalled(self, hooks: Iterable[Hook]) -> None:
         """After their targets have run, warns of functions that the selected modules never call."""
-        for hook in (
-            hook for hook in hooks if not (hook.kind is Kind.CAPTURE or hook.selector.is_lenient)
-        ):
-            if not self.misses(hook.selector) and (uncalled := self.uncalled(hook.selector)):
+        for hook in hooks:
+            is_quiet = hook.kind is Kind.CAPTURE or hook.selector.is_lenient
+            if not (is_quiet or self.misses(hook.selector)) and (
+                uncalled := self.uncalled(hook.selector)
+            ):
                 problem = f"at={uncalled[0]} matches no call: those modules do not make it."
                 hint = "summary() lists the calls that each module makes."
                 self.warn_once(hook, "unmatched", f"{hook.name} does not fire: {problem} {hint}")

@@ -71,6 +71,17 @@ class Part:
     def is_path(self) -> bool:
         return bool(self.spellings)
 
+    @property
+    def advice(self) -> str:
+        """What may be wrong with it, if it selects nothing."""
+        if self.problem or not isinstance(self.given, str):
+            return self.problem
+        if re.search(r"#\d+:" if self.function else r"#\d+$", self.given):
+            return "Only a function's calls can be selected by number."
+        modules, _, name = self.given.rpartition(".")
+        is_function = name in function_names.usual()
+        return f"For a function's calls, write '{modules or '**'}:{name}'." if is_function else ""
+
     def __str__(self) -> str:
         return repr(self.given) if isinstance(self.given, str | Calls) else describe(self.given)
 

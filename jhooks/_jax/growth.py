@@ -64,6 +64,7 @@ def _grow(program: Any, groups: Sequence[np.ndarray]) -> list[Any]:
     batched, rows = dict[Any, Any](), np.array([CLEAN], np.int32)
 
     def run(eqns: list[core.JaxprEqn], stop: int, own: list[Any], values: list[Any]) -> list[Any]:
+        """Takes the batched variables `own` through `eqns`, and leaves in it those still needed."""
         env = dict(zip(own, values, strict=True))
         for eqn in eqns:
             into = env if any(v in env for v in _variables(eqn.invars)) else shared
@@ -76,10 +77,8 @@ def _grow(program: Any, groups: Sequence[np.ndarray]) -> list[Any]:
     run(jaxpr.eqns[: starts[order[0]]], 0, [], [])
     for stage, following in itertools.zip_longest(stages, stages[1:]):
         is_last = following is None  # Then the clean run, in the first row, is needed no more.
-        joining, given = (
-            np.concatenate([groups[i] for i in stage]),
-            {jaxpr.invars[i] for i in stage},
-        )
+        joining = np.concatenate([groups[i] for i in stage])
+        given = {jaxpr.invars[i] for i in stage}
         rows, count = np.concatenate([rows[is_last:], joining]), len(joining)
         for v, x in batched.items():
             batched[v] = jnp.concatenate([x[int(is_last) :], jax.lax.broadcast(x[0], [count])])

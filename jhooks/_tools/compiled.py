@@ -86,11 +86,8 @@ class Caller:
         callbacks.raise_pending()  # Below, it would be taken for a sign that tracing has failed.
         given, last = _Given(*trees.split((args, kwargs)), self._target), self._last
         # Of a model among the arguments, only the class is kept until the next call.
-        roots = [
-            *self._fns,
-            self._target,
-            *(type(x) if is_node(x) else x for x in given.skeleton.rest),
-        ]
+        statics = (type(x) if is_node(x) else x for x in given.skeleton.rest)
+        roots = [*self._fns, self._target, *statics]
         variables = last if last.is_current(roots) else Variables(roots, last.lifts)
         try:
             return self._attempt(body, variables, given)
