@@ -89,9 +89,7 @@ def _intercept(
         hooks = [hook for hook in hooks if any(site.roots(hook.target, True) for site in sites)]
         to_mark, known = model.survey(sites, hooks, known)
         position = known[id(module)]
-    elif is_inside and not (
-        position.hooks or mark_of(module)[0] or view.functions or view.parametrizations
-    ):
+    elif is_inside and not (position.hooks or mark_of(module)[0] or view.needs_every_call):
         return body(*args, **kwargs)
     site = _Call(position.path, module, module=module, method=method, model=model, known=known)
     _report_copy_made_asleep(site, view)

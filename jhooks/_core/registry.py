@@ -41,6 +41,8 @@ class View:
         self.sees_calls = bool(self.methods or self.parametrizations)
         self.on_functions = [hook for hook in self.by_id.values() if hook.selector.functions]
         self.functions = list({f for hook in self.on_functions for f in hook.selector.functions})
+        # Even a module that no hook reaches owns the calls that it makes, and may read parameters.
+        self.needs_every_call = bool(self.functions or self.parametrizations)
 
     def needing(self, patches: Patches) -> frozenset[int]:
         """The ids of the unpinned hooks whose sites those patches show."""

@@ -7,6 +7,7 @@ were, and need not be compiled again. They are told by the key of JAX's persiste
 import dataclasses
 import weakref
 from collections.abc import Callable, Hashable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from jhooks._jax.patches import Patches
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Compiled:
     executable: Any
+    size: int  # Of its module, in bytes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,11 +42,10 @@ def bytes_held(is_retired: Callable[[Any], bool]) -> int:
     return sum(program.size for program in list(_lowered.values()) if is_retired(program.key))
 
 
-class _Counter:
-    size = 0
-
-    def write(self, data: bytes) -> None:
-        self.size += len(data)
+def _size(module: Any) -> int:
+    chunks: list[int] = []
+    module.operation.write_bytecode(SimpleNamespace(write=lambda data: chunks.append(len(data))))
+    return sum(chunks)
 
 
 def _identity(
@@ -68,14 +69,14 @@ def _install(patches: Patches) -> None:
         is_known = not kwargs and accepts(_identity, 1 + len(args))
         identity = _identity(module, *args) if is_known else None
         known = _compiled.get(identity) if identity else None
-        compiled = known or _Compiled(theirs(module, *args, **kwargs))
+        compiled = known or _Compiled(theirs(module, *args, **kwargs), _size(module))
         if identity:
             _compiled[identity] = compiled
-        module.operation.write_bytecode(text := _Counter())
         key, forget = id(module), _lowered.pop  # At exit, the callback may outlive the globals.
         ref = weakref.ref(module, lambda _: forget(key, None))
         # The executable has a second copy of the constants.
-        _lowered[key] = _Lowered(ref, compiled, cache_key.shared(), text.size * (1 if known else 2))
+        size = compiled.size * (1 if known else 2)
+        _lowered[key] = _Lowered(ref, compiled, cache_key.shared(), size)
         return compiled.executable
 
     module, _, name = compat.NAMES["compile"].partition(":")
