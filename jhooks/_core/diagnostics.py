@@ -176,7 +176,7 @@ class Diagnostics:
         was_over, self.is_over_limit = self.is_over_limit, held > _BYTES_BEFORE_WARNING
         if self.is_over_limit and not was_over:
             warn(
-                f"The programs compiled for hooks that have been removed hold about "
+                f"The programs compiled for hooks that have been removed hold at least "
                 f"{held / 2**30:.1f} GB, mostly in copies of arrays that a jitted function closes "
                 "over. Pass weights as arguments instead, and free these with jax.clear_caches()."
             )

@@ -20,7 +20,7 @@ from jhooks._jax.patches import Patches
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Compiled:
     executable: Any
-    size: int  # Of its module, in bytes.
+    size: int  # Of its module in bytes, which has a copy of each constant.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,6 @@ class _Lowered:
     module: weakref.ref[Any]
     compiled: _Compiled
     key: Hashable  # That of the set of hooks.
-    size: int  # An estimate, in bytes.
 
 
 _compiled = weakref.WeakValueDictionary[Hashable, _Compiled]()
@@ -39,7 +38,7 @@ _lowered: dict[int, _Lowered] = {}  # By the id of the module.
 
 def bytes_held(is_retired: Callable[[Any], bool]) -> int:
     """The size of the programs that were made under the keys of which `is_retired` holds."""
-    return sum(program.size for program in list(_lowered.values()) if is_retired(program.key))
+    return sum(x.compiled.size for x in list(_lowered.values()) if is_retired(x.key))
 
 
 def _size(module: Any) -> int:
@@ -74,9 +73,7 @@ def _install(patches: Patches) -> None:
             _compiled[identity] = compiled
         key, forget = id(module), _lowered.pop  # At exit, the callback may outlive the globals.
         ref = weakref.ref(module, lambda _: forget(key, None))
-        # The executable has a second copy of the constants.
-        size = compiled.size * (1 if known else 2)
-        _lowered[key] = _Lowered(ref, compiled, cache_key.shared(), size)
+        _lowered[key] = _Lowered(ref, compiled, cache_key.shared())
         return compiled.executable
 
     module, _, name = compat.NAMES["compile"].partition(":")
