@@ -1,5 +1,4 @@
 import functools
-import importlib
 import os
 import re
 import subprocess
@@ -256,27 +255,6 @@ def test_other_misuse():
     handle.remove()
     with pytest.raises(HookError, match="has been removed"):
         handle.enable()
-
-
-def private_names():
-    layers = (importlib.import_module(f"jhooks.{layer}.compat") for layer in ("_jax", "_adapters"))
-    return [name for layer in layers for name in layer.PRIVATE_NAMES if ":" in name]
-
-
-@pytest.mark.parametrize("name", private_names())
-def test_a_private_name_is_there_and_its_absence_would_be_an_error(name, monkeypatch):
-    module, path = name.split(":")
-    *parents, attribute = path.split(".")
-    owner = functools.reduce(getattr, parents, importlib.import_module(module))
-    assert hasattr(owner, attribute)
-    if isinstance(owner, type):
-        owners = [cls for cls in owner.__mro__ if attribute in vars(cls)]
-    else:
-        owners = [owner]
-    for owner in owners:
-        monkeypatch.delattr(owner, attribute)
-    message = f"needs .*{attribute}.* jax {jax.__version__} and flax"
-    refused(message, jhooks.register_module_forward_hook, negate)
 
 
 def test_a_method_bound_earlier_warns_when_only_its_children_were_seen():

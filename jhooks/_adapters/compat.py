@@ -1,67 +1,60 @@
 """Every private Flax name that jhooks uses."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from flax import nnx
+from flax import linen as nn, nnx
 
-from jhooks._jax import Patches, compat
+from jhooks._jax.features import Feature
 
-NAMES = {
-    # `nn.intercept_methods` reaches one thread, and must be left in the order entered.
-    "interceptors": "flax.linen.module:_global_interceptor_stack",
-    # A lifted transform clones its module without a parent.
-    "lift": "flax.linen.transforms:get_module_scopes",
-    # `nn.scan` traces its body once in trial, through this.
-    "scan_partial_eval": "flax.core.axes_scan:pe",
-    # A Linen module built inside a hook would otherwise be adopted by the one being run.
-    "linen_context": "flax.linen.module:_context",
-    "linen_parents": "flax.linen.module:_context.module_stack",
-    # A child that is run through its own `apply` has forgotten its parent, which holds this.
-    "children": "flax.linen.module:_uninitialized_module_internal_state.children",  # As `_state`.
-    # A wrapper may create members, and each run of the method must find its own again.
-    "in_compact": "flax.linen.module:_ModuleInternalState.in_compact_method",
-    "autonames": "flax.linen.module:_uninitialized_module_internal_state.autoname_cursor",
-    # Set on each method that Linen's interceptors see.
-    "intercepted": "flax.linen:Dense.__call__.method_handler_wrapped",
-    # The one attribute that travels with every copy of an NNX module and is not in its state.
-    "node_table": "flax.nnx:Module._pytree__nodes",
-    "node_mapping": "flax.nnx:Module._pytree__nodes._mapping",
-    "is_pytree": "flax.nnx:Module._pytree__is_pytree",
-    # A transform's write-back can overwrite that attribute; it is mended before the next flatten.
-    "flatten": "flax.nnx.graphlib:_graph_flatten",
-    # `capture` traces in place, so NNX must let objects from outside be mutated in its trace.
-    "TraceState": "flax.nnx.tracers:TraceState",
-    "is_valid": "flax.nnx.tracers:TraceState.is_valid",
-    "variable_trace": "flax.nnx:Variable._trace_state",
-    # A parameter is labelled during a call, also if it belongs to an outer trace.
-    "metadata": "flax.nnx:Variable._var_metadata",
-    "raw_value": "flax.nnx:Variable._raw_value",
-    "PytreeState": "flax.nnx.pytreelib:PytreeState",
-    "object_trace": "flax.nnx.pytreelib:PytreeState._trace_state",  # Held as `_pytree__state`.
-}
-PRIVATE_NAMES = tuple(NAMES.values())
+LINEN = Feature("hooks on Linen modules")
+# `nn.intercept_methods` reaches one thread, and must be left in the order entered.
+interceptors = LINEN.needs("flax.linen.module:_global_interceptor_stack")
+# A lifted transform clones its module without a parent.
+get_module_scopes = LINEN.needs("flax.linen.transforms:get_module_scopes")
+# `nn.scan` traces its body once in trial, through this.
+scan_partial_eval = LINEN.needs("flax.core.axes_scan:pe")
+# A Linen module built inside a hook would otherwise be adopted by the one being run.
+LINEN.needs("flax.linen.module:_context.module_stack")
+# A child that is run through its own `apply` has forgotten its parent, whose `_state` holds this.
+LINEN.needs("flax.linen.module:_uninitialized_module_internal_state.children")
+# Set on each method that Linen's interceptors see.
+LINEN.needs("flax.linen:Dense.__call__.method_handler_wrapped")
+
+# A wrapper may create members, and each run of the method must find its own again.
+WRAPPERS = Feature("wrappers on Linen modules")
+WRAPPERS.needs("flax.linen.module:_ModuleInternalState.in_compact_method")
+WRAPPERS.needs("flax.linen.module:_uninitialized_module_internal_state.autoname_cursor")
+
+NNX = Feature("hooks on NNX modules")
+# The one attribute that travels with every copy of an NNX module and is not in its state.
+NNX.needs("flax.nnx:Module._pytree__nodes._mapping")
+NNX.needs("flax.nnx:Module._pytree__is_pytree")
+# A transform's write-back can overwrite that attribute; it is mended before the next flatten.
+graph_flatten = NNX.needs("flax.nnx.graphlib:_graph_flatten")
+
+# These trace in place, so NNX must let objects from outside be mutated in their trace.
+MUTATION = Feature("capture, remat and the tools on NNX models")
+is_valid = MUTATION.needs("flax.nnx.tracers:TraceState.is_valid")
+MUTATION.needs("flax.nnx:Variable._trace_state")
+MUTATION.needs("flax.nnx:Variable._raw_value")
+MUTATION.needs("flax.nnx.pytreelib:PytreeState._trace_state")  # Held as `_pytree__state`.
+
+# A parameter is labelled during a call, also if it belongs to an outer trace.
+PARAMETRIZATIONS = Feature("parametrizations on NNX models")
+PARAMETRIZATIONS.needs("flax.nnx:Variable._var_metadata")
+
+FEATURES = LINEN, WRAPPERS, NNX, MUTATION, PARAMETRIZATIONS
 
 NodeTable: Any = type(getattr(nnx.Module, "_pytree__nodes", {}))
 NODE_TABLE = "_pytree__nodes"
 RAW_VALUE = "_raw_value"
-require = functools.partial(compat.require, PRIVATE_NAMES)
 
 
-@functools.cache
-def private(name: str) -> Any:
-    """The entry of `NAMES` called `name`."""
-    return compat.look_up(NAMES[name])
-
-
-def replace(patches: Patches, name: str, make: Callable[[Any], Any]) -> None:
-    """Patches the entry of `NAMES` called `name` with `make(what is there)`."""
-    module, _, path = NAMES[name].partition(":")
-    parent, _, attribute = path.rpartition(".")
-    owner = compat.look_up(f"{module}:{parent}")
-    patches.set(owner, attribute, make(getattr(owner, attribute)))
+def module_stack() -> list[Any]:
+    """The Linen modules that are running on this thread. The last adopts any that is built."""
+    return nn.module._context.module_stack
 
 
 def is_lifted(cls: type) -> bool:
@@ -102,7 +95,7 @@ def is_internal(name: str) -> bool:
 
 
 def is_bookkeeping(x: Any) -> bool:
-    return isinstance(x, NodeTable | private("PytreeState"))
+    return isinstance(x, NodeTable | nnx.pytreelib.PytreeState)
 
 
 def data_attributes(node: nnx.Pytree, names: Iterable[str]) -> list[tuple[str, Any]]:

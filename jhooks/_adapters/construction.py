@@ -87,7 +87,7 @@ def _become(module: nn.Module, replacement: nn.Module) -> None:
 
 
 def _install(patches: Patches) -> None:
-    compat.require()
+    compat.LINEN.require()
     param: Any = nn.Module.param
     variable: Any = nn.Module.variable
     bind = nn.Module.__post_init__

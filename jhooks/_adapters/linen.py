@@ -145,10 +145,10 @@ class _ScanTrial:
 
 
 def _install(patches: Patches) -> None:
-    compat.require()
-    compat.replace(patches, "interceptors", _Interceptors)
-    compat.replace(patches, "scan_partial_eval", _ScanTrial)
-    compat.replace(patches, "lift", lambda theirs: functools.partial(lift, theirs))
+    compat.LINEN.require()
+    compat.interceptors.patch(patches, _Interceptors)
+    compat.scan_partial_eval.patch(patches, _ScanTrial)
+    compat.get_module_scopes.patch(patches, lambda theirs: functools.partial(lift, theirs))
 
 
 calls = Patches(_install)

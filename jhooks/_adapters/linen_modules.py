@@ -37,7 +37,7 @@ def path_of(module: nn.Module) -> str:
 
 def as_parent(parent: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls `fn` such that the modules it builds are adopted by `parent`, or by none."""
-    parents = compat.private("linen_context").module_stack
+    parents = compat.module_stack()
     depth = len(parents)
     try:
         parents.append(parent)

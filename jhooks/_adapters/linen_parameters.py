@@ -39,7 +39,7 @@ def _below(place: Place, name: str) -> Place:
 
 def _place_of(scope: Any) -> Place | None:
     """Finds a scope from the modules that are running. Outside them, nothing is parametrized."""
-    for module in filter(None, reversed(compat.private("linen_context").module_stack)):
+    for module in filter(None, reversed(compat.module_stack())):
         own = module.scope
         if own and own.root is scope.root and scope.path[: len(own.path)] == own.path:
             place = Model.current().site(module)

@@ -21,6 +21,7 @@ def wrapped(module: nn.Module, chain: Callable[[Run], Run], body: Run) -> Run:
     """`chain(body)`. The wrappers may create members, and each run of `body` finds its own."""
     if module.scope is None:
         return chain(body)
+    compat.WRAPPERS.require()
     state = compat.state(module)
 
     def reserved() -> Any:  # The names in use. A compact method leaves the module a new scope.

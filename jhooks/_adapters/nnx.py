@@ -148,7 +148,7 @@ def _report_bound_methods(outermost: _Call, view: registry.View) -> None:
 
 
 def _install(patches: Patches) -> None:
-    compat.require()
+    compat.NNX.require()
     nnx_classes.install(patches, _intercept)
 
 

@@ -59,7 +59,7 @@ def _also_if_lent(is_valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return is_valid_or_lent
 
 
-_patches = Patches(lambda patches: compat.replace(patches, "is_valid", _also_if_lent))
+_patches = Patches(lambda patches: compat.is_valid.patch(patches, _also_if_lent))
 
 
 def _contents(nodes: Iterable[Any]) -> Iterator[tuple[Cell, list[Any], trees.Skeleton]]:
@@ -94,6 +94,8 @@ class Loan:
         closed_over = closures.reachable(fn, stop=trees.is_opaque)
         leaves = [*jax.tree.leaves(arguments, trees.is_opaque), *closed_over]
         self.roots = list({id(x): x for x in leaves if nnx_graph.is_node(x)}.values())
+        if self.roots:
+            compat.MUTATION.require()
         self._nodes = _nodes(self.roots)
         self._before = list(_contents(self._nodes))
         self.arrays = [arrays for _, arrays, _ in self._before]
@@ -102,7 +104,7 @@ class Loan:
         ]
         self._states = {id(node): compat.trace_state(node) for node in self._nodes}
         self._mutable = [s for s in self._states.values() if may_change and s.is_valid()]
-        self._here = compat.private("TraceState")()
+        self._here = nnx.tracers.TraceState()
 
     def structure(self) -> Any:
         """Everything about the objects but their arrays, for a cache key: a cheap graphdef."""
@@ -181,11 +183,12 @@ class Loan:
         Follow it with that writer or `revert`. With `arrays`, the objects hold those for the
         duration and are then reverted.
         """
-        inside = compat.private("TraceState")()
+        inside = nnx.tracers.TraceState()
         states = self._mutable if arrays is None else self._states.values()
 
         def enter() -> None:
-            _patches.hold(self)
+            if self.roots:
+                _patches.hold(self)
             _open[self] = inside, {id(state): state for state in states}
             if arrays is not None:
                 _write(self._before, arrays)

@@ -191,9 +191,9 @@ def _mending(flatten: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _install(patches: Patches) -> None:
-    compat.require()
+    compat.NNX.require()
     patches.set(nnx.Module, "__delattr__", _delete_attribute)
-    compat.replace(patches, "flatten", _mending)
+    compat.graph_flatten.patch(patches, _mending)
 
 
 patches = Patches(_install)

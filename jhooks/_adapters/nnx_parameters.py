@@ -184,6 +184,7 @@ def _read(variable: Any, value: Any) -> Any:
 
 
 def _install(patches: Patches) -> None:
+    compat.PARAMETRIZATIONS.require()
     get_value, get_attribute = nnx.Variable.get_value, nnx.Variable.__getattr__
     set_value = nnx.Variable.set_value
 

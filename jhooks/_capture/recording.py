@@ -26,7 +26,7 @@ from jhooks._core import (
     stack,
 )
 from jhooks._core.selector import Calls
-from jhooks._jax import HookError, closures, collect, describe, rewrite, trees
+from jhooks._jax import HookError, closures, collect, describe, jaxprs, rewrite, trees
 from jhooks._jax.seeds import with_backward_pass
 
 
@@ -196,7 +196,7 @@ class Recording:
     def _no_gradients(self, program: Any) -> HookError:
         if self.grad:
             problem = "its result does not depend on the selected sites. Select others"
-        elif any(rewrite.is_backward(eqn) for eqn, _ in collect.equations(program.eqns)):
+        elif any(rewrite.is_backward(eqn) for eqn, _ in jaxprs.walk(program.eqns)):
             problem = (
                 "its gradient does not pass through the selected modules: they are frozen, or do "
                 "not lead to the loss. Have it return the loss, and pass grad=True"

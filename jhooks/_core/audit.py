@@ -8,7 +8,7 @@ import jax
 
 from jhooks._core.diagnostics import diagnostics
 from jhooks._core.site import Match
-from jhooks._jax import closures, traces, trees
+from jhooks._jax import closures, compat, traces, trees
 
 Arrays = Callable[[], list[Any]]
 _CALLS_ALWAYS_AUDITED = 8
@@ -40,7 +40,10 @@ def traced(match: Match, run: Callable[..., Any], args: Sequence[Any], state: Ar
                 "change the value, return the new one."
             )
 
-    kept_before, before, added_effect = kept(), contents(), traces.watch_effects()
+    can_tell_if_idle = compat.IDLE_WARNING.is_available and compat.LOCAL_HOOKS.is_available
+    kept_before = kept()
+    before = contents()
+    added_effect = traces.watch_effects() if can_tell_if_idle else lambda: True
     result = run(*args)
     if not kept().keys() <= kept_before.keys():
         complain("keeps a tracer, which has no value once its transform returns.")

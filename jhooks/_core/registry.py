@@ -22,7 +22,6 @@ live: dict[int, dict["Table", Hook]] = {}  # By id, each hook that is registered
 # Host hooks that a host hook has switched off. Programs already under way pass them over.
 muted = weakref.WeakSet[Hook]()
 _expired = weakref.WeakSet[Selector]()
-_supported_jax = Patches(lambda _: compat.require())
 
 
 class View:
@@ -77,7 +76,7 @@ class Table:
             tables = _keep(live.get(hook.id, {}), self, hook, is_live)
             _keep(live, hook.id, tables, bool(tables))
             reuse = [programs.reuse] if self is shared else []  # Other hooks end before a compile.
-            for patches in (_supported_jax, *reuse, *hook.needs):
+            for patches in (*reuse, *hook.needs):
                 users = _keep(self._users.get(patches, {}), hook.id, hook, is_live)
                 _keep(self._users, patches, users, bool(users))
                 (patches.hold if users else patches.release)(self)
@@ -130,6 +129,9 @@ def local() -> Table:
 
 def add(hook: Hook) -> Table:
     """Registers `hook`: for all threads, or inside a trace for the rest of that trace."""
+    compat.EVERY_HOOK.require()
+    if hook.host:
+        compat.HOST_HOOKS.require()
     trace = traces.current()
     table = shared if trace is None else local()
 
@@ -154,6 +156,7 @@ def add(hook: Hook) -> Table:
 
 def using(hooks: Sequence[Hook], fn: Callable[[], T]) -> T:
     """Calls `fn` with the library's own `hooks`. The same ids find the same cached traces again."""
+    compat.EVERY_HOOK.require()
     new = [hook for hook in hooks if hook.id not in local().internal]
 
     def put(state: State) -> None:

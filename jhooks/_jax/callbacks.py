@@ -31,6 +31,7 @@ class _Thread(threading.local):
     in_callback = False
 
 
+_NO_MESH = jax.sharding.Mesh(np.empty((), object), ())
 _thread = _Thread()
 _errors: list[BaseException] = []
 _lock = threading.RLock()
@@ -47,7 +48,7 @@ def send(
     The arrays are views of buffers that XLA reuses once `host` returns. The `options` are those of
     a `Sink`.
     """
-    compat.private("shardable_effects").add_type(HostEffect)
+    compat.shardable_effects.get().add_type(HostEffect)
     loops.intercept()
     keys = {i: jax.random.key_impl(x) for i, x in enumerate(values) if trees.is_key(x)}
 
@@ -126,8 +127,8 @@ def _deliver(sink: Sink, axes: Any, *args: Any) -> None:
         # A hook that computed on the accelerator could wait for the step that is waiting for it.
         with (
             jax.default_device(_cpu()),
-            compat.private("use_mesh")(compat.private("no_mesh")),
-            jax.sharding.use_abstract_mesh(compat.private("no_mesh").abstract_mesh),
+            compat.use_mesh.get()(_NO_MESH),
+            jax.sharding.use_abstract_mesh(_NO_MESH.abstract_mesh),
         ):
             values, indices = values_and_indices(list(map(np.asarray, args)), axes)
             kinds = [axis.kind for axis in axes if axis.kind != "vmap"]
@@ -211,10 +212,11 @@ def _lower(ctx: Any, *args: Any, sink: Sink, axes: Any, **params: Any) -> Any:
             _keep(error)
         return ()
 
-    sharding = compat.private("callback_sharding")(ctx.module_context.axis_context, None, [])
+    sharding = compat.callback_sharding.get()(ctx.module_context.axis_context, None, [])
     operands: Any = ctx.tokens_in.get(host_effect), list(args), ctx.avals_in, []
-    lower = compat.private("emit_callback")
-    _, token, _ = lower(ctx, callback, *operands, has_side_effect=True, sharding=sharding)
+    _, token, _ = mlir.emit_python_callback(
+        ctx, callback, *operands, has_side_effect=True, sharding=sharding
+    )
     ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({host_effect: token})))
     return []
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from jhooks._jax import traces, trees
+from jhooks._jax import compat, traces, trees
 from jhooks._jax.errors import is_library
 
 _ENDS = (type, types.ModuleType, types.FrameType, types.CodeType, jax.core.Tracer, jax.Array)
@@ -55,7 +55,8 @@ def _in_bulk(container: Any, items: list[Any]) -> list[Any]:
         is_plain = list(map(_CONTAINERS.__contains__, map(type, level)))
         found += itertools.compress(level, map(operator.not_, is_plain))
         level = gc.get_referents(*itertools.compress(level, is_plain))
-    if (in_progress := list(traces.in_progress())) and not tracers_in(found):
+    in_progress = list(traces.in_progress())
+    if in_progress and compat.LOCAL_HOOKS.is_available and not tracers_in(found):
         _searched[key := id(container)] = items, found
         traces.on_end(in_progress[-1], lambda: _searched.pop(key, None))
     return found

@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from jhooks._jax import compat, traces, trees
+from jhooks._jax import compat, jaxprs, traces, trees
 from jhooks._jax.emit import Axis, collected, emit_p, values_and_indices
 from jhooks._jax.errors import HookError
 from jhooks._jax.rewrite import Record, Result, Visitor, is_understood
@@ -17,52 +17,20 @@ from jhooks._jax.rewrite import Record, Result, Visitor, is_understood
 _KINDS = "scan", "while", "vmap"
 
 
-def _programs(value: Any) -> Iterator[core.Jaxpr]:
-    """The jaxprs in a parameter, also where an object holds them among its own `params`."""
-    if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
-        yield compat.open_jaxpr(value)[0]
-    elif isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _programs(item)
-    elif isinstance(params := getattr(value, "params", None), dict):
-        yield from _programs(params)
-
-
-def equations(
-    eqns: Iterable[core.JaxprEqn], closed: core.JaxprEqn | None = None
-) -> Iterator[tuple[core.JaxprEqn, core.JaxprEqn | None]]:
-    """Each equation at any depth, with the nearest around it that the rewriter cannot enter.
-
-    It does not go by effects, because some operations hide those of their programs.
-    """
-    for eqn in eqns:
-        yield eqn, closed
-        for inner in _programs(eqn.params):
-            yield from equations(inner.eqns, closed if is_understood(eqn) else eqn)
-
-
 def find(program: Any, owns: Callable[[Any], bool]) -> list[Any]:
     """The notes in `program` that are owned. Raises if one of them could not be got out."""
     found = []
-    for eqn, closed in equations(program.eqns):
+    # This does not go by effects, because some operations hide those of their programs.
+    for eqn, around in jaxprs.walk(program.eqns):
         if eqn.primitive is emit_p and owns((sink := eqn.params["sink"]).note):
-            if closed:
+            if closed := next((outer for outer in around if not is_understood(outer)), None):
                 raise HookError(
                     f"{sink.who} cannot get a value out of the JAX operation "
-                    f"{compat.operation_name(closed)!r}. Put the capture inside that operation or "
-                    "leave its modules out of `at`."
+                    f"{compat.operation_name(closed.primitive, closed.params)!r}. Put the capture "
+                    "inside that operation or leave its modules out of `at`."
                 )
             found.append(sink.note)
     return found
-
-
-def _notes(eqns: Iterable[core.JaxprEqn]) -> Iterator[Any]:
-    """Yields the note of each emit that the effects of `eqns` lead to."""
-    for eqn in eqns:
-        if eqn.primitive is emit_p:
-            yield eqn.params["sink"].note
-        for inner in core.jaxprs_in_params(eqn.params) if eqn.effects else ():
-            yield from _notes(inner.eqns)
 
 
 @jax.tree_util.register_static
@@ -77,7 +45,11 @@ class Collector(Visitor):
     max_iterations: int | None = None
 
     def wants(self, eqn: core.JaxprEqn) -> bool:
-        return bool(eqn.effects) and any(map(self.owns, _notes([eqn])))
+        if not eqn.effects:
+            return False
+        if eqn.primitive is emit_p:
+            return self.owns(eqn.params["sink"].note)
+        return any(map(self.wants, jaxprs.inside(eqn.params)))
 
     def visit(self, eqn: core.JaxprEqn, args: list[Any]) -> Result:
         collected.add(eqn.params["sink"])

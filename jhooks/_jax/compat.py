@@ -1,94 +1,117 @@
 """Every private JAX name that jhooks uses, and every difference between JAX versions."""
 
 import functools
-import importlib.metadata
-import pkgutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend import core
+from jax.extend import core, linear_util
+from jax.interpreters import partial_eval
 
-from jhooks._jax.errors import HookError
+from jhooks._jax.features import Feature
 
-STAGING_MODULE = "jax._src.interpreters.partial_eval"  # It calls each function being staged.
+_STAGING_TRACE = "jax._src.interpreters.partial_eval:DynamicJaxprTrace"
+
+# JAX does not say which transforms are in progress, or to which of them a tracer belongs.
+EVERY_HOOK = Feature("any hook")
+EVERY_HOOK.needs(f"{_STAGING_TRACE}.parent_trace")
+EVERY_HOOK.needs(f"{_STAGING_TRACE}.tag")
+EVERY_HOOK.needs("jax._src.core:Tracer._trace")
+
+# Nor does it say when a transform ends.
+LOCAL_HOOKS = Feature("hooks that are registered inside a transform such as jit")
+set_trace = LOCAL_HOOKS.needs("jax._src.core:TracingContext.set_trace")
+
+HOST_HOOKS = Feature("host hooks (host=True, detect_anomaly, retain_grad)")
+# They need a callback that is ordered, and allowed under both remat and sharding. No public
+# callback is all three.
+shardable_effects = HOST_HOOKS.needs("jax._src.effects:shardable_ordered_effects")
+callback_sharding = HOST_HOOKS.needs("jax._src.callback:_callback_op_sharding")
+# They must leave the mesh to compute on the CPU, and `jax.set_mesh` refuses inside a transform.
+use_mesh = HOST_HOOKS.needs("jax._src.sharding_impls:_internal_use_concrete_mesh")
+
+FUNCTION_SITES = Feature("hooks on the calls of functions, and summary")
+# Transposition rules call the same functions as a model. This frame tells their calls apart.
+backward_pass = FUNCTION_SITES.needs("jax._src.interpreters.ad:backward_pass3")
+# A jitted function is a C++ object, which calls this Python function unless it has a fast path.
+FUNCTION_SITES.needs("jaxlib._jax:PjitFunction._cache_miss")
+
+# Under those flags, `checkpoint` and `scan` are both bound as this one primitive.
+COMING_FLAGS = Feature("hooks under jax_remat3 and jax_scan3")
+hijax_primitive = COMING_FLAGS.needs("jax._src.hijax:call_hi_primitive_p")
+
+# A hook that returns nothing is sound if it has staged an effect, and only the trace knows that.
+IDLE_WARNING = Feature("the warning about a traced hook that changes nothing")
+IDLE_WARNING.needs("jax._src.interpreters.partial_eval:JaxprStackFrame.tracing_eqns")
+
+# JAX has no cache of executables in memory that goes by a program's text.
+REUSE = Feature("the reuse of compiled programs")
+compile_module = REUSE.needs("jax._src.interpreters.pxla:_cached_compilation")
+persistent_key = REUSE.needs("jax._src.cache_key:get")
+
+# Without a rule of ours, JAX derives one from the JVP rule, which takes several times as long.
+FAST_TRACING = Feature("fast tracing of gradient hooks")
+_linearizations = FAST_TRACING.needs("jax._src.interpreters.ad:primitive_linearizations")
+
+FEATURES = (
+    EVERY_HOOK,
+    LOCAL_HOOKS,
+    HOST_HOOKS,
+    FUNCTION_SITES,
+    COMING_FLAGS,
+    IDLE_WARNING,
+    REUSE,
+    FAST_TRACING,
+)
+
+# The module that calls each function whose operations are being staged into a program.
+STAGING_MODULE = partial_eval.trace_to_jaxpr_dynamic.__module__
 # A thread with a frame in one of these modules may be filling a tracing cache.
-TRACING_MODULES = "jax._src.pjit", "jax._src.ad_checkpoint", "jax._src.linear_util", STAGING_MODULE
+TRACING_MODULES = frozenset(
+    {
+        STAGING_MODULE,
+        jax.checkpoint.__module__,
+        jax.lax.with_sharding_constraint.__module__,  # It shares the module that implements jit.
+        linear_util.wrap_init.__module__,
+        linear_util.cache.__module__,
+    }
+)
 
-NAMES = {
-    # JAX does not say which transforms are in progress, which build a program, or when one ends.
-    "EvalTrace": "jax._src.core:EvalTrace",
-    "StagingTrace": "jax._src.interpreters.partial_eval:DynamicJaxprTrace",
-    "parent_trace": "jax._src.interpreters.partial_eval:DynamicJaxprTrace.parent_trace",
-    "tag": "jax._src.interpreters.partial_eval:DynamicJaxprTrace.tag",
-    "trace_of": "jax._src.core:Tracer._trace",
-    "TracingContext": "jax._src.core:TracingContext",
-    "set_trace": "jax._src.core:TracingContext.set_trace",
-    "TraceSetter": "jax._src.core:SetCurrentTraceContextManager",
-    "linearizations": "jax._src.interpreters.ad:primitive_linearizations",  # For speed alone.
-    # Transposition rules call the same functions as a model.
-    "backward_pass": "jax._src.interpreters.ad:backward_pass3",
-    # A jitted function is an object of C++, which calls this unless it has a fast path.
-    "cache_miss": "jaxlib._jax:PjitFunction._cache_miss",
-    # A hook that returns nothing is sound if it has staged an effect.
-    "tracing_eqns": "jax._src.interpreters.partial_eval:JaxprStackFrame.tracing_eqns",
-    # JAX has no cache of executables in memory that goes by a program's text.
-    "compile": "jax._src.interpreters.pxla:_cached_compilation",
-    "compile_options": "jax._src.interpreters.pxla:create_compile_options",
-    "persistent_key": "jax._src.cache_key:get",
-    # The rewriter adds operands and results to a nested program.
-    "convert_constvars": "jax._src.interpreters.partial_eval:convert_constvars_jaxpr",
-    "UNSPECIFIED": "jax._src.sharding_impls:UNSPECIFIED",
-    # Host hooks need a callback that is ordered, and allowed under both remat and sharding.
-    # No public callback is all three.
-    "shardable_effects": "jax._src.effects:shardable_ordered_effects",
-    "callback_sharding": "jax._src.callback:_callback_op_sharding",
-    "emit_callback": "jax._src.callback:emit_python_callback",
-    # They must leave the mesh to compute on the CPU, and `jax.set_mesh` refuses inside a transform.
-    "use_mesh": "jax._src.sharding_impls:_internal_use_concrete_mesh",
-    "no_mesh": "jax._src.mesh:empty_concrete_mesh",
-}
-_JIT: Any = type(jax.nn.silu)
-PRIVATE_NAMES = (*TRACING_MODULES, *NAMES.values())
+# Under `jax_custom_vjp3` and `jax_custom_jvp3`, these trace a function before anything is bound.
+HIJAX_CUSTOM_CALLS = frozenset({"custom_vjp3.__call__", "custom_jvp3.__call__"})
+
 # On the oldest supported JAX, an ordered effect there aborts the process inside XLA.
 CAN_ORDER_IN_PARTIAL_SHARD_MAP = jax.__version_info__ >= (0, 12, 1)
 
-
-def look_up(name: str) -> Any:
-    """Finds `module:attribute`, or says that this JAX or Flax is not supported."""
-    try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError) as error:
-        found = " and ".join(f"{p} {importlib.metadata.version(p)}" for p in ("jax", "flax"))
-        raise HookError(
-            f"jhooks needs {name.replace(':', '.')}, which is missing from {found}. Install a "
-            "tested pair: jax 0.10.2 with flax 0.12.8, or jax 0.12.1 with flax 0.12.12."
-        ) from error
+_JittedFunction: Any = type(jax.nn.silu)
 
 
-def require(names: Iterable[str] = PRIVATE_NAMES) -> None:
-    for name in names:
-        look_up(name)
-
-
-@functools.cache
-def private(name: str) -> Any:
-    """The entry of `NAMES` called `name`."""
-    return look_up(NAMES[name])
-
-
-def trace_of(tracer: Any) -> Any:
+def trace_of(tracer: jax.core.Tracer) -> jax.core.Trace:
     return tracer._trace
+
+
+def staged_equations(trace: Any) -> Sequence[Any]:
+    """A live list of the equations that a trace has staged so far."""
+    return trace.frame.tracing_eqns
 
 
 def python_half_of_jit(fn: Any) -> Any:
     """If `fn` is jitted, the function that traces and runs it. That gives the output first."""
-    return fn._cache_miss if isinstance(fn, _JIT) else None
+    if isinstance(fn, _JittedFunction):
+        return fn._cache_miss
+    return None
 
 
 def without_fast_path(output: Any) -> tuple[Any, ...]:
-    """What that function returns so as to be called again next time."""
+    """What that function returns in order to be called again next time."""
     return output, None, False
+
+
+@functools.cache
+def unspecified_sharding() -> object:
+    """What a jit equation has in place of a sharding that the user did not give."""
+    (eqn,) = jax.make_jaxpr(jax.jit(lambda x: -x))(0.0).eqns
+    return eqn.params["in_shardings"][0]
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
@@ -97,9 +120,14 @@ def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
 
 
 def without_consts(closed: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
-    """A jaxpr that takes the constants of `closed` as its first arguments, and those."""
+    """A jaxpr that takes the constants of `closed` as its first arguments, and those constants."""
     jaxpr, consts = open_jaxpr(closed)
-    return private("convert_constvars")(jaxpr), consts
+    opened = jaxpr.replace(
+        constvars=(),
+        invars=[*jaxpr.constvars, *jaxpr.invars],
+        debug_info=jaxpr.debug_info.with_unknown_names(),
+    )
+    return opened, consts
 
 
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
@@ -110,29 +138,30 @@ def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
-@functools.cache
-def define_linearization(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
-    """Its form changes between versions. In those that are not known, JAX derives the rule."""
+def can_define_linearization() -> bool:
+    """The form of such a rule changes between versions, and is known only for these."""
+    return FAST_TRACING.is_available and jax.__version_info__ in [(0, 10, 2), (0, 12, 1)]
 
-    def newer(_: bool, *args: Any, **params: Any) -> tuple[Any, ...]:
+
+def define_linearization(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
+    """Gives `primitive` a linearization rule, where that can be done."""
+
+    def in_form_of_0_12(*args: Any, **params: Any) -> tuple[Any, ...]:
         *results, on_tangents = rule(*args, **params)
         return *results, None, lambda residuals, _, *tangents: on_tangents(residuals, *tangents)
 
-    known = {(0, 10, 2): lambda _, *args, **params: rule(*args, **params), (0, 12, 1): newer}
-    if jax.__version_info__ in known:
-        private("linearizations")[primitive] = known[jax.__version_info__]
+    if can_define_linearization():
+        is_newer = jax.__version_info__ >= (0, 12)
+        _linearizations.get()[primitive] = in_form_of_0_12 if is_newer else rule
 
 
-def is_jit_disabled() -> bool:
-    return getattr(jax.config, "jax_disable_jit", False)
+def is_on(flag: str) -> bool:
+    """Whether a flag of JAX's is on. One that this version lacks is off."""
+    return getattr(jax.config, flag, False)
 
 
-def flag_that_hides_effects() -> str | None:
-    """An experimental flag that is on, under which JAX drops the effects of nested programs."""
-    flags = ["jax_remat3"] + ["jax_scan3"] * (jax.__version_info__ >= (0, 11))
-    return next((flag for flag in flags if getattr(jax.config, flag, False)), None)
-
-
-def operation_name(eqn: core.JaxprEqn) -> str:
-    """Newer JAX has one primitive for many operations, and tells them apart by this parameter."""
-    return type(eqn.params["_prim"]).__name__ if "_prim" in eqn.params else eqn.primitive.name
+def operation_name(primitive: core.Primitive, params: dict[str, Any]) -> str:
+    """Newer JAX has one primitive for many operations, and tells them apart by a parameter."""
+    if "_prim" in params:
+        return type(params["_prim"]).__name__
+    return primitive.name

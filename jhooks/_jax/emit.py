@@ -13,8 +13,8 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching
 
-from jhooks._jax import compat
-from jhooks._jax.errors import HookError, warn
+from jhooks._jax import coming_flags
+from jhooks._jax.errors import warn
 
 # True during a trace whose program is thrown away. As a context, it keeps caches apart.
 discarding = jax.make_user_context(False)
@@ -76,11 +76,7 @@ emit_p.multiple_results = True
 
 
 def emit(values: Sequence[Any], sink: Sink) -> None:
-    if flag := compat.flag_that_hides_effects():
-        raise HookError(
-            f"{sink.who} cannot run under the experimental {flag}, with which capture and host "
-            "hooks would miss or repeat values. Turn that flag off."
-        )
+    coming_flags.guard()
     if not discarding.value:
         emit_p.bind(*values, sink=sink, axes=(), differentiated=False)
 
@@ -136,6 +132,11 @@ def _emit_batch(axis: Any, args: Any, dims: Any, *, axes: Any, **params: Any) ->
     return [], []
 
 
+def _refuse_emit(eqn: core.JaxprEqn, flag: str) -> None:
+    raise coming_flags.refusal(eqn.params["sink"].who, flag)
+
+
+coming_flags.checks[emit_p] = _refuse_emit
 ad.primitive_jvps[emit_p] = _emit_jvp
 ad.primitive_transposes[emit_p] = _emit_transpose
 batching.fancy_primitive_batchers[emit_p] = _emit_batch

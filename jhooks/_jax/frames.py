@@ -40,7 +40,7 @@ class Route:
 
 def route(caller: int) -> Route:
     """The route to here from the frame with the id `caller`."""
-    found, backward = Route(), compat.private("backward_pass").__code__
+    found, backward = Route(), compat.backward_pass.get().__code__
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
         code = frame.f_code
         if id(frame) == caller:
@@ -53,6 +53,9 @@ def route(caller: int) -> Route:
             found.is_own = False
             if not found.custom:
                 break
+        elif code.co_qualname in compat.HIJAX_CUSTOM_CALLS:
+            found.custom = found.custom or describe(frame.f_locals["self"])
+            found.is_own = False
         elif frame.f_globals.get("__name__") == compat.STAGING_MODULE:
             found.is_cached |= found.is_own
         elif any(code is loop for loop in _LOOPS):
@@ -68,13 +71,15 @@ def _custom_function(bind: FrameType) -> str | None:
 
 def is_in_jit() -> bool:
     """Whether a call of a jitted function is in progress, and not only `make_jaxpr`."""
+    if not compat.FUNCTION_SITES.is_available:
+        return False
     code = inspect.unwrap(compat.python_half_of_jit(jax.nn.silu)).__code__
     return any(frame.f_code is code for frame, _ in traceback.walk_stack(sys._getframe(1)))
 
 
 def is_in_unrolled_loop() -> bool:
     """Whether a `scan` or `while_loop` is running as a loop of Python's."""
-    stack = traceback.walk_stack(sys._getframe(1)) if compat.is_jit_disabled() else ()
+    stack = traceback.walk_stack(sys._getframe(1)) if compat.is_on("jax_disable_jit") else ()
     return any(frame.f_code in _LOOPS for frame, _ in stack)
 
 

@@ -62,6 +62,7 @@ class Function:
 
     @classmethod
     def of(cls, fn: Any) -> "Function":
+        compat.FUNCTION_SITES.require()
         key = (id(fn.__self__), id(fn.__func__)) if inspect.ismethod(fn) else id(fn)
         with _lock:
             return _functions.get(key) or _functions.setdefault(key, cls(fn))
@@ -104,7 +105,7 @@ def _called_jit(function: Function, run: Run, /, *args: Any, **kwargs: Any) -> A
 
 
 def _called_without_jit(door: _Door, function: Function, run: Run, /, *args: Any, **kw: Any) -> Any:
-    return door(function, run, *args, **kw) if compat.is_jit_disabled() else run(*args, **kw)
+    return door(function, run, *args, **kw) if compat.is_on("jax_disable_jit") else run(*args, **kw)
 
 
 def _called_on(owner: Any, function: Function, run: Run, /, *args: Any, **kwargs: Any) -> Any:

@@ -41,7 +41,7 @@ def _inlined(program: Any, *args: Any) -> list[Any]:
     def rule(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
         if eqn.primitive.name == "jit":
             shardings = *eqn.params["in_shardings"], *eqn.params["out_shardings"]
-            if all(sharding is compat.private("UNSPECIFIED") for sharding in shardings):
+            if all(sharding is compat.unspecified_sharding() for sharding in shardings):
                 return _inlined(eqn.params["jaxpr"], *args)
         return rewrite.bind(eqn, *args)
 

@@ -17,7 +17,7 @@ from jax.extend import core
 from jax.extend.core.primitives import scan_p, while_p
 from jax.interpreters import mlir
 
-from jhooks._jax import compat, rewrite
+from jhooks._jax import coming_flags, compat, jaxprs, rewrite
 from jhooks._jax.emit import Axis, Loops, count_loops, discarding, emit_p, pending_effect
 from jhooks._jax.errors import HookError
 from jhooks._jax.rewrite import Result, static
@@ -69,10 +69,18 @@ mlir.register_lowering(
 )
 
 
+def _refuse_index(eqn: core.JaxprEqn, flag: str) -> None:
+    raise coming_flags.refusal("A hook that calls scan_index(), loop_index() or site_key()", flag)
+
+
+coming_flags.checks[_index_p] = _refuse_index
+
+
 def ask(question: Question) -> jax.Array:
     if discarding.value:
         return jnp.int32(0)
     intercept()
+    coming_flags.guard()
     return _index_p.bind(question=question)[0]
 
 
@@ -102,13 +110,14 @@ def _waiting(eqns: list[core.JaxprEqn], depth: int) -> set[Question]:
             found.add(eqn.params["question"])
         elif eqn.primitive is emit_p and count_loops(eqn.params["axes"]) < depth:
             found.add(_EMIT)
-        for inner in core.jaxprs_in_params(eqn.params):
+        for inner in jaxprs.subprograms(eqn.params):
             below = _waiting(inner.eqns, depth + (eqn.primitive in (scan_p, while_p)))
             if below and rewrite.can_enter(eqn):
                 found |= below
             elif any(not question.is_strict for question in below - {_EMIT}):
+                name = compat.operation_name(eqn.primitive, eqn.params)
                 raise HookError(
-                    f"A hook inside {compat.operation_name(eqn)!r} cannot be told the iteration of "
+                    f"A hook inside {name!r} cannot be told the iteration of "
                     "the loop around it, which site_key() and loop_index() need. Narrow `at`."
                 )
     return found

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from jax.interpreters import pxla
 
 from jhooks._jax import cache_key, compat
 from jhooks._jax.errors import accepts
@@ -55,14 +56,12 @@ def _identity(
     if callbacks or profiler or not devices.is_fully_addressable:
         return None
     array, layout = np.array(list(devices), object), (tuple_args, to_inputs, to_outputs)
-    options = compat.private("compile_options")(module, *layout, backend, array, dict(settings))
+    options = pxla.create_compile_options(module, *layout, backend, array, dict(settings))
     # That key leaves out which of several like devices it is for.
-    return compat.private("persistent_key")(module, array, options, backend), backend, devices
+    return compat.persistent_key.get()(module, array, options, backend), backend, devices
 
 
-def _install(patches: Patches) -> None:
-    theirs = compat.look_up(compat.NAMES["compile"])
-
+def _reusing(theirs: Callable[..., Any]) -> Callable[..., Any]:
     def compile_once(module: Any, *args: Any, **kwargs: Any) -> Any:
         # A JAX that passes anything else may compile by it, so then nothing is reused.
         is_known = not kwargs and accepts(_identity, 1 + len(args))
@@ -76,8 +75,12 @@ def _install(patches: Patches) -> None:
         _lowered[key] = _Lowered(ref, compiled, cache_key.shared())
         return compiled.executable
 
-    module, _, name = compat.NAMES["compile"].partition(":")
-    patches.set(compat.look_up(module), name, compile_once)
+    return compile_once
+
+
+def _install(patches: Patches) -> None:
+    if compat.REUSE.is_available:
+        compat.compile_module.patch(patches, _reusing)
 
 
 reuse = Patches(_install)

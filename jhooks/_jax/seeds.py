@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jhooks._jax import compat, rewrite
+from jhooks._jax import compat, jaxprs, rewrite
 from jhooks._jax.emit import discarding, pending_effect
 from jhooks._jax.errors import HookError
 from jhooks._jax.rewrite import Result, static
@@ -38,11 +38,11 @@ class _Seeder(rewrite.Visitor):
     def wants(self, eqn: core.JaxprEqn) -> bool:
         if eqn.primitive is _seed_p:
             return eqn.params["owner"] in self.owners
-        inner = (e for jaxpr in core.jaxprs_in_params(eqn.params) for e in jaxpr.eqns)
-        is_wanted = bool(eqn.effects) and any(map(self.wants, inner))
+        is_wanted = bool(eqn.effects) and any(map(self.wants, jaxprs.inside(eqn.params)))
         if is_wanted and (eqn.primitive.name == "while" or not rewrite.can_enter(eqn)):
+            name = compat.operation_name(eqn.primitive, eqn.params)
             raise HookError(
-                f"Cannot differentiate for a value inside {compat.operation_name(eqn)!r}. Leave "
+                f"Cannot differentiate for a value inside {name!r}. Leave "
                 "that operation's modules out of `at`, or capture without grad=True."
             )
         return is_wanted

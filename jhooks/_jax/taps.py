@@ -1,12 +1,17 @@
-"""Identities that run a rule on the gradient passing back through them.
+"""Taps: identities that run a rule on the gradient passing back through them.
 
-A tap does what an identity `custom_vjp` would, but is a primitive of its own. A `custom_vjp`
-must choose between running its rule in an outer backward pass and allowing `jvp(grad(f))`, it
-counts every output as differentiated if any input is, and it cannot tell remat what to keep.
+A rule that may edit the gradient runs as the backward rule of a `jax.custom_vjp`. A primitive
+stands in for that call until JAX begins a reverse pass, because a `custom_vjp` alone cannot:
+
+- run again in an outer backward pass, and yet allow `jvp(grad(f))`;
+- leave undifferentiated values so, rather than count all of them as differentiated if one is;
+- let forward mode pass a rule that only observes, and name the hook when it must refuse;
+- keep a second gradient in one piece under remat.
 """
 
 import dataclasses
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,10 +19,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jhooks._jax import compat, trees
+from jhooks._jax import coming_flags, compat, trees
 from jhooks._jax.errors import HookError, warn
 from jhooks._jax.trees import Grads
 
@@ -43,7 +49,7 @@ class Arrival(NamedTuple):
 
     @property
     def is_reached(self) -> bool:
-        return any(g is not None for g in self.grads)
+        return any(grad is not None for grad in self.grads)
 
     def is_summed(self, since: "Arrival") -> bool:
         """Whether the gradient has been summed over a vmap that still mapped it at another tap."""
@@ -51,38 +57,74 @@ class Arrival(NamedTuple):
         return any(own.values is None and its.values is not None for own, its in pairs)
 
     def apply(self, rule: Callable[..., Grads], earlier: "Arrival | None" = None) -> Grads:
-        """Calls `rule(residuals, grads)` on each example, or with what an `earlier` tap had,
-        `rule(its residuals, grads, its grads)`. The results for a shared value are summed."""
-        source, extra = earlier or self, [earlier.grads] if earlier else []
-        for (axis, dim, _), its in zip(self.vmaps, source.vmaps, strict=True):
-            in_axes = its.residuals, dim, *[its.values] * len(extra)
-            names = {"axis_name": axis.name, "spmd_axis_name": axis.spmd_name}
-            rule = jax.vmap(rule, in_axes, dim, axis_size=axis.size, sum_match=True, **names)
-        return rule(source.residuals, self.grads, *extra)
+        """Calls `rule(residuals, grads)` on each example of the vmaps around the tap.
+
+        Given what an `earlier` tap had, it calls `rule(its residuals, grads, its grads)`. The
+        results for a value that the examples share are summed.
+        """
+        source = earlier or self
+        earlier_grads = [earlier.grads] if earlier else []
+        for own, its in zip(self.vmaps, source.vmaps, strict=True):
+            rule = jax.vmap(
+                rule,
+                in_axes=(its.residuals, own.values, *[its.values] * len(earlier_grads)),
+                out_axes=own.values,
+                axis_size=own.axis.size,
+                axis_name=own.axis.name,
+                spmd_axis_name=own.axis.spmd_name,
+                sum_match=True,
+            )
+        return rule(source.residuals, self.grads, *earlier_grads)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Tap:
-    """The parameter of each primitive here. The operands are a token, the values, the residuals
-    and any others; the results are the token and the values."""
+    """The one parameter of each primitive here.
+
+    The operands are a token, the values, the residuals and any others. The results are the token
+    and the values.
+    """
 
     rule: Callable[[Arrival], Grads] = dataclasses.field(repr=False)
     values: int
     residuals: int = 0
-    editor: str | None = None  # A hook that can change the gradient.
+    editor: str | None = None  # Names a hook that can change the gradient, if the rule has one.
     is_strict: bool = True  # Whether forward mode, which would bypass that hook, is refused.
-    is_again: bool = False  # Whether it has been differentiated once already.
+    is_again: bool = False  # Whether the tap has been differentiated once already.
     vmaps: tuple[_Vmap, ...] = ()
     perturbed: tuple[bool, ...] = ()  # On tangents: which of the tapped values they belong to.
     copies: int = 1  # How often the values are returned; see `_split_for_remat`.
+    # The flags of the experimental operations around it. All versions of one tap share this set.
+    flags: set[str] = dataclasses.field(default_factory=set, repr=False)
 
     def split(self, args: Sequence[Any]) -> tuple[Any, list[Any], list[Any]]:
+        """The token, values and residuals among the operands."""
         end = 1 + self.values
         return args[0], list(args[1:end]), list(args[end : end + self.residuals])
 
     def __call__(self, *args: Any) -> list[Any]:
         """The results. Being callable also makes JAX's caches hold a parameter weakly."""
-        return [args[0], *list(args[1 : 1 + self.values]) * self.copies]
+        values = list(args[1 : 1 + self.values])
+        return [args[0], *values * self.copies]
+
+    def backward(self, cotangents: Sequence[Any], has_next: bool, residuals: list[Any]) -> Grads:
+        """Runs the rule. The cotangents, like the results, are those of the perturbed values."""
+        if self.editor and self.is_again and coming_flags.REMAT in self.flags:
+            # The new implementation of remat does not call `_split_for_remat`.
+            warn(
+                f"{self.editor} misses part of a second gradient inside jax.checkpoint under the "
+                "experimental jax_remat3. Turn that flag off."
+            )
+        given = map(_array_or_none, cotangents)
+        grads = [next(given) if is_perturbed else None for is_perturbed in self.perturbed]
+        grads = self.rule(Arrival(grads, self.perturbed, has_next, residuals, self.vmaps))
+        return list(itertools.compress(grads, self.perturbed))
+
+
+def _array_or_none(cotangent: Any) -> jax.Array | None:
+    if isinstance(cotangent, ad.Zero | SymbolicZero):
+        return None
+    return jnp.asarray(cotangent)
 
 
 def tap(
@@ -101,23 +143,63 @@ def tap(
     """
     if not xs:
         return [], token
-    compat.define_linearization(_tap_p, _tap_linearize)
+    _define_linearization()
+    coming_flags.guard()
     params = _Tap(rule, len(xs), len(residuals), editor, is_strict)
     token, *tapped = _tap_p.bind(token, *xs, *residuals, *_traced(others), tap=params)
     return tapped, token
+
+
+def spread(xs: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+    """Does for the devices of a `shard_map` what `tap` does for the examples of a vmap."""
+    axes = map(trees.varying_axes, _traced([*xs, *others]))
+    return trees.vary(xs, frozenset().union(*axes))
 
 
 def _traced(xs: Sequence[Any]) -> list[Any]:
     return [x for x in xs if isinstance(x, jax.core.Tracer) and trees.is_array(x)]
 
 
-def spread(xs: Sequence[Any], others: Sequence[Any]) -> list[Any]:
-    """Does for the devices of a `shard_map` what `tap` does for the examples of a vmap."""
-    return trees.vary(xs, frozenset().union(*map(trees.varying_axes, _traced([*xs, *others]))))
+# The custom_vjp
+
+
+def _identity(tap: _Tap, has_next: bool, residuals: Any, token: Any, values: Any) -> Any:
+    return token, values
+
+
+def _save_residuals(tap: _Tap, has_next: bool, residuals: Any, token: Any, values: Any) -> Any:
+    # With `symbolic_zeros`, which tells a missing gradient from zeros, each argument comes wrapped.
+    return (token.value, [x.value for x in values]), [x.value for x in residuals]
+
+
+def _run_rule(tap: _Tap, has_next: bool, residuals: Any, cotangents: Any) -> Any:
+    _, of_values = cotangents
+    return None, None, tap.backward(of_values, has_next, residuals)
+
+
+# A custom_vjp looks up these signatures at every call, which is slow unless they are stored.
+for _function in (_identity, _save_residuals, _run_rule):
+    vars(_function)["__signature__"] = inspect.signature(_function)
+
+_edit_gradient = jax.custom_vjp(_identity, nondiff_argnums=(0, 1))
+_edit_gradient.defvjp(_save_residuals, _run_rule, symbolic_zeros=True)
+
+
+def _through_custom_vjp(*args: Any, tap: _Tap, has_next: bool) -> list[Any]:
+    """Takes tangents through the `custom_vjp`, so that transposing them runs its backward rule."""
+    token, tangents, residuals = tap.split(args)
+    edit = functools.partial(_edit_gradient, tap, has_next, residuals)
+    # The derivative of an identity is the same everywhere, so the tangents can be the primals too.
+    _, (token, tangents) = jax.jvp(edit, (token, tangents), (token, tangents))
+    return [token, *tangents]
+
+
+# The primitives
 
 
 def _evaluate(*args: Any, tap: _Tap) -> list[Any]:
-    if tap.editor and tap.is_strict and tap.perturbed:  # Tangents, and not transposed.
+    is_forward_mode = bool(tap.perturbed)  # These are tangents, and they were not transposed.
+    if is_forward_mode and tap.editor and tap.is_strict:
         raise TypeError(
             f"{tap.editor} may change a gradient, which forward-mode differentiation (jvp, jacfwd) "
             "cannot apply. Use reverse mode, or pass host=True if the hook only observes."
@@ -127,14 +209,17 @@ def _evaluate(*args: Any, tap: _Tap) -> list[Any]:
 
 def _batch(primitive: core.Primitive, axis: Any, args: Any, dims: Any, *, tap: _Tap) -> Any:
     token, values, _ = tap.split(args)
-    _, value_dims, residual_dims = tap.split(dims)
-    dim = None if all(d is None for d in dims) else 0
-    if dim is not None:
-        pairs = zip(values, value_dims, strict=True)
-        values = [batching.bdim_at_front(*x, axis.size, axis.explicit_mesh_axis) for x in pairs]
+    token_dim, value_dims, residual_dims = tap.split(dims)
+    dim = None
+    if any(d is not None for d in dims):
+        dim = 0
+        values = [
+            batching.bdim_at_front(x, d, axis.size, axis.explicit_mesh_axis)
+            for x, d in zip(values, value_dims, strict=True)
+        ]
     tap = dataclasses.replace(tap, vmaps=(*tap.vmaps, _Vmap(axis, dim, residual_dims)))
     outs = primitive.bind(token, *values, *args[1 + tap.values :], tap=tap)
-    return outs, [dims[0]] + [dim] * (len(outs) - 1)
+    return outs, [token_dim] + [dim] * (len(outs) - 1)
 
 
 def _primitive(name: str) -> core.Primitive:
@@ -148,57 +233,71 @@ def _primitive(name: str) -> core.Primitive:
 
 
 _tap_p = _primitive("jhooks_tap")
-_tangent_p = _primitive("jhooks_tap_tangent")  # Its transpose is the rule.
-_rejoin_p = _primitive("jhooks_tap_rejoin")
+_tangent_p = _primitive("jhooks_tap_tangent")  # A tap on tangents, in either mode.
+_rejoin_p = _primitive("jhooks_tap_rejoin")  # A tap in remat's recomputation.
 
 
-def _again(primals: Sequence[Any], tap: _Tap) -> list[Any]:
-    """Tapped for an outer backward pass. An outer forward one sees the hook's arithmetic."""
+def _tap_again(primals: Sequence[Any], tap: _Tap) -> list[Any]:
+    """Taps the primals for an outer backward pass. Outer forward mode goes straight through."""
     return _tap_p.bind(*primals, tap=dataclasses.replace(tap, is_strict=False, is_again=True))
 
 
-def _on_tangents(tap: _Tap, residuals: Sequence[Any], *tangents: Any) -> list[Any]:
+def _tap_tangents(
+    tap: _Tap, is_reverse_mode: bool, residuals: Sequence[Any], *tangents: Any
+) -> list[Any]:
     token, values, _ = tap.split(tangents)
     perturbed = tuple(not isinstance(t, ad.Zero) for t in values)
-    if any(perturbed):
-        token, *moving = _tangent_p.bind(
-            _NO_TOKEN if isinstance(token, ad.Zero) else token,
-            *(t for t in values if not isinstance(t, ad.Zero)),
-            *residuals,
-            tap=dataclasses.replace(tap, values=sum(perturbed), perturbed=perturbed, copies=1),
-        )
-        values = [moving.pop(0) if p else t for t, p in zip(values, perturbed, strict=True)]
+    if not any(perturbed):
+        return tap(token, *values)
+    has_next = not isinstance(token, ad.Zero)
+    operands = token if has_next else _NO_TOKEN, *itertools.compress(values, perturbed), *residuals
+    linear = dataclasses.replace(tap, values=sum(perturbed), perturbed=perturbed, copies=1)
+    if is_reverse_mode and tap.editor:
+        token, *tapped = _through_custom_vjp(*operands, tap=linear, has_next=has_next)
+    else:
+        token, *tapped = _tangent_p.bind(*operands, tap=linear)
+    values = [tapped.pop(0) if p else t for t, p in zip(values, perturbed, strict=True)]
     return tap(token, *values)
 
 
 def _tap_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, tap: _Tap) -> Any:
-    return _again(primals, tap), _on_tangents(tap, tap.split(primals)[2], *tangents)
+    _, _, residuals = tap.split(primals)
+    return _tap_again(primals, tap), _tap_tangents(tap, False, residuals, *tangents)
 
 
-def _tap_linearize(is_moving: Sequence[bool], *primals: Any, tap: _Tap) -> Any:
-    """What JAX would derive from the rule above, which takes it several times as long."""
-    token, values, _ = tap.split(is_moving)
-    moving = tap(token or any(values), *values)
-    return _again(primals, tap), moving, tap.split(primals)[2], functools.partial(_on_tangents, tap)
+def _tangent_partial_eval(trace: Any, *args: Any, tap: _Tap) -> list[Any]:
+    """A JVP rule cannot tell the two modes apart. Tangents that are unknown mean reverse mode."""
+    token, values, residuals = tap.split(args)
+    is_reverse_mode = not any(x.is_known() for x in values) and all(x.is_known() for x in residuals)
+    # In `linearize(grad(f))` they are unknown too, and then run forward through the outer tap.
+    if not (is_reverse_mode and tap.editor) or tap.is_again:
+        return trace.default_process_primitive(_tangent_p, args, {"tap": tap})
+    with core.set_current_trace(trace):
+        return _through_custom_vjp(*args, tap=tap, has_next=not token.is_known())
+
+
+def _tap_linearize(is_vjp: bool, is_moving: Sequence[bool], *primals: Any, tap: _Tap) -> Any:
+    """What JAX would derive from the two rules above. `jax.linearize` may yet run forward."""
+    token_moves, values_move, _ = tap.split(is_moving)
+    outputs_move = tap(token_moves or any(values_move), *values_move)
+    _, _, residuals = tap.split(primals)
+    on_tangents = functools.partial(_tap_tangents, tap, is_vjp)
+    return _tap_again(primals, tap), outputs_move, residuals, on_tangents
+
+
+@functools.cache
+def _define_linearization() -> None:
+    compat.define_linearization(_tap_p, _tap_linearize)
 
 
 def _tangent_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, tap: _Tap) -> Any:
     return _tangent_p.bind(*primals, tap=tap), tap(*tangents)
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, tap: _Tap) -> Grads:
+def _tangent_transpose(cotangents: Sequence[Any], *args: Any, tap: _Tap) -> Grads:
     token, values, residuals = tap.split(args)
-    if tap.editor and tap.is_again and compat.flag_that_hides_effects() == "jax_remat3":
-        warn(  # That remat does not call `_split_for_remat`.
-            f"{tap.editor} misses part of a second gradient inside jax.checkpoint under the "
-            "experimental jax_remat3. Turn that flag off."
-        )
-    given = (None if isinstance(g, ad.Zero) else jnp.asarray(g) for g in cotangents[1:])
-    grads = [next(given) if p else None for p in tap.perturbed]
-    has_next = ad.is_undefined_primal(token)
-    grads = tap.rule(Arrival(grads, tap.perturbed, has_next, residuals, tap.vmaps))
-    pairs = zip(values, itertools.compress(grads, tap.perturbed), strict=True)
-    grads = [g if ad.is_undefined_primal(x) else None for x, g in pairs]
+    grads = tap.backward(cotangents[1:], ad.is_undefined_primal(token), residuals)
+    grads = [g if ad.is_undefined_primal(x) else None for x, g in zip(values, grads, strict=True)]
     return [None, *grads, *[None] * len(residuals)]
 
 
@@ -208,7 +307,7 @@ def _tap_transpose(cotangents: Sequence[Any], *args: Any, tap: _Tap) -> Grads:
     if any(map(ad.is_undefined_primal, residuals)):
         raise HookError(f"{tap.editor} reads variables that are being transposed. Use jax.vjp.")
     linear = dataclasses.replace(tap, perturbed=(True,) * len(values))
-    grads = _transpose(cotangents, token, *values, *residuals, tap=linear)
+    grads = _tangent_transpose(cotangents, token, *values, *residuals, tap=linear)
     return grads + [None] * (len(args) - len(grads))
 
 
@@ -217,20 +316,31 @@ def _split_for_remat(policy: Any, unknown: Any, recomputed: Any, eqn: core.Jaxpr
 
     With a tap in each, a second backward pass would send part of the gradient through one and
     part through the other. So the forward tap returns its values twice, and the recomputed values
-    take their tangents from the second copy. Nothing reads that copy, so XLA drops it if both
-    passes are in one program. Otherwise it is kept: a later `grad` may yet need it.
+    take their tangents from the second copy, the links. Nothing reads the links, so XLA drops them
+    if both passes are in one program. Otherwise they are kept: JAX caches this split, and may use
+    it again under a second `grad`.
     """
-    tap, count = eqn.params["tap"], len(eqn.outvars)
+    tap = eqn.params["tap"]
+    count = len(eqn.outvars)
     saved = [v for v, is_there in zip(eqn.invars, recomputed, strict=True) if not is_there]
     if any(unknown):
         return None, eqn, [True] * count, [True] * count, saved
-    ins, outs = eqn.invars[: 1 + tap.values], eqn.outvars[: 1 + tap.values]
-    links = eqn.outvars[len(outs) :] or [core.Var(v.aval) for v in outs[1:]]
-    forward = eqn.replace(outvars=outs + links, params={"tap": dataclasses.replace(tap, copies=2)})
-    dropped, params = [core.DropVar(v.aval) for v in links], {"tap": _Tap(tap.rule, 2 * tap.values)}
-    again = eqn.replace(ins + links, outs + dropped, _rejoin_p, params)
-    is_recomputed = [i < len(outs) for i in range(count)]
-    return forward, again, [False] * count, is_recomputed, [v for v in saved if v in ins] + links
+    inputs = eqn.invars[: 1 + tap.values]
+    outputs = eqn.outvars[: 1 + tap.values]
+    # Under nested remat, an earlier split has made the links already.
+    links = eqn.outvars[len(outputs) :] or [core.Var(v.aval) for v in outputs[1:]]
+    forward = eqn.replace(
+        outvars=outputs + links, params={"tap": dataclasses.replace(tap, copies=2)}
+    )
+    rejoin = eqn.replace(
+        invars=inputs + links,
+        outvars=outputs + [core.DropVar(v.aval) for v in links],
+        primitive=_rejoin_p,
+        params={"tap": _Tap(tap.rule, 2 * tap.values)},
+    )
+    is_recomputed = [i < len(outputs) for i in range(count)]
+    residuals = [v for v in saved if v in inputs] + links
+    return forward, rejoin, [False] * count, is_recomputed, residuals
 
 
 def _rejoin_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, tap: _Tap) -> Any:
@@ -238,6 +348,11 @@ def _rejoin_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, tap: _Tap) -
     return _rejoin_p.bind(*primals, tap=tap), [tangents[0], *links, *links]
 
 
-ad.primitive_jvps.update({_tap_p: _tap_jvp, _tangent_p: _tangent_jvp, _rejoin_p: _rejoin_jvp})
-ad.primitive_transposes.update({_tap_p: _tap_transpose, _tangent_p: _transpose})
+ad.primitive_jvps[_tap_p] = _tap_jvp
+ad.primitive_jvps[_tangent_p] = _tangent_jvp
+ad.primitive_jvps[_rejoin_p] = _rejoin_jvp
+ad.primitive_transposes[_tap_p] = _tap_transpose
+ad.primitive_transposes[_tangent_p] = _tangent_transpose
+partial_eval.custom_partial_eval_rules[_tangent_p] = _tangent_partial_eval
 partial_eval.partial_eval_jaxpr_custom_rules[_tap_p] = _split_for_remat
+coming_flags.checks[_tap_p] = lambda eqn, flag: eqn.params["tap"].flags.add(flag)

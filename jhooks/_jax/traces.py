@@ -8,7 +8,7 @@ import gc
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -18,10 +18,26 @@ from jhooks._jax import compat
 from jhooks._jax.patches import Patches, completely
 
 
+def _current_trace_type() -> type:
+    return type(core.find_top_trace(()))
+
+
+def _staging_trace_type() -> type:
+    found = []
+    jax.make_jaxpr(lambda: found.append(_current_trace_type()))()
+    return found[0]
+
+
+# JAX exports neither class, so each is taken from an instance.
+with jax.core.eval_context():
+    _EvalTrace = _current_trace_type()
+    _StagingTrace = _staging_trace_type()
+
+
 def in_progress() -> Iterator[Any]:
     """Yields this thread's transforms, innermost first."""
     trace: Any = core.find_top_trace(())
-    while trace is not None and not isinstance(trace, compat.private("EvalTrace")):
+    while trace is not None and not isinstance(trace, _EvalTrace):
         yield trace
         trace = getattr(trace, "parent_trace", None)
 
@@ -33,7 +49,7 @@ def current() -> Any:
 
 def staging() -> list[Any]:
     """The transforms in progress that build a program, which JAX may cache."""
-    return [trace for trace in in_progress() if isinstance(trace, compat.private("StagingTrace"))]
+    return [trace for trace in in_progress() if isinstance(trace, _StagingTrace)]
 
 
 def is_live(tracer: Any) -> bool:
@@ -45,7 +61,7 @@ def is_live(tracer: Any) -> bool:
 
 def watch_effects() -> Callable[[], bool]:
     """Returns a test of whether an effect has been staged since this call."""
-    equations: list[Any] = next((trace.frame.tracing_eqns for trace in staging()), [])
+    equations: Sequence[Any] = next(map(compat.staged_equations, staging()), [])
     start = len(equations)
     return lambda: any(getattr(eqn, "effects", None) for eqn in equations[start:])
 
@@ -81,8 +97,8 @@ class _Watch:
 _watches: dict[int, _Watch] = {}  # By the id of the trace.
 
 
-def _install_watcher(patches: Patches) -> None:
-    original, setter = compat.look_up(compat.NAMES["set_trace"]), compat.private("TraceSetter")
+def _watching(original: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+    setter = core.set_current_trace
 
     def set_trace(self: Any, trace: Any) -> None:
         caller, left = sys._getframe(1).f_code, id(self.trace)
@@ -94,14 +110,15 @@ def _install_watcher(patches: Patches) -> None:
             if _watches[left].depth < 0:
                 _watches.pop(left).on_end.close()
 
-    patches.set(compat.private("TracingContext"), "set_trace", set_trace)
+    return set_trace
 
 
-_watcher = Patches(_install_watcher)
+_watcher = Patches(lambda patches: compat.set_trace.patch(patches, _watching))
 
 
 def on_end(trace: Any, callback: Callable[[], object]) -> None:
     """Calls `callback` when `trace`, which is in progress on this thread, returns or raises."""
+    compat.LOCAL_HOOKS.require()
     watch = _watches.get(id(trace)) or _Watch()
 
     def start() -> None:

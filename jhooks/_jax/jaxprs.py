@@ -1,0 +1,43 @@
+"""Walks the programs that are nested in a program."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from jhooks._jax import compat
+
+
+def subprograms(value: Any) -> Iterator[core.Jaxpr]:
+    """The jaxprs in an equation's parameters, or in one of those.
+
+    Unlike `jaxprs_in_params`, it also looks into hijax operations, which are objects with `params`
+    of their own.
+    """
+    if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+        yield compat.open_jaxpr(value)[0]
+    elif isinstance(value, jax.stages.Traced):
+        yield from subprograms(value.jaxpr)
+    elif isinstance(value, dict):
+        for item in value.values():
+            yield from subprograms(item)
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from subprograms(item)
+    elif isinstance(getattr(value, "params", None), dict):
+        yield from subprograms(value.params)
+
+
+def inside(params: dict[str, Any]) -> list[core.JaxprEqn]:
+    """The equations one level down from an equation that has these parameters."""
+    return [eqn for program in subprograms(params) for eqn in program.eqns]
+
+
+def walk(
+    eqns: Iterable[core.JaxprEqn], around: tuple[core.JaxprEqn, ...] = ()
+) -> Iterator[tuple[core.JaxprEqn, tuple[core.JaxprEqn, ...]]]:
+    """Each equation at any depth, with the equations around it, innermost first."""
+    for eqn in eqns:
+        yield eqn, around
+        yield from walk(inside(eqn.params), (eqn, *around))
