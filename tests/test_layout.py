@@ -9,7 +9,7 @@ import pytest
 import jhooks
 
 PACKAGE = pathlib.Path(jhooks.__file__).parent
-LAYERS = ["_jax", "_core", "_adapters", "_state", "_capture", "_api", "_tools"]
+LAYERS = ["_jax", "_core", "_adapters", "_linen", "_nnx", "_state", "_capture", "_api", "_tools"]
 FILES = sorted(PACKAGE.glob("_*/*.py"))
 
 

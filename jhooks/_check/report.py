@@ -1,0 +1,73 @@
+"""Runs the trials on each library, and prints what works."""
+
+import importlib
+import platform
+import warnings
+
+import jax
+import numpy as np
+
+import jhooks
+from jhooks._check.trials import TRIALS, Sample, Trial
+from jhooks._jax import compat, features
+
+_SAMPLES = {"Linen": "jhooks._linen.sample", "NNX": "jhooks._nnx.sample"}
+
+
+def _describe(error: Exception) -> str:
+    first_line, _, _ = str(error).partition("\n")
+    return f"{type(error).__name__}: {first_line}"
+
+
+def _problem(trial: Trial, sample: Sample) -> str | None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", jhooks.HookWarning)
+            result = np.asarray(trial.run(sample)).tolist()
+    except Exception as error:
+        return _describe(error)
+    if result != trial.expected:
+        return f"got {result}, but expected {trial.expected}"
+    return None
+
+
+def _report(feature: str, problem: str | None) -> bool:
+    if problem is None:
+        print(f"  works  {feature}", flush=True)
+    else:
+        print(f"  FAILS  {feature}: {problem}", flush=True)
+    return problem is None
+
+
+def _try_library(sample_module: str) -> list[bool]:
+    try:
+        sample = Sample(importlib.import_module(sample_module).build)
+    except Exception as error:
+        return [_report("the library itself, without hooks", _describe(error))]
+    return [_report(trial.feature, _problem(trial, sample)) for trial in TRIALS]
+
+
+def _extras() -> dict[features.Feature, bool]:
+    """No trial shows these. Without them jhooks is slower, warns less, or refuses the flags."""
+    return {
+        compat.REUSE: compat.REUSE.is_available,
+        compat.FAST_TRACING: compat.can_define_linearization(),
+        compat.IDLE_WARNING: compat.IDLE_WARNING.is_available,
+        compat.COMING_FLAGS: compat.COMING_FLAGS.is_available,
+    }
+
+
+def main() -> int:
+    """Returns the exit status, which is 0 if every trial gave the right result."""
+    print(f"Python {platform.python_version()}, {features.installed_versions()}")
+    print(f"Device: {jax.devices()[0].device_kind}")
+    print(f"jhooks is tested on {features.TESTED_VERSIONS}.")
+    results = []
+    for library, sample_module in _SAMPLES.items():
+        print(f"\n{library}")
+        results += _try_library(sample_module)
+    print("\nExtras")
+    for extra, is_on in _extras().items():
+        print(f"  {'on ' if is_on else 'OFF'}    {extra.title}")
+    print(f"\n{sum(results)} of {len(results)} checks passed.")
+    return 0 if all(results) else 1
