@@ -8,8 +8,8 @@ from jhooks._api.module_hooks import register
 from jhooks._api.protocols import LoadPostHook, LoadPreHook, SavePostHook, SavePreHook
 from jhooks._core import At, Kind, RemovableHandle
 from jhooks._jax import HookError
-from jhooks._state.load import LoadResult, load
-from jhooks._state.save import save
+from jhooks._state_dict.load import LoadResult, load
+from jhooks._state_dict.save import save
 
 
 def state_dict(

@@ -8,7 +8,7 @@ import numpy as np
 from jhooks._adapters.variables import Node, Slot
 from jhooks._core import Kind
 from jhooks._jax import trees
-from jhooks._state.traversal import run_hooks, traverse
+from jhooks._state_dict.traversal import run_hooks, traverse
 
 
 def stored(value: Any) -> Any:

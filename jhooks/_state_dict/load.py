@@ -13,8 +13,8 @@ from jhooks._adapters.variables import Node, Slot, plain_value
 from jhooks._core import Kind
 from jhooks._jax import HookError, trees, warn
 from jhooks._state import report
-from jhooks._state.save import stored
-from jhooks._state.traversal import run_hooks, traverse
+from jhooks._state_dict.save import stored
+from jhooks._state_dict.traversal import run_hooks, traverse
 
 
 @dataclasses.dataclass
