@@ -1,8 +1,7 @@
 """PyTorch's hooks for unedited Flax models, Linen and NNX, under jit and every other transform."""
 
-from jhooks._adapters.listing import named_modules as named_modules
-from jhooks._api.calls import calls as calls
 from jhooks._api.capture import capture as capture
+from jhooks._api.function_selectors import calls as calls
 from jhooks._api.global_hooks import (
     register_module_backward_hook as register_module_backward_hook,
     register_module_buffer_registration_hook as register_module_buffer_registration_hook,
@@ -20,6 +19,7 @@ from jhooks._api.module_hooks import (
     register_full_backward_hook as register_full_backward_hook,
     register_full_backward_pre_hook as register_full_backward_pre_hook,
 )
+from jhooks._api.named_modules import named_modules as named_modules
 from jhooks._api.optimizer import (
     hooked_optimizer as hooked_optimizer,
     register_optimizer_step_post_hook as register_optimizer_step_post_hook,

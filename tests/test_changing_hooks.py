@@ -8,12 +8,13 @@ import sys
 import types
 
 import jax
+import jax.extend.backend
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 from nested import X, transformed
-from nets import Net, chain, close, mesh, plain, scale, warm
+from nets import Net, Spec, chain, close, mesh, plain, scale, warm
 
 import jhooks
 
@@ -185,7 +186,7 @@ def rebindings():
 
 
 @pytest.mark.parametrize("name", rebindings())
-def test_a_variable_that_is_bound_anew_warns_once(library, name):
+def test_a_variable_that_is_reassigned_warns_once(library, name):
     net, (hook, rebind) = Net(library, scale()), rebindings()[name]
     forward = jax.jit(lambda x: net(x))
     forward(1.0)
@@ -298,6 +299,106 @@ def test_a_sweep_follows_each_way_of_holding_a_value(library, monkeypatch):
     for i, change in enumerate(changes):
         change()
         assert sweep(jnp.float32(1), given)[""] == 2**i
+
+
+def test_a_sweep_sees_a_variable_of_a_function_that_only_the_model_holds(library):
+    factor = 2.0
+    net = Net(library, chain(a=scale(1.0), b=Spec(lambda m, x: factor * x)))
+    sweep = jhooks.sweep(net.jitted, net.model, lambda out, _: out + 1, at="a")
+    assert sweep(net.params, jnp.float32(1))["a"] == 4
+    factor = 3.0
+    assert sweep(net.params, jnp.float32(1))["a"] == 6
+
+
+@pytest.mark.parametrize("tool", ["sweep", "find_nonfinite"])
+def test_a_tool_leaves_the_users_variables_alone(library, tool):
+    net, factor, seen = Net(library, scale()), jnp.float32(2), []
+
+    def fn(x):
+        seen.append(factor)
+        return factor * net(x)
+
+    edit = [lambda out, _: out + 1] if tool == "sweep" else []
+    getattr(jhooks, tool)(fn, net.model, *edit, **({"at": ""} if edit else {}))(jnp.float32(1))
+    assert seen and all(x is factor for x in seen)
+
+
+def test_a_sweep_compiles_once_for_each_type_of_the_arrays_in_a_nested_jit(library, compiles):
+    net = Net(library, scale(1.0))
+    shift = jax.jit(lambda x: x + offsets.sum())
+    stack = lambda x: jax.lax.scan(lambda x, _: (shift(net(x)), None), x, length=2)[0]  # noqa: E731
+    sweep = jhooks.sweep(stack, net.model, lambda out, _: 2 * out, at="")
+    counts = []
+    for size, value in [(2, 1), (3, 1), (2, 5), (3, 5)]:
+        offsets = jax.device_put(np.full(size, value, np.float32))
+        compiles.clear()
+        total = size * value
+        assert plain(sweep(np.float32(1))[""]) == [2 + 2 * total, 2 + 3 * total]
+        counts.append(len(compiles))
+    assert counts == [1, 1, 0, 0]
+
+
+def test_a_jitted_sweep_is_not_traced_again(library):
+    net, traces = Net(library, scale()), []
+    fn = lambda params, x: traces.append(1) or net.forward(params, x)  # noqa: E731
+    sweep = jax.jit(jhooks.sweep(fn, net.model, lambda out, _: out + 1, at=""))
+    assert sweep(net.params, 1.0)[""] == 4
+    traces.clear()
+    assert (sweep({"w": jnp.float32(5)}, 2.0)[""], traces) == (11, [])
+
+
+def test_a_host_hooks_exception_stops_a_sweep_in_batches(library):
+    net, errors = Net(library, scale()), [ValueError("the log is full")]
+
+    def fail_once(module, args, out):
+        if errors:
+            raise errors.pop()
+
+    sweep = jhooks.sweep(net, net.model, lambda out, k: out + k, at="", over=range(6), batch_size=2)
+    with (
+        pytest.raises(ValueError, match="the log is full"),
+        net.on("forward", fail_once, host=True),
+    ):
+        sweep(jnp.float32(1))
+
+
+def test_jaxs_cache_of_executables_can_be_cleared_while_a_hook_lives(library):
+    net = Net(library, scale())
+    forward = warm(lambda x: net(x), 1.0)
+    with net.on("forward", times(lambda: 2)):
+        jax.extend.backend.clear_in_memory_compilation_cache()
+        assert forward() == 6
+
+
+class Tracker:
+    """Holds the forward pass's tracers, though its backward hook does not use them."""
+
+    def __init__(self):
+        self.outputs, self.grads, self.calls = [], [], 0
+
+    def forward(self, module, args, out):
+        self.outputs.append(out)
+
+    def backward(self, module, grad_output):
+        self.calls += 1
+        self.grads.append(grad_output[0])
+
+
+def test_a_backward_hook_that_holds_tracers_changes_its_variables_once(library):
+    net, tracker, total = Net(library, scale()), Tracker(), 0
+
+    def step(x):
+        def add(module, grad_output):
+            nonlocal total
+            total += len(tracker.outputs) * grad_output[0]
+
+        net.on("forward", tracker.forward, host=False)
+        net.on("full_backward_pre", tracker.backward, host=False)
+        net.on("full_backward_pre", add, host=False)
+        return jax.grad(lambda x: net(x) ** 2)(x), tracker.grads, total
+
+    assert plain(jax.jit(step)(1.0)) == (18, [6], 6)
+    assert tracker.calls == 1
 
 
 def test_numpy_keeps_its_own_arithmetic_and_what_is_not_read_costs_nothing(library, compiles):

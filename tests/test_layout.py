@@ -1,5 +1,5 @@
 import ast
-import enum
+import collections
 import pathlib
 import re
 
@@ -7,9 +7,32 @@ import jax
 import pytest
 
 import jhooks
+from jhooks._core import (
+    Hook,
+    Kind,
+    RemovableHandle,
+    Selector,
+    Site,
+    Target,
+    dispatch,
+    registry,
+    run,
+)
 
 PACKAGE = pathlib.Path(jhooks.__file__).parent
-LAYERS = ["_jax", "_core", "_adapters", "_linen", "_nnx", "_state", "_capture", "_api", "_tools"]
+LAYERS = [
+    "_jax",
+    "_core",
+    "_sites",
+    "_linen",
+    "_nnx",
+    "_state_dict",
+    "_capture",
+    "_api",
+    "_tools",
+    "_check",
+]
+LIBRARIES = {"_linen": "linen", "_nnx": "nnx"}
 FILES = sorted(PACKAGE.glob("_*/*.py"))
 
 
@@ -26,12 +49,33 @@ def test_imports_go_down_and_private_names_stay_in_compat(path):
     allowed = LAYERS[: LAYERS.index(path.parent.name) + 1]
     for name in imports(path):
         package, *rest = name.split(".")
-        assert package != "jhooks" or rest[0] in allowed
-        assert package != "flax" or path.parent.name == "_adapters"
+        assert name == "jhooks" or package != "jhooks" or rest[0] in allowed
+        assert name != "jhooks" or path.parent.name == "_check"
+        assert package != "flax" or path.parent.name in LIBRARIES
         assert package != "torch"
     if path.name != "compat.py":
         assert "jax._src" not in path.read_text()
         assert "_pytree__" not in path.read_text()
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_only_a_librarys_own_package_knows_it(path):
+    for package, library in LIBRARIES.items():
+        if path.parent.name != package:
+            assert not re.search(
+                rf"from flax import .*{library}|from flax.{library}", path.read_text()
+            )
+            # That one file names their classes, for type checkers alone.
+            is_imported = any(name.startswith(f"jhooks.{package}") for name in imports(path))
+            assert not is_imported or path.name == "module_types.py"
+
+
+def test_files_share_a_name_only_if_they_have_one_role_in_sibling_packages():
+    packages = collections.defaultdict(set)
+    for path in FILES:
+        packages[path.name].add(path.parent.name)
+    shared = {name for name, found in packages.items() if len(found) > 1 and found != {*LIBRARIES}}
+    assert shared == {"__init__.py", "compat.py"}
 
 
 def test_every_public_name_is_exported_and_documented():
@@ -56,11 +100,8 @@ def test_private_attributes_are_our_own_or_listed(path):
             assert re.search(rf"self\.{name}\b|def {name}\(", text)
 
 
-def test_a_new_kind_of_site_needs_only_its_name():
-    from jhooks._core import Hook, RemovableHandle, Selector, Site, Target, dispatch, registry, run
-
-    kind = enum.Enum("Kind", {"BATCH": 0}).BATCH
-    kind.title, kind.parameters = "batch hook", ("batch",)
+def test_a_new_kind_of_site_needs_no_edit_of_the_core():
+    kind = Kind("batch hook", "batch")
 
     @jax.jit
     def load(batch):

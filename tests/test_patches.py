@@ -1,4 +1,4 @@
-"""Each adapter is installed only while a hook of its kind lives, whatever interrupts that."""
+"""Each patch is installed only while a hook of its kind lives, whatever interrupts that."""
 
 import itertools
 import linecache
@@ -16,10 +16,13 @@ import jhooks
 
 PACKAGE = str(pathlib.Path(jhooks.__file__).parent)
 OWNERS = {
-    "linen": [sys.modules[f"flax.{name}"] for name in ("linen.module", "linen.transforms")],
+    "linen": [
+        sys.modules[f"flax.{name}"]
+        for name in ("linen.module", "linen.transforms", "core.axes_scan")
+    ],
     "nn.Module": [nn.Module],
     "nnx classes": [nnx.Linear, Nnx],
-    "nnx.Module": [nnx.Module],
+    "nnx.Module": [nnx.Module, type(nnx.Module)],
     "nnx graphs": [sys.modules["flax.nnx.graphlib"]],
     "nnx traces": [nnx.tracers.TraceState],
     "reads": [nnx.Variable, flax.core.Scope],
@@ -27,16 +30,23 @@ OWNERS = {
 
 
 def attributes():
+    """Every attribute, whatever its kind, but for the caches that Python itself adds."""
     return {
-        name: [
-            {k: v for k, v in vars(owner).items() if callable(v) or "stack" in k} for owner in group
-        ]
+        (name, index, key): value
         for name, group in OWNERS.items()
+        for index, owner in enumerate(group)
+        for key, value in vars(owner).items()
+        if not key.startswith(("__warning", "__annot", "__slotnames"))
     }
 
 
+def changed(before):
+    now, absent = attributes(), object()
+    return {key for key in {*now, *before} if now.get(key, absent) is not before.get(key, absent)}
+
+
 def patched(before):
-    return {name for name, now in attributes().items() if now != before[name]}
+    return {name for name, _, _ in changed(before)}
 
 
 def anything(*_):
@@ -63,7 +73,10 @@ def add_one(module, args, out):
             {"nn.Module", "nnx.Module"},
         ),
         (lambda: jhooks.register_forward_hook(nn.Dense, anything), {"linen"}),
-        (lambda: jhooks.register_parametrization(nn.Dense, anything), {"linen", "reads"}),
+        (
+            lambda: jhooks.register_parametrization(nn.Dense, anything),
+            {"linen", "reads", "nn.Module"},
+        ),
         (
             lambda: jhooks.register_parametrization(nnx.Linear, anything),
             {"nnx classes", "nnx.Module", "nnx graphs", "reads"},
@@ -81,8 +94,16 @@ def test_a_hook_patches_only_what_it_needs(register, want):
     assert (patched(before), vars(pxla)) == (set(), compiler)
 
 
+@pytest.mark.parametrize(("cls", "name"), [(nn.Dense, "variables"), (nnx.Linear, "shape")])
+def test_a_patched_property_is_seen_and_put_back(cls, name):
+    before = attributes()
+    with jhooks.register_parametrization(cls, anything):
+        assert name in {key for _, _, key in changed(before)}
+    assert changed(before) == set()
+
+
 @pytest.mark.parametrize("inside", [False, True])
-def test_a_model_traced_while_its_adapter_was_absent_is_traced_again(library, inside):
+def test_a_model_traced_while_its_patches_were_absent_is_traced_again(library, inside):
     net, other = Net(library, scale()), nnx.Linear if library == "linen" else nn.Dense
     forward = jax.jit(lambda x: net(x))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, ParamSpec, TypeVar
 
-from jhooks._adapters.targets import ModuleOrClass
+from jhooks._api.module_types import ModuleOrClass
 from jhooks._capture.captured import Captured, gathered
 from jhooks._capture.events import FORWARD, GRADIENTS
 from jhooks._capture.recording import Recording

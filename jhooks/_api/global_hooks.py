@@ -2,16 +2,16 @@
 
 from typing import Any, Literal, Unpack, overload
 
-from jhooks._adapters import construction, targets
 from jhooks._api import protocols
 from jhooks._api.module_hooks import Host, Options, deprecated
 from jhooks._api.protocols import BackwardHook, BackwardPreHook, Reduce, RegistrationHook
-from jhooks._core import Hook, Kind, RemovableHandle
+from jhooks._core import Hook, Kind, RemovableHandle, targets
+from jhooks._sites import new_members
 
 
 def _on_calls(kind: Kind, fn: Any, method: str, **options: Any) -> RemovableHandle:
-    method = targets.checked(method)
-    return RemovableHandle(Hook(kind, fn, targets.EVERY_MODULE, method=method, **options))
+    method = targets.checked_method(method)
+    return RemovableHandle(Hook(kind, fn, targets.every_module(), method=method, **options))
 
 
 @overload
@@ -114,12 +114,12 @@ def register_module_parameter_registration_hook(hook: RegistrationHook) -> Remov
         >>> layer.bias[...].tolist()
         [1.0, 1.0]
     """
-    return RemovableHandle(Hook(Kind.PARAMETER, hook, construction.TARGET))
+    return RemovableHandle(Hook(new_members.PARAMETER, hook, targets.every_new_member()))
 
 
 def register_module_buffer_registration_hook(hook: RegistrationHook) -> RemovableHandle:
     """Like the parameter registration hook, for all other variables, such as batch statistics."""
-    return RemovableHandle(Hook(Kind.BUFFER, hook, construction.TARGET))
+    return RemovableHandle(Hook(new_members.BUFFER, hook, targets.every_new_member()))
 
 
 def register_module_module_registration_hook(hook: RegistrationHook) -> RemovableHandle:
@@ -128,4 +128,4 @@ def register_module_module_registration_hook(hook: RegistrationHook) -> Removabl
     The hook may return a module to take its place. Linen builds its submodules anew in each
     `apply`, so there a replacement made in `init` lasts as long as the hook stays registered.
     """
-    return RemovableHandle(Hook(Kind.SUBMODULE, hook, construction.TARGET))
+    return RemovableHandle(Hook(new_members.SUBMODULE, hook, targets.every_new_member()))

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any, Literal, ParamSpec, TypedDict, Unpack, overload
 
-from jhooks._adapters import targets
-from jhooks._adapters.targets import ModuleOrClass, checked
 from jhooks._api import protocols
+from jhooks._api.module_types import ModuleOrClass
 from jhooks._api.protocols import BackwardHook, BackwardPreHook, Reduce
-from jhooks._core import At, Hook, Kind, RemovableHandle, diagnostics
+from jhooks._core import At, Hook, Kind, RemovableHandle, diagnostics, targets
+from jhooks._core.targets import checked_method
 from jhooks._jax import HookError, warn
 
 P = ParamSpec("P")
@@ -87,7 +87,7 @@ def register_forward_pre_hook(
         9.0
     """
     options = {"prepend": prepend, "with_kwargs": with_kwargs, "host": host, "reduce": reduce}
-    return register(Kind.FORWARD_PRE, target, hook, at, checked(method), **options)
+    return register(Kind.FORWARD_PRE, target, hook, at, checked_method(method), **options)
 
 
 @overload
@@ -141,7 +141,7 @@ def register_forward_hook(
     """
     options = {"prepend": prepend, "with_kwargs": with_kwargs, "always_call": always_call}
     return register(
-        Kind.FORWARD, target, hook, at, checked(method), host=host, reduce=reduce, **options
+        Kind.FORWARD, target, hook, at, checked_method(method), host=host, reduce=reduce, **options
     )
 
 
@@ -167,7 +167,7 @@ def register_full_backward_pre_hook(
         -6.0
     """
     options = {"prepend": prepend, "host": host, "reduce": reduce}
-    return register(Kind.BACKWARD_PRE, target, hook, at, checked(method), **options)
+    return register(Kind.BACKWARD_PRE, target, hook, at, checked_method(method), **options)
 
 
 def register_full_backward_hook(
@@ -194,7 +194,14 @@ def register_full_backward_hook(
         1.0
     """
     return register(
-        Kind.BACKWARD, target, hook, at, checked(method), prepend=prepend, host=host, reduce=reduce
+        Kind.BACKWARD,
+        target,
+        hook,
+        at,
+        checked_method(method),
+        prepend=prepend,
+        host=host,
+        reduce=reduce,
     )
 
 

@@ -4,10 +4,17 @@ from typing import TypeAlias
 
 import optax
 
-from jhooks._adapters.optax import EVERY_OPTIMIZER, hooked, target
 from jhooks._api.protocols import GradHook, Reduce, StepHook
-from jhooks._core import At, Hook, Kind, RemovableHandle, Selector
+from jhooks._core import At, Hook, RemovableHandle, Selector
 from jhooks._jax import HookError
+from jhooks._sites.optimizer_steps import (
+    EVERY_OPTIMIZER,
+    PARAM_GRAD,
+    STEP_POST,
+    STEP_PRE,
+    hooked,
+    target,
+)
 
 Optimizer: TypeAlias = optax.GradientTransformation
 
@@ -54,7 +61,7 @@ def register_param_grad_hook(
     """
     selector = Selector.parse("**" if at is None else at)
     return RemovableHandle(
-        Hook(Kind.PARAM_GRAD, hook, target(optimizer), selector, host=host, reduce=reduce)
+        Hook(PARAM_GRAD, hook, target(optimizer), selector, host=host, reduce=reduce)
     )
 
 
@@ -66,7 +73,7 @@ def register_step_pre_hook(
     reduce: Reduce = None,
 ) -> RemovableHandle:
     """Calls `hook(grads, state, params)` before each update. It may return new `grads`."""
-    return RemovableHandle(Hook(Kind.STEP_PRE, hook, target(optimizer), host=host, reduce=reduce))
+    return RemovableHandle(Hook(STEP_PRE, hook, target(optimizer), host=host, reduce=reduce))
 
 
 def register_step_post_hook(
@@ -80,7 +87,7 @@ def register_step_post_hook(
 
     `state` is the new state, and `params` are those to which the updates will be applied.
     """
-    return RemovableHandle(Hook(Kind.STEP_POST, hook, target(optimizer), host=host, reduce=reduce))
+    return RemovableHandle(Hook(STEP_POST, hook, target(optimizer), host=host, reduce=reduce))
 
 
 def register_optimizer_step_pre_hook(
@@ -90,7 +97,7 @@ def register_optimizer_step_pre_hook(
     reduce: Reduce = None,
 ) -> RemovableHandle:
     """`register_step_pre_hook` for every hooked optimizer. It runs before their own."""
-    return RemovableHandle(Hook(Kind.STEP_PRE, hook, EVERY_OPTIMIZER, host=host, reduce=reduce))
+    return RemovableHandle(Hook(STEP_PRE, hook, EVERY_OPTIMIZER, host=host, reduce=reduce))
 
 
 def register_optimizer_step_post_hook(
@@ -100,4 +107,4 @@ def register_optimizer_step_post_hook(
     reduce: Reduce = None,
 ) -> RemovableHandle:
     """`register_step_post_hook` for every hooked optimizer. It runs after their own."""
-    return RemovableHandle(Hook(Kind.STEP_POST, hook, EVERY_OPTIMIZER, host=host, reduce=reduce))
+    return RemovableHandle(Hook(STEP_POST, hook, EVERY_OPTIMIZER, host=host, reduce=reduce))

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from jhooks._adapters import optax, targets
-from jhooks._core import diagnostics
+from jhooks._core import diagnostics, targets
 from jhooks._core.handle import remove_where
+from jhooks._sites import optimizer_steps
 
 
 def remove_all_hooks(target: Any = None) -> None:
@@ -24,9 +24,9 @@ def remove_all_hooks(target: Any = None) -> None:
     if target is None:
         diagnostics.compiles.clear()
         remove_where(lambda hook: True)
-    elif optax.is_optimizer(target):
-        identity = optax.target(target).given()
+    elif optimizer_steps.is_optimizer(target):
+        identity = optimizer_steps.target(target).given()
         remove_where(lambda hook: hook.target.given() is identity)
     else:
-        is_meant = targets.recogniser(target)
+        is_meant = targets.registered_on(target)
         remove_where(lambda hook: is_meant(hook.target))

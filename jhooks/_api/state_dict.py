@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jhooks._adapters.targets import Module, ModuleOrClass
 from jhooks._api.module_hooks import register
+from jhooks._api.module_types import Module, ModuleOrClass
 from jhooks._api.protocols import LoadPostHook, LoadPreHook, SavePostHook, SavePreHook
-from jhooks._core import At, Kind, RemovableHandle
+from jhooks._core import At, RemovableHandle
 from jhooks._jax import HookError
 from jhooks._state_dict.load import LoadResult, load
 from jhooks._state_dict.save import save
+from jhooks._state_dict.traversal import LOAD_POST, LOAD_PRE, SAVE_POST, SAVE_PRE
 
 
 def state_dict(
@@ -66,7 +67,7 @@ def register_state_dict_pre_hook(
 
     `target` and `at` are as for `register_forward_hook`.
     """
-    return register(Kind.SAVE_PRE, target, hook, at, None)
+    return register(SAVE_PRE, target, hook, at, None)
 
 
 def register_state_dict_post_hook(
@@ -76,7 +77,7 @@ def register_state_dict_post_hook(
 
     The dict has every key so far, and the hook may edit it in place.
     """
-    return register(Kind.SAVE_POST, target, hook, at, None)
+    return register(SAVE_POST, target, hook, at, None)
 
 
 def register_load_state_dict_pre_hook(
@@ -96,7 +97,7 @@ def register_load_state_dict_pre_hook(
         >>> layer.kernel[...].tolist()
         [[1.0], [1.0], [1.0]]
     """
-    return register(Kind.LOAD_PRE, target, hook, at, None)
+    return register(LOAD_PRE, target, hook, at, None)
 
 
 def register_load_state_dict_post_hook(
@@ -107,4 +108,4 @@ def register_load_state_dict_post_hook(
     The hook may edit the lists `missing_keys` and `unexpected_keys` of its second argument in
     place, which a strict load honours.
     """
-    return register(Kind.LOAD_POST, target, hook, at, None)
+    return register(LOAD_POST, target, hook, at, None)

@@ -8,12 +8,12 @@ from typing import Any, Literal, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jhooks._adapters import points
-from jhooks._adapters.multi_grad import MultiGrad
 from jhooks._api.protocols import GradHook, Reduce, ValueHook
 from jhooks._core import Hook, Kind, Match, RemovableHandle, Selector
 from jhooks._core.paths import normalise
 from jhooks._jax import HookError, callbacks
+from jhooks._sites import points
+from jhooks._sites.multi_grad import MultiGrad
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ def hook_grad(x: T, hook: GradHook) -> T:
         >>> float(jax.jit(jax.grad(loss))(2.0))
         1.0
     """
-    record = Hook(Kind.TENSOR, hook, points.TARGET, host=False)
+    record = Hook(points.TENSOR, hook, points.TARGET, host=False)
     record.check()
     return points.tap(x, [Match(record, "hook_grad", "")], is_fixed=True)
 
@@ -88,7 +88,7 @@ def register_value_hook(
         9.0
     """
     return RemovableHandle(
-        _on_points(Kind.VALUE, [name], hook, prepend=prepend, host=host, reduce=reduce)
+        _on_points(points.VALUE, [name], hook, prepend=prepend, host=host, reduce=reduce)
     )
 
 
@@ -112,7 +112,7 @@ def register_hook(
         host: As for `register_forward_hook`, and so is `reduce`.
     """
     return RemovableHandle(
-        _on_points(Kind.TENSOR, [name], hook, prepend=prepend, host=host, reduce=reduce)
+        _on_points(points.TENSOR, [name], hook, prepend=prepend, host=host, reduce=reduce)
     )
 
 
@@ -121,7 +121,7 @@ class RetainedGrad(RemovableHandle):
 
     def __init__(self, name: str) -> None:
         self._name, self._total = name, None
-        super().__init__(_on_points(Kind.RETAIN, [name], self._add, host=True))
+        super().__init__(_on_points(points.RETAIN, [name], self._add, host=True))
 
     @property
     def grad(self) -> Any:
@@ -182,7 +182,7 @@ def register_multi_grad_hook(
         raise HookError(f"`mode` must be 'all' or 'any', but got {mode!r}.")
     if not isinstance(names, list | tuple) or any("*" in str(name) for name in names):
         raise HookError(f"`names` must be a list of names without globs, but got {names!r}.")
-    record = _on_points(Kind.MULTI_GRAD, names, hook, host=True)
+    record = _on_points(points.MULTI_GRAD, names, hook, host=True)
     record.check()
     gatherer = MultiGrad([normalise(name) for name in names], hook, mode, record.name)
     return _MultiGradHandle(record, gatherer)

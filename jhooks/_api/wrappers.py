@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from jhooks._adapters import targets
-from jhooks._adapters.targets import ModuleOrClass, checked
 from jhooks._api.module_hooks import add, register
+from jhooks._api.module_types import ModuleOrClass
 from jhooks._api.protocols import ForwardWrapper, ValueHook
-from jhooks._core import At, Hook, Kind, RemovableHandle, Selector
+from jhooks._core import At, Hook, Kind, RemovableHandle, Selector, targets
+from jhooks._core.targets import checked_method
 from jhooks._jax import HookError
 
 
@@ -33,7 +33,7 @@ def register_forward_wrapper(
         ...     float(jax.jit(lambda x: model(x))(3.0))
         81.0
     """
-    return register(Kind.WRAPPER, target, hook, at, checked(method), prepend=prepend)
+    return register(Kind.WRAPPER, target, hook, at, checked_method(method), prepend=prepend)
 
 
 def remat(
@@ -67,7 +67,7 @@ def remat(
     def checkpoint() -> Any:
         return policy
 
-    return register(Kind.REMAT, target, checkpoint, at, checked(method))
+    return register(Kind.REMAT, target, checkpoint, at, checked_method(method))
 
 
 def register_parametrization(
@@ -92,5 +92,5 @@ def register_parametrization(
         [3.0]
     """
     selector = Selector.parse("**" if at is None else at)
-    where = targets.of_parameters(target, selector)
+    where = targets.library_of(target).parameter_target(target, selector)
     return add(Hook(Kind.PARAMETRIZATION, hook, where, selector), "parameter")

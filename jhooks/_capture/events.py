@@ -5,10 +5,10 @@ import dataclasses
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Literal
 
-from jhooks._adapters.functions import FunctionCall, Scope
 from jhooks._core import Call, Match, Site, registry
 from jhooks._jax import HookError, closures, collect, emit, loops, seeds, trees, warn
 from jhooks._jax.rewrite import Record
+from jhooks._sites.function_calls import FunctionCall, Scope
 
 FORWARD = ("input", "kwargs", "output")
 GRADIENTS = ("grad_input", "grad_output")

@@ -9,9 +9,6 @@ from typing import Any
 
 import jax
 
-from jhooks._adapters import targets
-from jhooks._adapters.nnx_graph import is_nnx_module
-from jhooks._adapters.nnx_loan import Loan
 from jhooks._capture.events import GRADIENTS, Event, Note, TracedCall, name_events, traced
 from jhooks._core import (
     At,
@@ -24,7 +21,9 @@ from jhooks._core import (
     new_id,
     registry,
     stack,
+    targets,
 )
+from jhooks._core.mutable_objects import AllMutableObjects
 from jhooks._core.selector import Calls
 from jhooks._jax import HookError, closures, collect, describe, jaxprs, rewrite, trees
 from jhooks._jax.seeds import with_backward_pass
@@ -56,7 +55,11 @@ class Recording:
         if not callable(fn):
             raise HookError(f"Expected the function to run first, but got {type(fn).__name__}.")
         self.fn, self.target, self.kinds, self.reduce = fn, target, kinds, reduce
-        self.method, self.grad, self.max_iterations = targets.checked(method), grad, max_iterations
+        self.method, self.grad, self.max_iterations = (
+            targets.checked_method(method),
+            grad,
+            max_iterations,
+        )
         selector = dataclasses.replace(targets.selector(at), is_lenient=is_lenient)
         self._selectors = {new_id(): dataclasses.replace(selector) for _ in range(2)}
         self._caches = {i: weakref.WeakKeyDictionary[Any, Any]() for i in self._selectors}
@@ -74,10 +77,10 @@ class Recording:
             return traced(match, site, self.path_of(match), self.kinds, self.grad)
 
         first, _ = self._selectors.values()
-        found = [targets.ANY_MODEL]
+        found = [targets.any_model()]
         if self.target is not None:
             found = [targets.resolve(self.target, first, self.method)]
-        if is_nnx_module(self.target):
+        if found[0].accepts is None:  # It is known by marks alone.
             found.append(targets.of_class(type(self.target), outermost=True))
         return [
             Hook(Kind.CAPTURE, recorder, where, selector, self.method, id=i)
@@ -106,17 +109,17 @@ class Recording:
     def _run(
         self, hooks: list[Hook], args: Any, kwargs: Any, needs_gradients: bool
     ) -> tuple[Any, list[Event], Hook]:
-        loan = Loan(self.fn, (args, kwargs, self.target))
+        objects = AllMutableObjects(self.fn, (args, kwargs, self.target))
         statics: dict[str, Any] = {}
 
         def body() -> Any:
             result = registry.using(hooks, lambda: self.fn(*args, **kwargs))
             if self.grad:
                 self._check_scalar(result)
-            arrays, statics["result"] = trees.split(result, is_leaf=loan.holds)
+            arrays, statics["result"] = trees.split(result, is_leaf=objects.holds)
             if problem := closures.blind_spot(statics["result"].rest, "its result"):
                 raise HookError(f"The capture of {describe(self.fn)} {problem}")
-            statics["write"], changed = loan.take_changes()
+            statics["write"], changed = objects.take_changes()
             return arrays, changed
 
         def keeps(note: Note) -> bool:
@@ -127,7 +130,9 @@ class Recording:
             return stack.within(stack.Running(Match(hook, note.call.full_path, "")), self.reduce, x)
 
         try:
-            program, shapes = jax.make_jaxpr(lambda: loan.lend(body), return_shape=True)()
+            program, shapes = jax.make_jaxpr(
+                lambda: objects.mutable_during(body), return_shape=True
+            )()
             ours = collect.find(program, self._owns)
             met = {note.call.hook_id for note in ours if note.call.site != "point"}
             hook = next((hook for hook in hooks if hook.id in met), hooks[0])
@@ -147,10 +152,10 @@ class Recording:
             outs, records = stack.within(Site(""), rewrite.evaluate, program, collector)
             events = stack.within(Site(""), name_events, records, hook.id)
         except _Miss:
-            loan.revert()
+            objects.revert()
             raise self._miss(hook, args, kwargs) from None
         except BaseException:
-            loan.revert()
+            objects.revert()
             raise
         arrays, changed = jax.tree.unflatten(jax.tree.structure(shapes), outs)
         statics["write"](changed)
@@ -221,13 +226,13 @@ def all_sites(
     """
     at = [more, "**", *(f"**:{name}" for name in function_names.usual())]
     recording = Recording(fn, target, at, method, ["output"], reduce=None, is_lenient=True)
-    loan, sites = Loan(fn, (args, kwargs, target)), []
+    objects, sites = AllMutableObjects(fn, (args, kwargs, target)), []
     types, skeleton = trees.split((args, kwargs), lambda x: isinstance(x, jax.ShapeDtypeStruct))
 
     def look(arrays: list[Any], lent: Any) -> None:
-        for event in loan.lend(lambda: recording.run(*skeleton.fill(arrays))[1], lent):
+        for event in objects.unchanged_by(lambda: recording.run(*skeleton.fill(arrays))[1], lent):
             output = event.skeleton.fill(map(trees.abstract, event.record.values))
             sites.append((event.call, output))
 
-    jax.eval_shape(look, types, loan.arrays)
+    jax.eval_shape(look, types, objects.arrays)
     return sites

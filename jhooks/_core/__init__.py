@@ -2,7 +2,7 @@
 
 from jhooks._core.call import call
 from jhooks._core.diagnostics import diagnostics
-from jhooks._core.dispatch import check_observer, dispatch, run, run_plainly, select
+from jhooks._core.dispatch import check_observer, dispatch, matching, run, run_plainly
 from jhooks._core.handle import RemovableHandle
 from jhooks._core.hook import Hook, State, Target, new_id
 from jhooks._core.kinds import Kind

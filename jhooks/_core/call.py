@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jhooks._core import registry, stack, wrappers
+from jhooks._core import registry, stack, wrapping
 from jhooks._core.backward import Backward
 from jhooks._core.dispatch import dispatch, run
 from jhooks._core.kinds import Kind
@@ -60,7 +60,7 @@ class _Hooked:
         self.args = self._backward.tap_inputs(self.args, self.kwargs)
 
     def wrap(self, body: Callable[..., Any]) -> Callable[..., Any]:
-        return wrappers.wrap(self._site, body, self._hooks[Kind.WRAPPER], self._hooks[Kind.REMAT])
+        return wrapping.wrap(self._site, body, self._hooks[Kind.WRAPPER], self._hooks[Kind.REMAT])
 
     def after(self, output: Any) -> None:
         self._output = output

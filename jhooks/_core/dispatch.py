@@ -18,7 +18,7 @@ from jhooks._jax import HookError, callbacks, closures, traces, trees
 from jhooks._jax.emit import Loops
 
 
-def select(site: Site, hooks: Iterable[Hook]) -> list[Match]:
+def matching(site: Site, hooks: Iterable[Hook]) -> list[Match]:
     """Those of `hooks` that apply to `site`, whether or not they will get to run."""
     matches = [found for hook in hooks if (found := match(hook, site))]
     for found in matches:
@@ -31,13 +31,13 @@ def dispatch(site: Site, *kinds: Kind) -> list[Match]:
     view, pinned = registry.view(), site.pinned()
     hooks = [view.by_id[i] for i in pinned if i in view.by_id]
     hooks += [hook for hook in view.unpinned if hook.id not in pinned]
-    matches = due(site, [hook for hook in hooks if hook.kind in kinds])
+    matches = run_order(site, [hook for hook in hooks if hook.kind in kinds])
     return list(map(stack.numbered, matches))
 
 
-def due(site: Site, hooks: Iterable[Hook]) -> list[Match]:
+def run_order(site: Site, hooks: Iterable[Hook]) -> list[Match]:
     """Those of `hooks` that apply to `site`, in the order in which they are now to run."""
-    matches = select(site, hooks)
+    matches = matching(site, hooks)
     for found in matches:
         diagnostics.matched(found, site)
     return sorted(matches, key=lambda found: found.hook.order)

@@ -1,5 +1,6 @@
 """Runs a hook on flat lists of gradients, and checks what it returns."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,9 @@ import jax.numpy as jnp
 
 from jhooks._core.dispatch import run, run_plainly
 from jhooks._core.site import Match
-from jhooks._jax import Grads, HookError, closures, refs, staging, trees
+from jhooks._jax import Grads, HookError, closures, refs, scratch, traces, trees
+from jhooks._jax.staging import Staged
+from jhooks._jax.types import Run
 
 
 def check_array(got: Any, want: Any, who: str) -> Any:
@@ -93,14 +96,23 @@ def prepare(
     module_now: tuple[Any, ...] = (),
     module_later: Callable[[list[Any]], tuple[Any, ...]] = lambda residuals: (),
 ) -> Step:
-    """If the hook closes over tracers, this traces it now and adds them to `residuals`."""
-    who, start = str(match), len(residuals)
+    """Makes a hook ready for the backward pass, in which it gets one gradient for each layout.
+
+    If the hook computes with tracers that it closes over, those may be dead by then. So it is
+    traced now, and they are added to `residuals`.
+    """
+    who = str(match)
 
     def build(grads: Sequence[Grads]) -> list[Any]:
         return [layout.build(g) for layout, g in zip(layouts, grads, strict=True)]
 
-    def now(*grads: Grads) -> Grads | None:
-        return layouts[0].parse(run_plainly(match, *module_now, *build(grads)), who)
+    def stage(fn: Run) -> Staged:
+        own = match._replace(hook=dataclasses.replace(match.hook, fn=fn))
+
+        def now(*grads: Grads) -> Grads | None:
+            return layouts[0].parse(run_plainly(own, *module_now, *build(grads)), who)
+
+        return Staged(now, *(layout.avals for layout in layouts))
 
     def later(residuals: list[Any], *grads: Grads) -> Grads | None:
         module = module_later(residuals)
@@ -117,16 +129,34 @@ def prepare(
     held = [] if match.hook.host else closures.reachable(match.hook.fn)
     if refs.any_in(held):
         refs.intercept()
-    if not (staged := staging.hoist(now, match.hook.fn, held, *(x.avals for x in layouts))):
+    if not _computes_with_tracers(match.hook.fn, held, stage):
         return Step(who, later, is_hoisted=False)
+    staged = stage(match.hook.fn)
+    span = slice(len(residuals), len(residuals) + len(staged.consts))
     residuals += staged.consts
-    span, staged.consts = slice(start, len(residuals)), ()
+    staged.consts = ()  # Programs keep `staged`, so it must hold no tracer.
 
     def hoisted(residuals: list[Any], *grads: Grads) -> Grads | None:
         dense = map(Layout.zeros_for_none, layouts, grads)
         return staged(*itertools.chain(*dense), consts=residuals[span])
 
     return Step(who, hoisted, is_hoisted=True)
+
+
+def _computes_with_tracers(hook: Run, held: list[Any], stage: Callable[[Run], Staged]) -> bool:
+    """Whether a hook, which leads to the objects `held`, has to be traced in the forward pass.
+
+    It may hold tracers without using them, as in a list that a forward hook has filled. Only a
+    trial can tell, and that runs on a copy so that the hook's variables see one call.
+    """
+    tracers = closures.tracers_in(held)
+    if not any(map(traces.is_live, tracers.values())):
+        return False
+    copy = scratch.copy_of(hook, held)
+    trial = stage(copy)
+    # A hook that stores its gradient needs the real one, which exists only in the backward pass.
+    stores_gradient = not closures.tracers_in(closures.reachable(copy)).keys() <= tracers.keys()
+    return bool(closures.tracers_in(trial.consts)) and not stores_gradient
 
 
 def editor(matches: Sequence[Match]) -> str | None:

@@ -23,6 +23,7 @@ class Target:
         why_unmatched: Explains a hook that never matched while models ran. None if that is normal.
         accepts: Whether a site's subject is the target. None if the sites carry the hook's id.
         needs: The patches without which its sites cannot be seen.
+        recognised_by: Those of them without which the target itself cannot be recognised.
         outermost: Whether a target inside another is passed over.
         cls: The class by which it is recognised, if any.
         is_class: Whether any instance of that class will do.
@@ -35,6 +36,7 @@ class Target:
     why_unmatched: str | None
     accepts: Callable[[Any], bool] | None = lambda subject: True
     needs: tuple[Patches, ...] = ()
+    recognised_by: tuple[Patches, ...] = ()
     is_global: bool = False
     outermost: bool = False
     cls: type | None = None

@@ -1,40 +1,40 @@
-"""The kinds of hook. A new kind of site names its hooks here, and changes nothing else in core."""
+"""What kind of hook a registration is."""
 
-import enum
+from typing import ClassVar
 
 
-class Kind(enum.Enum):
-    """Each has its name in messages, and then the arguments that it is called with."""
+class Kind:
+    """A kind's name in messages, and the arguments that its hooks are called with.
 
-    FORWARD_PRE = "forward pre-hook", "module", "args"
-    FORWARD = "forward hook", "module", "args", "output"
-    WRAPPER = "forward wrapper", "module", "forward", "args", "kwargs"
-    REMAT = ("remat",)  # Its function gives the policy.
-    PARAMETRIZATION = "parametrization", "value"
-    BACKWARD_PRE = "backward pre-hook", "module", "grad_output"
-    BACKWARD = "backward hook", "module", "grad_input", "grad_output"
-    CAPTURE = "capture", "match", "site"
-    ANOMALY = "anomaly detection", "match", "site"  # Like a capture, it gives a `Recorder`.
-    VALUE = "value hook", "value"
-    TENSOR = "tensor hook", "grad"
-    RETAIN = "retain_grad", "grad"
-    MULTI_GRAD = "multi-grad hook", "grads"
-    SAVE_PRE = "state-dict pre-hook", "module", "prefix", "keep_vars"
-    SAVE_POST = "state-dict post-hook", "module", "state_dict", "prefix", "local_metadata"
-    LOAD_PRE = (
-        *("load pre-hook", "module", "state_dict", "prefix", "local_metadata", "strict"),
-        *("missing_keys", "unexpected_keys", "error_msgs"),
-    )
-    LOAD_POST = "load post-hook", "module", "incompatible_keys"
-    PARAMETER = "parameter registration hook", "module", "name", "param"
-    BUFFER = "buffer registration hook", "module", "name", "buffer"
-    SUBMODULE = "module registration hook", "module", "name", "submodule"
-    PARAM_GRAD = "parameter gradient hook", "grad"
-    STEP_PRE = "step pre-hook", "grads", "state", "params"
-    STEP_POST = "step post-hook", "updates", "state", "params"
+    The kinds that `call` runs are attributes of this class. Every other kind is defined beside the
+    site that runs it.
+    """
+
+    FORWARD_PRE: ClassVar["Kind"]
+    FORWARD: ClassVar["Kind"]
+    WRAPPER: ClassVar["Kind"]
+    REMAT: ClassVar["Kind"]
+    PARAMETRIZATION: ClassVar["Kind"]
+    BACKWARD_PRE: ClassVar["Kind"]
+    BACKWARD: ClassVar["Kind"]
+    CAPTURE: ClassVar["Kind"]
+    ANOMALY: ClassVar["Kind"]
 
     def __init__(self, title: str, *parameters: str) -> None:
         self.title = title
         self.parameters = parameters
 
-    __hash__ = object.__hash__  # Enum's own runs in Python, and kinds key every lookup.
+    def __repr__(self) -> str:
+        return f"Kind({self.title!r})"
+
+
+Kind.FORWARD_PRE = Kind("forward pre-hook", "module", "args")
+Kind.FORWARD = Kind("forward hook", "module", "args", "output")
+Kind.WRAPPER = Kind("forward wrapper", "module", "forward", "args", "kwargs")
+Kind.REMAT = Kind("remat")  # Its function gives the policy.
+Kind.PARAMETRIZATION = Kind("parametrization", "value")
+Kind.BACKWARD_PRE = Kind("backward pre-hook", "module", "grad_output")
+Kind.BACKWARD = Kind("backward hook", "module", "grad_input", "grad_output")
+# The functions of these two give a `Recorder`.
+Kind.CAPTURE = Kind("capture", "match", "site")
+Kind.ANOMALY = Kind("anomaly detection", "match", "site")

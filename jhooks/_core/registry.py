@@ -47,7 +47,7 @@ class View:
         """The ids of the unpinned hooks whose sites those patches show."""
         return frozenset(hook.id for hook in self.unpinned if patches in hook.target.needs)
 
-    def due_in(self, method: str) -> list[Hook]:
+    def expected_in(self, method: str) -> list[Hook]:
         """The unpinned hooks that a model's `method` should reach. A mere helper need not."""
         return [h for h in self.unpinned if h.method and method in (h.method, "__call__")]
 
@@ -166,7 +166,7 @@ def using(hooks: Sequence[Hook], fn: Callable[[], T]) -> T:
     return bracket(lambda: put(State.ENABLED), fn, lambda: put(State.REMOVED))
 
 
-def is_due(hook: Hook) -> Callable[[], bool]:
+def still_applies(hook: Hook) -> Callable[[], bool]:
     """A test of whether `hook` is enabled, or has ended with its trace and so is part of it."""
     key, selector = hook.id, hook.selector  # Not the hook, whose closure may hold tracers.
     return lambda: key in consult().by_id or selector in _expired

@@ -6,49 +6,71 @@ from typing import Any
 
 import jax
 
-from jhooks._core import registry
+from jhooks._core import hook_variables, registry
 from jhooks._core.diagnostics import diagnostics
 from jhooks._core.hook import Hook
-from jhooks._jax import bindings, frames, refs, traces, trees
-from jhooks._jax.bindings import Binding
+from jhooks._core.hook_variables import UNBOUND, Variable
+from jhooks._jax import closures, frames, refs, traces, trees
+
+_Scalar = int | float | complex | str
 
 
 @dataclasses.dataclass(frozen=True)
 class _Read:
-    bindings: list[Binding]
-    weights: list[tuple[Binding, list[weakref.ref[Any]]]]  # NNX objects change in place.
+    """What a hook could read when it was last traced.
+
+    Attributes:
+        weights: For each variable that holds a module, the arrays in that. They change in place.
+        is_kept: Whether a jit keeps that trace. Others, as of a capture, are made at each call.
+    """
+
+    variables: list[Variable]
+    weights: list[tuple[Variable, list[weakref.ref[jax.Array]]]]
     trace: weakref.ref[Any]
-    is_kept: bool  # Whether a jit keeps that trace. Others, as of a capture, are made each time.
+    is_kept: bool
 
 
-def note_run(hook: Hook, fn: Any) -> None:
+def note_run(hook: Hook, fn: object) -> None:
     """Called before `fn`, which is `hook`'s, runs in what may be a program that is compiled."""
-    if hook.id not in registry.shared.hooks or not (staging := traces.staging()):
+    if hook.id not in registry.shared.hooks:
         return
+    staging = traces.staging()
     notes = diagnostics[hook.selector]
-    if notes.read and notes.read.trace() is staging[-1]:
+    if not staging or (notes.read and notes.read.trace() is staging[-1]):
         return
-    if is_kept := bool(notes.read and notes.read.is_kept):
+    was_kept = bool(notes.read and notes.read.is_kept)
+    if was_kept:
         check(hook)
-    found = bindings.find([fn])
-    # A hook often names its own target, and seldom for the weights.
-    objects = (b for b in found if trees.is_opaque(b.value) and b.value is not hook.target.given())
-    weights = [(b, list(map(weakref.ref, _arrays(b.value)))) for b in objects]
-    notes.read = _Read(found, weights, weakref.ref(staging[-1]), is_kept or frames.is_in_jit())
+    variables = hook_variables.of(fn)
+    weights = [
+        (variable, list(map(weakref.ref, _arrays(variable.value))))
+        for variable in variables
+        # A hook often names its own target, and seldom for the weights.
+        if trees.is_opaque(variable.value) and variable.value is not hook.target.given()
+    ]
+    is_kept = was_kept or frames.is_in_jit()
+    notes.read = _Read(variables, weights, weakref.ref(staging[-1]), is_kept)
 
 
-def _arrays(x: Any) -> list[Any]:
-    arrays = (leaf for leaf in jax.tree.leaves(x) if isinstance(leaf, jax.Array))
-    return [leaf for leaf in arrays if not isinstance(leaf, jax.core.Tracer)]
+def _arrays(module: object) -> list[jax.Array]:
+    arrays = (leaf for leaf in jax.tree.leaves(module) if isinstance(leaf, jax.Array))
+    return [array for array in arrays if not isinstance(array, jax.core.Tracer)]
 
 
-def _is_stale(binding: Binding) -> bool:
-    old, new = binding.value, binding.get()
+def _is_stale(variable: Variable) -> bool:
+    old = variable.value
+    new = variable.current()
+    if new is old or new is UNBOUND:
+        return False
+    if type(new) is type(old) and isinstance(old, _Scalar) and new == old:
+        return False
     # Other items and attributes are more often what the hook writes than what it reads.
-    is_value = trees.is_array(old) or isinstance(old, int | float | complex | str | tuple | None)
-    is_traced = any(isinstance(x, jax.core.Tracer) for x in bindings.leaves((old, new))[0])
-    is_same = new is bindings.UNBOUND or bindings.is_same(old, new)
-    return (is_value or binding.kind in ("cell", "global")) and not (is_traced or is_same)
+    is_value = trees.is_array(old) or isinstance(old, _Scalar | tuple | None)
+    if variable.is_member and not is_value:
+        return False
+    # A variable that holds a tracer is one that the trace itself has set.
+    held = closures.reachable([old, new], stop=trees.is_opaque, roughly=True)
+    return not closures.tracers_in(held)
 
 
 def check(hook: Hook) -> None:
@@ -56,14 +78,15 @@ def check(hook: Hook) -> None:
     notes = diagnostics[hook.selector]
     if not notes.read or "traced" in notes.warned:  # That warning has said as much.
         return
-    stale = [b for b in notes.read.bindings if b.get() is not b.value and _is_stale(b)]
-    for binding, old in notes.read.weights:
-        stale += [] if trees.same(_arrays(binding.value), [ref() for ref in old]) else [binding]
+    stale = list(filter(_is_stale, notes.read.variables))
+    for variable, old_arrays in notes.read.weights:
+        if not trees.same(_arrays(variable.value), [ref() for ref in old_arrays]):
+            stale.append(variable)
     if stale:
         diagnostics.warn_once(
             hook,
             "stale",
-            f"{hook.name} reads `{stale[0].name}`, which was bound anew after the hook was traced. "
+            f"{hook.name} reads `{stale[0].name}`, which was reassigned after the hook was traced. "
             "Compiled code that has run since has used the old value. Keep a value that changes in "
             "a ref: make it with jax.new_ref(x), and read and write it as ref[...]. To count the "
             "steps of a loop, use loop_index().",
@@ -71,9 +94,9 @@ def check(hook: Hook) -> None:
 
 
 def check_refs(hook: Hook) -> None:
-    """JAX's own error, which follows, does not say what is wrong."""
-    is_sharded = jax.sharding.get_abstract_mesh().manual_axes
-    if is_sharded and refs.any_in(binding.value for binding in bindings.find([hook.fn])):
+    """Names a hook that uses a ref in `shard_map`. JAX's own error, which follows, does not."""
+    is_in_shard_map = bool(jax.sharding.get_abstract_mesh().manual_axes)
+    if is_in_shard_map and refs.any_in(variable.value for variable in hook_variables.of(hook.fn)):
         diagnostics.warn_once(
             hook,
             "ref",

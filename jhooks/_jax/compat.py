@@ -86,7 +86,7 @@ CAN_ORDER_IN_PARTIAL_SHARD_MAP = jax.__version_info__ >= (0, 12, 1)
 _JittedFunction: Any = type(jax.nn.silu)
 
 
-def trace_of(tracer: jax.core.Tracer) -> jax.core.Trace:
+def trace_of(tracer: Any) -> jax.core.Trace:
     return tracer._trace
 
 

@@ -1,26 +1,33 @@
-"""Reuses compiled programs across sets of hooks.
+"""Finds the executable of a program that has been compiled before.
 
-A new set changes the key of JAX's caches, so every function is traced again. Most come out as they
-were, and need not be compiled again. They are told by the key of JAX's persistent cache.
+A new set of hooks changes the key of JAX's caches, so every function is traced again, and a tool
+traces at each call. Most programs come out as they were, and need not be compiled again. They are
+recognised by the key that JAX's persistent cache would give them.
 """
 
+import collections
 import dataclasses
+import threading
 import weakref
 from collections.abc import Callable, Hashable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from jax.interpreters import pxla
+from jax.interpreters.mlir import ir
 
 from jhooks._jax import cache_key, compat
 from jhooks._jax.errors import accepts
-from jhooks._jax.patches import Patches
+from jhooks._jax.patches import Patches, bracket
+
+T = TypeVar("T")
+_PROGRAMS_PER_STORE = 64
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Compiled:
-    executable: Any
+    executable: object
     size: int  # Of its module in bytes, which has a copy of each constant.
 
 
@@ -28,13 +35,50 @@ class _Compiled:
 class _Lowered:
     """A lowered program that JAX's caches hold. So long as they do, its executable is kept."""
 
-    module: weakref.ref[Any]
+    module: weakref.ref[ir.Module]
     compiled: _Compiled
     key: Hashable  # That of the set of hooks.
 
 
-_compiled = weakref.WeakValueDictionary[Hashable, _Compiled]()
+class _Thread(threading.local):
+    store: "Store | None" = None
+
+
+_thread = _Thread()
+_compiled = weakref.WeakValueDictionary[Hashable, _Compiled]()  # By `_identity`.
 _lowered: dict[int, _Lowered] = {}  # By the id of the module.
+
+
+class Store:
+    """Keeps the latest executables of functions that are thrown away after one call.
+
+    JAX's caches forget such a function's program at once, so they cannot keep those alive.
+    """
+
+    def __init__(self) -> None:
+        self._executables = collections.OrderedDict[Hashable, object]()
+
+    def during(self, fn: Callable[[], T]) -> T:
+        """Calls `fn`. What that compiles on this thread is looked up here, and kept here."""
+        outer = _thread.store
+        holder = object()
+
+        def enter() -> None:
+            reuse.hold(holder)
+            _thread.store = self
+
+        def leave() -> None:
+            _thread.store = outer
+            reuse.release(holder)
+
+        return bracket(enter, fn, leave)
+
+    def find(self, identity: Hashable, compile_now: Callable[[], object]) -> object:
+        executable = self._executables.pop(identity, None) or compile_now()
+        self._executables[identity] = executable
+        if len(self._executables) > _PROGRAMS_PER_STORE:
+            self._executables.popitem(last=False)
+        return executable
 
 
 def bytes_held(is_retired: Callable[[Any], bool]) -> int:
@@ -42,39 +86,74 @@ def bytes_held(is_retired: Callable[[Any], bool]) -> int:
     return sum(x.compiled.size for x in list(_lowered.values()) if is_retired(x.key))
 
 
-def _size(module: Any) -> int:
+def _size(module: ir.Module) -> int:
     chunks: list[int] = []
     module.operation.write_bytecode(SimpleNamespace(write=lambda data: chunks.append(len(data))))
     return sum(chunks)
 
 
 def _identity(
-    module: Any, name: str, tuple_args: Any, to_inputs: Any, to_outputs: Any,
-    callbacks: Any, backend: Any, devices: Any, settings: Any, profiler: Any,
-) -> Hashable | None:  # fmt: skip
-    """None for a program that has more to it than its text, or that other processes compile too."""
+    module: ir.Module,
+    name: str,
+    tuple_args: bool,
+    propagates_to_inputs: Any,
+    propagates_to_outputs: Any,
+    callbacks: Any,
+    backend: Any,
+    devices: Any,
+    settings: Any,
+    profiler: Any,
+) -> Hashable | None:
+    """All that decides an executable, given the arguments with which JAX compiles one.
+
+    It is None for a program that has more to it than its text, or that other processes compile too.
+    """
     if callbacks or profiler or not devices.is_fully_addressable:
         return None
-    array, layout = np.array(list(devices), object), (tuple_args, to_inputs, to_outputs)
-    options = pxla.create_compile_options(module, *layout, backend, array, dict(settings))
+    device_array = np.array(list(devices), object)
+    options = pxla.create_compile_options(
+        module,
+        tuple_args,
+        propagates_to_inputs,
+        propagates_to_outputs,
+        backend,
+        device_array,
+        dict(settings),
+    )
+    key = compat.persistent_key.get()(module, device_array, options, backend)
     # That key leaves out which of several like devices it is for.
-    return compat.persistent_key.get()(module, array, options, backend), backend, devices
+    return key, backend, devices
 
 
-def _reusing(theirs: Callable[..., Any]) -> Callable[..., Any]:
-    def compile_once(module: Any, *args: Any, **kwargs: Any) -> Any:
-        # A JAX that passes anything else may compile by it, so then nothing is reused.
-        is_known = not kwargs and accepts(_identity, 1 + len(args))
-        identity = _identity(module, *args) if is_known else None
-        known = _compiled.get(identity) if identity else None
-        compiled = known or _Compiled(theirs(module, *args, **kwargs), _size(module))
+def _keep_while_alive(module: ir.Module, compiled: _Compiled) -> None:
+    key = id(module)
+    forget = _lowered.pop  # At exit, the callback below may outlive the globals.
+    ref = weakref.ref(module, lambda _: forget(key, None))
+    _lowered[key] = _Lowered(ref, compiled, cache_key.shared())
+
+
+def _reusing(compile_module: Any) -> Callable[..., object]:
+    def compile_once(module: ir.Module, *args: Any, **kwargs: Any) -> object:
+        def compile_now() -> object:
+            return compile_module(module, *args, **kwargs)
+
+        # A JAX that passes other arguments may compile differently by them, so nothing is reused.
+        is_understood = not kwargs and accepts(_identity, 1 + len(args))
+        identity = _identity(module, *args) if is_understood else None
+        if _thread.store and identity:
+            return _thread.store.find(identity, compile_now)
+        compiled = _compiled.get(identity) or _Compiled(compile_now(), _size(module))
         if identity:
             _compiled[identity] = compiled
-        key, forget = id(module), _lowered.pop  # At exit, the callback may outlive the globals.
-        ref = weakref.ref(module, lambda _: forget(key, None))
-        _lowered[key] = _Lowered(ref, compiled, cache_key.shared())
+        _keep_while_alive(module, compiled)
         return compiled.executable
 
+    def cache_clear() -> None:
+        compile_module.cache_clear()
+        _compiled.clear()
+
+    # `jax.extend.backend.clear_in_memory_compilation_cache` calls this.
+    vars(compile_once)["cache_clear"] = cache_clear
     return compile_once
 
 

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import operator
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -13,16 +14,18 @@ from jax.interpreters import ad
 
 Grads = list[Any]  # One array, or None, for each floating-point leaf of some value.
 
-_opaque: set[type] = set()
-
-
-def declare_opaque(*types: type) -> None:
-    """Names types whose identity matters, so that they are never taken apart and rebuilt."""
-    _opaque.update(types)
+# Each says whether the identity of a type's instances matters, as that of a module does.
+opacity_tests: list[Callable[[type], bool]] = []
+_is_opaque_type = weakref.WeakKeyDictionary[type, bool]()
 
 
 def is_opaque(x: object) -> bool:
-    return not _opaque.isdisjoint(type(x).__mro__)  # Far faster than Flax's `isinstance`.
+    """Whether `x` must never be taken apart and rebuilt."""
+    cls = type(x)
+    answer = _is_opaque_type.get(cls)
+    if answer is None:
+        answer = _is_opaque_type[cls] = any(test(cls) for test in opacity_tests)
+    return answer
 
 
 def is_array(x: object) -> bool:

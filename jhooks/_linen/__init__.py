@@ -1,1 +1,1 @@
-"""Linen."""
+"""Flax Linen as a `Library`. Nothing outside this package imports Linen."""

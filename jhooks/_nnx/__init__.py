@@ -1,1 +1,1 @@
-"""NNX."""
+"""Flax NNX as a `Library`. Nothing outside this package imports NNX."""

@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jhooks._adapters.variables import Node, Slot, plain_value
-from jhooks._core import Kind
+from jhooks._core.variable_tree import Node, Slot, plain_value
 from jhooks._jax import HookError, trees, warn
-from jhooks._state import report
+from jhooks._state_dict import report
 from jhooks._state_dict.save import stored
-from jhooks._state_dict.traversal import run_hooks, traverse
+from jhooks._state_dict.traversal import LOAD_POST, LOAD_PRE, run_hooks, traverse
 
 
 @dataclasses.dataclass
@@ -138,7 +137,7 @@ class _Load:
 
     def visit(self, node: Node, prefix: str, state: dict[str, Any]) -> None:
         missing, unexpected = self.result
-        run_hooks(Kind.LOAD_PRE, node, state, prefix, {}, True, missing, unexpected, self.errors)
+        run_hooks(LOAD_PRE, node, state, prefix, {}, True, missing, unexpected, self.errors)
         _respell(node, prefix, state)
         for name, slot in node.slots.items():
             key = prefix + name
@@ -158,7 +157,7 @@ class _Load:
                 unexpected.append(key)
         for name, child_node in node.children.items():
             self.visit(child_node, f"{prefix}{name}.", below[name])
-        run_hooks(Kind.LOAD_POST, node, self.result)
+        run_hooks(LOAD_POST, node, self.result)
 
     def _load(self, slot: Slot, key: str, given: Any) -> None:
         if self._missing.get(slot) in self.result.missing_keys:  # Tied, and given by another name.
@@ -177,7 +176,7 @@ class _Load:
 
 
 def load(model: Any, state: Mapping[Any, Any], variables: Any, strict: bool) -> LoadResult:
-    root, new_variables = traverse(model, variables, Kind.LOAD_PRE, Kind.LOAD_POST)
+    root, new_variables = traverse(model, variables, LOAD_PRE, LOAD_POST)
     load = _Load()
     before = {slot: slot.get() for node in root.walk() for slot in node.slots.values()}
     try:

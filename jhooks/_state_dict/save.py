@@ -5,10 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jhooks._adapters.variables import Node, Slot
-from jhooks._core import Kind
+from jhooks._core.variable_tree import Node, Slot
 from jhooks._jax import trees
-from jhooks._state_dict.traversal import run_hooks, traverse
+from jhooks._state_dict.traversal import SAVE_POST, SAVE_PRE, run_hooks, traverse
 
 
 def stored(value: Any) -> Any:
@@ -24,7 +23,7 @@ def save(model: Any, variables: Any, prefix: str, keep_vars: bool) -> dict[str, 
     result, saved = dict[str, Any](), set[Slot]()
 
     def visit(node: Node, prefix: str) -> None:
-        run_hooks(Kind.SAVE_PRE, node, prefix, keep_vars)
+        run_hooks(SAVE_PRE, node, prefix, keep_vars)
         for name, slot in node.slots.items():
             if slot not in saved:  # A tied array is saved once, under its first name.
                 saved.add(slot)
@@ -32,7 +31,7 @@ def save(model: Any, variables: Any, prefix: str, keep_vars: bool) -> dict[str, 
                 result[prefix + name] = slot.variable if is_kept else stored(slot.get())
         for name, child in node.children.items():
             visit(child, f"{prefix}{name}.")
-        run_hooks(Kind.SAVE_POST, node, result, prefix, {})
+        run_hooks(SAVE_POST, node, result, prefix, {})
 
-    visit(traverse(model, variables, Kind.SAVE_PRE, Kind.SAVE_POST)[0], prefix)
+    visit(traverse(model, variables, SAVE_PRE, SAVE_POST)[0], prefix)
     return result

@@ -7,9 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jhooks._adapters import targets
-from jhooks._adapters.targets import ModuleOrClass
-from jhooks._core import Call, Hook, Kind, Match, RemovableHandle, Selector, Site
+from jhooks._api.module_types import ModuleOrClass
+from jhooks._core import Call, Hook, Kind, Match, RemovableHandle, Selector, Site, targets
 from jhooks._core.paths import is_under
 from jhooks._jax import HookError, callbacks, trees
 from jhooks._jax.emit import Loops
@@ -104,5 +103,5 @@ def detect_anomaly(target: ModuleOrClass | None = None) -> RemovableHandle:
         jhooks.HookError: detect_anomaly: 'layers.1' produced NaN or Inf in the forward pass.
     """
     selector = Selector.parse("**")
-    where = targets.ANY_MODEL if target is None else targets.resolve(target, selector, "__call__")
+    where = targets.any_model() if target is None else targets.resolve(target, selector, "__call__")
     return RemovableHandle(Hook(Kind.ANOMALY, _Watch(), where, selector, "__call__", host=True))

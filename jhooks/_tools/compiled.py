@@ -1,131 +1,84 @@
-"""`jax.jit` for the tools, which compile a function that the user did not write for it."""
+"""How a tool traces and compiles a function that the user did not write for `jax.jit`.
 
-import contextvars
-import dataclasses
+Such a function reads variables that change between calls, and no cache could know which. So a tool
+traces at every call, and is never stale. The arrays that the trace closes over become arguments.
+A later trace with other arrays then gives the same program, which is not compiled again.
+"""
+
 import functools
-import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
+from jax.extend import core
 
-from jhooks._adapters.nnx_graph import is_node
-from jhooks._adapters.nnx_loan import Loan
-from jhooks._jax import HookError, callbacks, traces, trees
-from jhooks._tools.variables import Variables
+from jhooks._core.mutable_objects import AllMutableObjects
+from jhooks._jax import compat, jaxprs, programs, rewrite, trees
+from jhooks._jax.types import Args, Kwargs, Program, PyTree, Run
 
 T = TypeVar("T")
-_new_version = itertools.count(1).__next__
 
 
-@dataclasses.dataclass(frozen=True)
-class _Key:
-    """Compared whole but hashed in part, as JAX treats the static fields of a pytree."""
+class Inputs:
+    """What one call of a tool is given: its arguments, and the objects that could be changed.
 
-    treedef: Any
-    version: int
-    statics: Any = dataclasses.field(hash=False)
-
-
-class _Given(NamedTuple):
-    arrays: list[Any]
-    skeleton: trees.Skeleton
-    target: Any
-
-
-class _Lent:
-    """A loan of some NNX objects, which the next call can use again if they have not changed."""
-
-    def __init__(self, roots: list[Any]) -> None:
-        self._roots, self.loan = roots, Loan(None, roots, may_change=False)
-        self.structure = self.loan.structure()
-        self._is_intact = self.loan.watch()
-
-    def serves(self, roots: list[Any]) -> bool:
-        return traces.current() is None and trees.same(roots, self._roots) and self._is_intact()
-
-
-class Arguments:
-    """The arguments of one call, split into what is traced and what is static.
-
-    Arrays are traced, also those of NNX objects and of variables that the functions only close
-    over. So a later call sees their current values, and no call changes them.
+    Attributes:
+        arrays: The arrays in both, which are to be traced. All else about them is static.
     """
 
-    def __init__(self, variables: Variables, version: int, given: _Given, lent: _Lent) -> None:
-        (arrays, self._skeleton, target), self._variables = given, variables
-        self._loan = lent.loan
-        self.arrays = arrays, self._loan.arrays, variables.arrays
-        positions = {id(root): i for i, root in enumerate(self._loan.roots)}
-        rest = tuple((type(x), positions.get(id(x), x)) for x in self._skeleton.rest)
-        where = [positions[id(x)] for x in (target, *variables.objects) if is_node(x)]
-        statics = self._skeleton.taken, rest, where, lent.structure
-        self.key = _Key(self._skeleton.treedef, version, statics)
+    def __init__(self, functions: object, target: object, args: Args, kwargs: Kwargs) -> None:
+        own_arrays, self._skeleton = trees.split((args, kwargs))
+        self._objects = AllMutableObjects(functions, (args, kwargs, target))
+        self.arrays = own_arrays, self._objects.arrays
 
-    def run(self, body: Callable[[Any, Any], Any], arrays: Any) -> Any:
-        """Inside a trace, calls `body(args, kwargs)` with `arrays` in place of the real ones."""
-        own, lent, read = arrays
-        refs = [(ref, ref[...]) for ref in self._loan.refs()]
-        result = self._variables.holding(
-            read, lambda: self._loan.lend(lambda: body(*self._skeleton.fill(own)), lent)
-        )
-        for ref, value in refs:
-            ref[...] = value
-        return result
+    def call(self, body: Callable[[Args, Kwargs], T], arrays: PyTree) -> T:
+        """Calls `body(args, kwargs)` with tracers for the arrays, and changes no object."""
+        own_arrays, held_arrays = arrays
+        args, kwargs = self._skeleton.fill(own_arrays)
+        return self._objects.unchanged_by(lambda: body(args, kwargs), held_arrays)
 
 
-class Caller:
-    """Makes the `Arguments` of each call of a tool, whose user's functions are `fns`."""
+class _ConstantHoister(rewrite.Visitor):
+    """Has each nested program traced again, which passes its constants in from outside.
 
-    def __init__(self, fns: Sequence[Any], target: Any) -> None:
-        self._fns, self._target = fns, target
-        self._last, self._version = Variables([], lifts=True), 0
-        self._lent = _Lent([])
+    An inner `jit` keeps the arrays that it closes over, and they would be compiled in.
+    """
 
-    def __call__(self, body: Callable[[Arguments], T], args: Any, kwargs: Any) -> T:
-        callbacks.raise_pending()  # Below, it would be taken for a sign that tracing has failed.
-        given, last = _Given(*trees.split((args, kwargs)), self._target), self._last
-        # Of a model among the arguments, only the class is kept until the next call.
-        statics = (type(x) if is_node(x) else x for x in given.skeleton.rest)
-        roots = [*self._fns, self._target, *statics]
-        variables = last if last.is_current(roots) else Variables(roots, last.lifts)
-        try:
-            return self._attempt(body, variables, given)
-        except Exception as error:
-            if isinstance(error, HookError | Warning) or not variables.arrays:
-                raise
-        # The functions may need the values of some arrays while tracing.
-        return self._attempt(body, Variables(roots, lifts=False), given)
-
-    def _attempt(self, body: Callable[[Arguments], T], variables: Variables, given: _Given) -> T:
-        version = self._version if variables.is_like(self._last) else _new_version()
-        held = list(filter(is_node, [self._target, *variables.objects]))
-        roots = [*filter(is_node, given.skeleton.rest), *held]
-        lent = self._lent if self._lent.serves(roots) else _Lent(roots)
-        result = body(Arguments(variables, version, given, lent))
-        # To keep it must keep no tracer, and no other model, alive.
-        if traces.current() is None and {*map(id, roots)} <= {*map(id, held)}:
-            self._lent = lent
-        if variables.was_traced:  # That may itself have bound some, as a count of calls does.
-            variables = Variables(variables.roots, variables.lifts)
-        self._last, self._version = variables, version
-        return result
+    def wants(self, eqn: core.JaxprEqn) -> bool:
+        if not rewrite.can_enter(eqn):
+            return False
+        has_constants = eqn.primitive.name == "jit" and bool(eqn.params["jaxpr"].consts)
+        return has_constants or any(map(self.wants, jaxprs.inside(eqn.params)))
 
 
-def compiled(body: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiles `body(run, *extra)` once for each kind of `Arguments`, which `run(fn)` passes on."""
-    # They stay out of jit's arguments, where the cache would keep their models alive.
-    current = contextvars.ContextVar[Arguments]("arguments")
+def _with_constants_on_top(program: Program) -> Program:
+    hoister = _ConstantHoister()
+    if not any(map(hoister.wants, program.eqns)):
+        return program
+    return jax.make_jaxpr(lambda *args: rewrite.evaluate(program, hoister, *args)[0])(
+        *program.in_avals
+    )
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def jhooks_tool(key: _Key, arrays: Any, *extra: Any) -> Any:
-        return body(functools.partial(current.get().run, arrays=arrays), *extra)
 
-    @jax.disable_jit(False)  # Else scans would be unrolled, and their layers be one site.
-    def call(arguments: Arguments, *extra: Any, only_types: bool = False) -> Any:
-        context = contextvars.copy_context()
-        context.run(current.set, arguments)
-        fn = jhooks_tool.eval_shape if only_types else jhooks_tool
-        return context.run(fn, arguments.key, arguments.arrays, *extra)
+class Compiler:
+    """Compiles the programs of one tool, and keeps their executables while the tool lives."""
 
-    return call
+    def __init__(self) -> None:
+        self._executables = programs.Store()
+
+    @jax.disable_jit(False)  # Else scans would be unrolled, and their layers would be one site.
+    def prepare(self, fn: Run, *example: PyTree) -> Run:
+        """Traces `fn` now. Returns it compiled, for any arguments that are like the `example`."""
+        program, shapes = jax.make_jaxpr(fn, return_shape=True)(*example)
+        jaxpr, constants = compat.without_consts(_with_constants_on_top(program))
+
+        @jax.jit
+        def jhooks_tool(*arrays: Any) -> list[Any]:
+            return jax.core.eval_jaxpr(jaxpr, (), *arrays)
+
+        @jax.disable_jit(False)
+        def run(*args: PyTree) -> PyTree:
+            call = functools.partial(jhooks_tool, *constants, *jax.tree.leaves(args))
+            return jax.tree.unflatten(jax.tree.structure(shapes), self._executables.during(call))
+
+        return run

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jhooks._adapters.nnx_loan import Loan
-from jhooks._adapters.targets import ModuleOrClass
+from jhooks._api.module_types import ModuleOrClass
 from jhooks._capture.events import FORWARD, GRADIENTS, Event
 from jhooks._capture.recording import Recording
+from jhooks._core.mutable_objects import AllMutableObjects
 from jhooks._core.paths import is_under
 from jhooks._jax import HookError, traces, trees
-from jhooks._tools.compiled import Caller, compiled
+from jhooks._tools.compiled import Compiler, Inputs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,14 +151,15 @@ def find_nonfinite(
 
     It is one compiled run that checks the inputs, outputs and gradients of every module, and
     what `fn` returns or writes to NNX objects. So `fn` may be a whole training step; the objects
-    are left as they were.
+    are left as they were. Each call traces `fn` again, and new arrays compile nothing.
 
     Example:
         >>> model = nnx.Sequential(nnx.Sequential(jnp.negative), nnx.Sequential(jnp.log))
         >>> print(jhooks.find_nonfinite(model)(jnp.ones(2)))
         'layers.1' produced NaN or Inf in the forward pass.
     """
-    # One for each trace, since a jitted function that `fn` calls may keep the tracers of another.
+    # Each call makes a new recording. That has a cache key of its own, so jitted functions inside
+    # `fn` are traced again too, and cannot be stale.
     recording = functools.partial(
         Recording, fn, target, "**", "__call__", FORWARD + GRADIENTS, is_bad
     )
@@ -166,21 +167,21 @@ def find_nonfinite(
 
     def check(args: Any, kwargs: Any) -> Any:
         given = [is_bad(x) for x in trees.split((args, kwargs))[0]]
-        loan = Loan(fn, (args, kwargs, target))
-        before = loan.read()
+        objects = AllMutableObjects(fn, (args, kwargs, target))
+        before = objects.read()
         result, events, _ = recording().run(args, kwargs)
         ends = [
             (("the result", trees.dotted(keypath)), is_bad(x))
             for keypath, x in jax.tree.leaves_with_path(result)
         ]
-        for key, x in loan.read().items():
+        for key, x in objects.read().items():
             if x is not before.get(key):
                 ends.append((("what is written", key[0]), _got_worse(before.get(key), x)))
         bare = [dataclasses.replace(event, record=None) for event in events]  # type: ignore[arg-type]
         statics = _Events(bare, [where for where, _ in ends])
         return statics, list(map(_flags, events)), [bad for _, bad in ends], given
 
-    run_checked, caller = compiled(lambda run: run(check)), Caller([fn], target)
+    compiler = Compiler()
 
     def find(*args: Any, **kwargs: Any) -> NonFinite | None:
         if traces.current() is not None:
@@ -188,8 +189,9 @@ def find_nonfinite(
                 "find_nonfinite compiles its own run and returns a Python object. Call it outside "
                 "jit and other transforms, with the transformed function as `fn`."
             )
-        flags = jax.device_get(caller(run_checked, args, kwargs))
-        statics, seen, result, arguments = flags
+        inputs = Inputs(fn, target, args, kwargs)
+        run = compiler.prepare(functools.partial(inputs.call, check), inputs.arrays)
+        statics, seen, result, arguments = jax.device_get(run(inputs.arrays))
         pairs = zip(statics.events, seen, strict=True)
         moments = sorted(m for event, (bad, ran) in pairs for m in _moments(event, bad, ran))
         if (first := _first_cause(moments)) is not None:

@@ -5,7 +5,7 @@ import html
 from collections.abc import Callable
 from typing import Any
 
-from jhooks._adapters.targets import ModuleOrClass
+from jhooks._api.module_types import ModuleOrClass
 from jhooks._capture import display
 from jhooks._capture.recording import Recording, all_sites
 

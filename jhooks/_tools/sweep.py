@@ -4,26 +4,27 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jhooks._adapters.targets import ModuleOrClass
+from jhooks._api.module_types import ModuleOrClass
 from jhooks._capture.captured import Values
 from jhooks._capture.recording import Recording
 from jhooks._core import At
-from jhooks._jax import HookError, accepts, describe, traces, warn
+from jhooks._jax import HookError, accepts, callbacks, describe, traces, warn
 from jhooks._jax.growth import growing_vmap
-from jhooks._tools.compiled import Arguments, Caller, compiled
+from jhooks._jax.types import PyTree
+from jhooks._tools.compiled import Compiler, Inputs
 from jhooks._tools.sweep_sites import Edit, Plan
 
 _SECONDS_BEFORE_PROGRESS = 1.0
 
 
-def _items(over: Any) -> tuple[Any, tuple[int, ...]]:
+def _items(over: PyTree) -> tuple[PyTree, tuple[int, ...]]:
     """`over` as arrays with a leading axis of items, and the shape of that axis."""
     if over is None:
         return None, ()
@@ -33,7 +34,7 @@ def _items(over: Any) -> tuple[Any, tuple[int, ...]]:
             over = jax.tree.map(lambda *leaves: join(leaves), *over)
         (count,) = {x.shape[0] for x in jax.tree.leaves(over)}
     except (AttributeError, IndexError, TypeError, ValueError):
-        count = 0
+        count = 0  # Whatever was wrong with it, the message below says what is right.
     if not count:
         raise HookError(
             "`over` must be a non-empty list of items with equal shapes, or arrays whose first "
@@ -46,7 +47,8 @@ def _with_progress(batches: np.ndarray) -> Iterator[np.ndarray]:
     """Yields each batch, and draws a bar on standard error once the sweep proves long."""
     from rich import console, progress
 
-    start, bar = time.monotonic(), progress.Progress(console=console.Console(stderr=True))
+    start = time.monotonic()
+    bar = progress.Progress(console=console.Console(stderr=True))
     task = bar.add_task("sweep", total=len(batches))
     with contextlib.ExitStack() as shown:
         for batch in batches:
@@ -73,6 +75,9 @@ def sweep(
     result maps each path to `fn`'s results, with a leading axis for each enclosing scan and then
     one for the items. The runs are vmapped and compiled once. NNX objects are left as they were.
 
+    Each call traces `fn` again, so it sees the variables as they are then. New arrays of the same
+    types compile nothing. To skip the trace too, use `jax.jit(sweep(...))`.
+
     Args:
         fn: The function to run. It returns arrays.
         target: The model, as for `capture`.
@@ -98,40 +103,16 @@ def sweep(
     if value not in ("output", "input"):
         raise HookError(f"`value` must be 'output' or 'input', but got {value!r}.")
     items, items_shape = _items(over)
-    # One for each trace, since a jitted function that `fn` calls may keep the tracers of another.
-    recording = functools.partial(Recording, fn, target, at, method, [value], reduce=None)
-    recording()  # To refuse a mistake now.
-    editing, caller = Edit(edit, value), Caller([fn, edit], target)
-
-    def plan_runs(run: Any) -> Plan:
-        return run(functools.partial(Plan.of, recording(), items_shape))
-
-    def run_one(run: Any, plan: Plan, items: Any, number: list[Any]) -> Any:
-        def edited(args: Any, kwargs: Any) -> Any:
-            return editing.during(lambda: fn(*args, **kwargs), recording(), plan, items, number)
-
-        return run(edited)
-
-    def run_batch(run: Any, plan: Plan, items: Any, runs: Any) -> Any:
-        def one(number: Any) -> Any:
-            return run_one(run, plan, items, [number] * len(plan.paths))
-
-        return jax.lax.map(one, runs, batch_size=batch_size)
-
-    def is_one_batch(plan: Plan) -> bool:
-        return not batch_size or batch_size >= plan.count
-
-    def run_all(run: Any, items: Any) -> Values:
-        if is_one_batch(plan := jax.eval_shape(lambda: plan_runs(run))):
-            results = growing_vmap(functools.partial(run_one, run, plan, items), plan.runs)
-        else:
-            results = run_batch(run, plan, items, jnp.arange(plan.count))
-        return Values.of(plan.by_path(results))
-
-    planner, whole, batch = compiled(plan_runs), compiled(run_all), compiled(run_batch)
+    Recording(fn, target, at, method, [value], reduce=None)  # To refuse a mistake now.
+    compiler = Compiler()
 
     def swept(*args: Any, **kwargs: Any) -> Values:
-        results = caller(run_sweep, args, kwargs)
+        # A new recording has a cache key of its own, so jitted functions inside `fn` are traced
+        # again too, and cannot be stale either.
+        recording = Recording(fn, target, at, method, [value], reduce=None)
+        inputs = Inputs([fn, edit], target, args, kwargs)
+        editing = Edit(edit, value, recording)
+        results = _run_all(compiler, inputs, editing, items, items_shape, batch_size)
         if not editing.has_edited:
             warn(
                 f"The edit {describe(edit)} returned None at each of {list(results)}, so every "
@@ -139,15 +120,49 @@ def sweep(
             )
         return results
 
-    def run_sweep(call: Arguments) -> Values:
-        is_traced = traces.current() is not None
-        if not batch_size or is_traced or is_one_batch(plan := planner(call, only_types=True)):
-            return whole(call, items)
-        # The last batch repeats the last run, so that every batch has the one compiled shape.
-        padded = np.arange(math.ceil(plan.count / batch_size) * batch_size).clip(max=plan.count - 1)
-        batches = _with_progress(padded.reshape(-1, batch_size))
-        parts = [jax.device_get(batch(call, plan, items, runs)) for runs in batches]
-        results = jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
-        return jax.device_put(Values.of(plan.by_path(results)))
-
     return swept
+
+
+def _run_all(
+    compiler: Compiler,
+    inputs: Inputs,
+    editing: Edit,
+    items: PyTree,
+    items_shape: tuple[int, ...],
+    batch_size: int | None,
+) -> Values:
+    make_plan = functools.partial(Plan.of, editing.recording, items_shape)
+    plan = jax.eval_shape(lambda arrays: inputs.call(make_plan, arrays), inputs.arrays)
+
+    def one_run(arrays: PyTree, items: PyTree, numbers: Sequence[Any]) -> PyTree:
+        return inputs.call(functools.partial(editing.run, plan, items, numbers), arrays)
+
+    def some_runs(arrays: PyTree, items: PyTree, numbers: jax.Array) -> PyTree:
+        def numbered(number: jax.Array) -> PyTree:
+            return one_run(arrays, items, [number] * len(plan.paths))
+
+        return jax.lax.map(numbered, numbers, batch_size=batch_size)
+
+    is_one_batch = batch_size is None or batch_size >= plan.count
+
+    def all_runs(arrays: PyTree, items: PyTree) -> Values:
+        if is_one_batch:
+            results = growing_vmap(functools.partial(one_run, arrays, items), plan.runs)
+        else:
+            results = some_runs(arrays, items, jnp.arange(plan.count))
+        return Values.of(plan.by_path(results))
+
+    if batch_size is None or is_one_batch or traces.current() is not None:
+        return compiler.prepare(all_runs, inputs.arrays, items)(inputs.arrays, items)
+
+    # Outside any transform the batches are run from Python, which can show their progress. The
+    # last batch repeats the last run, so that every batch has the one compiled shape.
+    padded_count = math.ceil(plan.count / batch_size) * batch_size
+    batches = np.arange(padded_count).clip(max=plan.count - 1).reshape(-1, batch_size)
+    run_batch = compiler.prepare(some_runs, inputs.arrays, items, batches[0])
+    parts = []
+    for numbers in _with_progress(batches):
+        callbacks.raise_pending()  # A host hook's exception stops the sweep.
+        parts.append(jax.device_get(run_batch(inputs.arrays, items, numbers)))
+    results = jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts)
+    return jax.device_put(Values.of(plan.by_path(results)))

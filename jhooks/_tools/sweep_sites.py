@@ -11,11 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jhooks._adapters import points
-from jhooks._adapters.functions import FunctionCall
 from jhooks._capture.recording import Recording
 from jhooks._core import Hook, Kind, Selector, registry, stack
 from jhooks._jax import HookError, closures, describe, trees
+from jhooks._jax.types import Args, Kwargs, PyTree
+from jhooks._sites import points
+from jhooks._sites.function_calls import FunctionCall
 from jhooks._tools.indices import scan_index
 
 
@@ -77,18 +78,17 @@ class Plan:
 class Edit:
     """A user's edit, as hooks that apply it in the run whose site is being executed."""
 
-    def __init__(self, fn: Callable[[Any, Any], Any], value: str) -> None:
-        self.fn, self.value, self.has_edited = fn, value, False
+    def __init__(self, fn: Callable[[Any, Any], Any], value: str, recording: Recording) -> None:
+        self.fn = fn
+        self.value = value
+        self.recording = recording
+        self.has_edited = False
 
-    def during(
-        self,
-        body: Callable[[], Any],
-        recording: Recording,
-        plan: Plan,
-        items: Any,
-        run: Sequence[Any],
-    ) -> Any:
-        """Calls `body` as one run, whose number is given once for each path."""
+    def run(
+        self, plan: Plan, items: PyTree, run: Sequence[Any], args: Args, kwargs: Kwargs
+    ) -> PyTree:
+        """Calls the swept function as one run, whose number is given once for each path."""
+        recording = self.recording
         places = {(path.name, path.is_point): i for i, path in enumerate(plan.paths)}
         per_site = math.prod(plan.items)
 
@@ -129,9 +129,9 @@ class Edit:
         hooks = [Hook(kind, fn, found.target, selector, found.method, host=False)]
         if any(path.is_point for path in plan.paths):
             hooks.append(
-                Hook(Kind.VALUE, at_point, points.TARGET, Selector.parse("**"), host=False)
+                Hook(points.VALUE, at_point, points.TARGET, Selector.parse("**"), host=False)
             )
-        return registry.using(hooks, body)
+        return registry.using(hooks, lambda: recording.fn(*args, **kwargs))
 
     def _choose(self, is_here: Any, new: Any, old: Any) -> Any:
         """`new` in the run whose site this is, and `old` in all the others."""

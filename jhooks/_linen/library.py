@@ -1,0 +1,61 @@
+"""Linen's answers to what the rest of jhooks asks of a module library."""
+
+import dataclasses
+from typing import Any, TypeAlias
+
+from flax import linen as nn
+
+from jhooks._core import Selector, Target, targets
+from jhooks._core.library_protocol import Library
+from jhooks._core.variable_tree import VariableTree
+from jhooks._jax.types import Args, Kwargs, PyTree
+from jhooks._linen import calls, compat, construction, listing, modules, parameters
+from jhooks._linen.target import of_module, stands_for
+from jhooks._linen.variables import tree_of
+
+Module: TypeAlias = nn.Module
+
+
+class Linen(Library):
+    opaque_types = (nn.Module,)
+    call_patches = (calls.patches,)
+    construction_patches = (construction.patches,)
+
+    def owns(self, cls: type) -> bool:
+        return issubclass(cls, nn.Module)
+
+    def has_method(self, cls: type, name: str) -> bool:
+        return name != "setup" and compat.is_intercepted(getattr(cls, name, None))
+
+    def named_modules(self, model: Module, args: Args, kwargs: Kwargs) -> list[tuple[str, Module]]:
+        return listing.named_modules(model, args, kwargs)
+
+    def variables(self, model: Module, variables: PyTree, with_modules: bool) -> VariableTree:
+        return tree_of(model, variables, with_modules)
+
+    def declared_class(self, cls: type) -> type:
+        return modules.unlifted(cls)
+
+    def target(self, module: Module, at: Selector, method: str | None) -> Target:
+        return of_module(module)
+
+    def is_target(self, module: Module, target: Target) -> bool:
+        return stands_for(target, module)
+
+    def parameter_target(self, target: Module | type, at: Selector) -> Target:
+        if isinstance(target, type):
+            found = targets.of_class(modules.unlifted(target))
+        else:
+            found = of_module(target)
+        needs = (*found.needs, parameters.patches)
+        return dataclasses.replace(found, needs=needs, follow=parameters.follow)
+
+    def is_variable(self, x: object) -> bool:
+        return isinstance(x, nn.meta.AxisMetadata)
+
+    def unwrap(self, variable: Any) -> PyTree:
+        # Not `unbox()`, which would also apply a sharding constraint.
+        return getattr(variable, "value", variable)
+
+
+LIBRARY = Linen()

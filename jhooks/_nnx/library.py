@@ -1,0 +1,62 @@
+"""NNX's answers to what the rest of jhooks asks of a module library."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from flax import nnx
+
+from jhooks._core import Selector, Target, targets
+from jhooks._core.library_protocol import Library, MutableObjects
+from jhooks._core.variable_tree import VariableTree
+from jhooks._jax import HookError
+from jhooks._jax.types import Args, Kwargs, PyTree
+from jhooks._nnx import calls, classes, construction, graph, marks, parameters
+from jhooks._nnx.mutation import NnxObjects
+from jhooks._nnx.target import of_object, selected_modules
+from jhooks._nnx.variables import tree_of
+
+Module: TypeAlias = nnx.Module
+
+
+class Nnx(Library):
+    opaque_types = (nnx.Pytree, nnx.Variable)
+    call_patches = (calls.patches, marks.patches)
+    construction_patches = (construction.patches,)
+
+    def owns(self, cls: type) -> bool:
+        return issubclass(cls, nnx.Module)
+
+    def has_method(self, cls: type, name: str) -> bool:
+        return classes.has_method(cls, name)
+
+    def named_modules(self, model: Module, args: Args, kwargs: Kwargs) -> list[tuple[str, Module]]:
+        return graph.named_modules(model)
+
+    def variables(self, model: Module, variables: PyTree, with_modules: bool) -> VariableTree:
+        if variables is not None:
+            raise HookError("An NNX model holds its own variables. Leave out `variables`.")
+        return VariableTree(tree_of(model))
+
+    def target(self, module: Module, at: Selector, method: str | None) -> Target:
+        return of_object(module, at, selected_modules(module, at, method))
+
+    def parameter_target(self, target: Module | type, at: Selector) -> Target:
+        if isinstance(target, type):
+            found = targets.of_class(target)
+        else:
+            found = of_object(target, at, parameters.owners(target, at))
+        return dataclasses.replace(found, needs=(*found.needs, parameters.patches))
+
+    def is_variable(self, x: object) -> bool:
+        return isinstance(x, nnx.Variable)
+
+    def unwrap(self, variable: Any) -> PyTree:
+        return variable.get_raw_value()
+
+    def mutable_objects(self, candidates: Sequence[object]) -> MutableObjects | None:
+        objects = NnxObjects(candidates)
+        return objects if objects.roots else None
+
+
+LIBRARY = Nnx()

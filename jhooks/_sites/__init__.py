@@ -1,0 +1,1 @@
+"""Sites that need no module library: points, parameters, optimizers and function calls."""
