@@ -3,17 +3,16 @@
 import dataclasses
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jhooks._adapters.variables import Node, Slot, plain_value
 from jhooks._core import Kind
-from jhooks._jax import HookError, trees, warn
-from jhooks._state import report
-from jhooks._state_dict.save import stored
+from jhooks._jax import HookError
+from jhooks._jax.types import PyTree
+from jhooks._state_dict import load_errors
+from jhooks._state_dict.array_conversion import Array, as_array, copy_like, stored, warn_if_lossy
 from jhooks._state_dict.traversal import run_hooks, traverse
 
 
@@ -29,15 +28,113 @@ class LoadResult:
 
     missing_keys: list[str]
     unexpected_keys: list[str]
-    variables: Any = dataclasses.field(default=None, repr=False)
+    variables: PyTree = dataclasses.field(default=None, repr=False)
 
     def __iter__(self) -> Iterator[list[str]]:
         return iter((self.missing_keys, self.unexpected_keys))
 
 
+def load(model: Any, state: Mapping[Any, Any], variables: PyTree, strict: bool) -> LoadResult:
+    root, new_variables = traverse(model, variables, Kind.LOAD_PRE, Kind.LOAD_POST)
+    loader = _Loader()
+    # The loader writes each array as it goes, so that post-hooks see the loaded values. A failed
+    # load must change nothing, so the old values are kept to be put back.
+    old_values = {slot: slot.get() for node in root.walk() for slot in node.slots.values()}
+    try:
+        loader.visit(root, "", _flatten(state, "", {}))
+        missing = loader.result.missing_keys if strict else []
+        unexpected = loader.result.unexpected_keys if strict else []
+        if missing or unexpected or loader.errors:
+            raise load_errors.failure(model, missing, unexpected, loader.errors)
+    except BaseException:
+        for slot, old in old_values.items():
+            if slot.get() is not old:
+                slot.set(old)
+        raise
+    loader.result.variables = new_variables()
+    return loader.result
+
+
+class _Entry(NamedTuple):
+    """An entry of the state dict."""
+
+    key: str
+    array: Array | None  # None if the entry is not an array.
+
+
+class _Loader:
+    """One pass over a model, in PyTorch's order.
+
+    A tied array has one slot under several keys. Any one of those keys is enough to load it, and if
+    the state has several of them, their values must agree.
+    """
+
+    def __init__(self) -> None:
+        self.result = LoadResult([], [])
+        self.errors: list[str] = []
+        self._first_entry: dict[Slot, _Entry] = {}
+        self._missing_key: dict[Slot, str] = {}
+
+    def visit(self, node: Node, prefix: str, state: dict[str, Any]) -> None:
+        """Loads one module and then its children. `state` has the keys under `prefix`."""
+        missing, unexpected = self.result
+        # As in PyTorch, a pre-hook is always told `strict=True`, whatever the caller passed.
+        local_metadata: dict[str, Any] = {}
+        strict = True
+        hook_args = (state, prefix, local_metadata, strict, missing, unexpected, self.errors)
+        run_hooks(Kind.LOAD_PRE, node, *hook_args)
+        _respell_indices(node, prefix, state)
+
+        for name, slot in node.slots.items():
+            key = prefix + name
+            if key in state:
+                self._load_slot(slot, key, state[key])
+            elif slot not in self._first_entry and slot not in self._missing_key:
+                self._missing_key[slot] = key
+                missing.append(key)
+
+        child_states: dict[str, dict[str, Any]] = {name: {} for name in node.children}
+        for key, value in state.items():
+            local_key = key[len(prefix) :]
+            if not key.startswith(prefix) or local_key in node.slots:
+                continue
+            if child_name := _child_for(node, local_key):
+                child_states[child_name][key] = value
+            else:
+                unexpected.append(key)
+
+        for name, child in node.children.items():
+            self.visit(child, f"{prefix}{name}.", child_states[name])
+        run_hooks(Kind.LOAD_POST, node, self.result)
+
+    def _load_slot(self, slot: Slot, key: str, given: Any) -> None:
+        # A tied array may have been reported missing under an earlier key. This key supplies it.
+        earlier_key = self._missing_key.get(slot)
+        if earlier_key in self.result.missing_keys:
+            self.result.missing_keys.remove(earlier_key)
+
+        array = as_array(plain_value(given))
+        old = slot.get()
+        first = self._first_entry.setdefault(slot, _Entry(key, array))
+        if array is None:
+            self.errors.append(f"{key!r} is a {type(given).__name__}, but expected an array.")
+            return
+
+        expected = stored(old)
+        if array.shape != expected.shape:
+            self.errors.append(load_errors.wrong_shape(key, array.shape, expected.shape))
+        elif first.key == key:
+            warn_if_lossy(key, array, expected.dtype)
+            slot.set(copy_like(array, old))
+        elif first.array is not None and not np.array_equal(first.array, array, equal_nan=True):
+            self.errors.append(f"{first.key!r} and {key!r} are tied in the model, but differ.")
+
+
 def _flatten(state: Mapping[Any, Any], prefix: str, flat: dict[str, Any]) -> dict[str, Any]:
-    for name, value in state.items():
-        key, value = f"{prefix}{name}", plain_value(value)
+    """Adds the entries of a nested `state` to `flat` under dotted keys, and returns `flat`."""
+    for name, given in state.items():
+        key = f"{prefix}{name}"
+        value = plain_value(given)
         if isinstance(value, Mapping):
             _flatten(value, key + ".", flat)
         elif key in flat:
@@ -47,148 +144,38 @@ def _flatten(state: Mapping[Any, Any], prefix: str, flat: dict[str, Any]) -> dic
     return flat
 
 
-def _as_array(value: Any) -> Any:
-    """`value` as a NumPy or JAX array, or None."""
-    value = plain_value(value)
-    if isinstance(value, jax.Array):
-        return stored(value)
-    try:
-        if hasattr(value, "detach"):  # PyTorch's, which may need a gradient or a dtype NumPy lacks.
-            value = value.detach().cpu()
-            value = value.float() if value.is_floating_point() and value.itemsize < 4 else value
-        array = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError):
-        return None
-    return array if trees.is_array(array) else None
+def _respell_indices(node: Node, prefix: str, state: dict[str, Any]) -> None:
+    """Renames the keys in `state` that spell a list's item differently from the model.
 
-
-def _placed_like(value: Any, old: Any) -> Any:
-    """A copy of `value` with the dtype and sharding of `old`."""
-    if not isinstance(old, jax.Array | jax.ShapeDtypeStruct):
-        array = np.array(value, np.asarray(old).dtype, order="C")
-        return array if trees.is_array(old) else array.item()
-    is_traced = isinstance(old, jax.core.Tracer) or isinstance(value, jax.core.Tracer)
-    sharding = None if is_traced else old.sharding
-    is_placed = getattr(old, "committed", sharding is not None and not _is_abstract(sharding))
-    if isinstance(value, jax.Array) and not (is_placed or is_traced) and value.committed:
-        value = np.asarray(value)  # Its own placement must not spread to the model.
-    # Always a copy: a step that donates the model's buffers must not delete the caller's.
-    value = value.astype(stored(old).dtype).copy()
-    if trees.is_key(old):
-        key_type: Any = old.dtype
-        value = jax.random.wrap_key_data(jnp.asarray(value), dtype=key_type)
-    return jax.device_put(value, sharding) if is_placed and not is_traced else jnp.asarray(value)
-
-
-def _report_loss(key: str, value: Any, dtype: Any) -> None:
-    """Warns if casting does more than round one float to another."""
-    if value.dtype == dtype:
-        return
-    is_exact = not jnp.issubdtype(dtype, jnp.inexact)
-    is_lossy: Any = jnp.iscomplexobj(value) and not jnp.issubdtype(dtype, jnp.complexfloating)
-    if isinstance(value, jax.core.Tracer):
-        is_lossy |= is_exact and trees.is_float(value)
-    elif not is_lossy:
-        with np.errstate(all="ignore"):
-            cast = (value := np.asarray(value)).astype(dtype)
-            is_lossy = np.any(
-                cast != value if is_exact else np.isfinite(cast) != np.isfinite(value)
-            )
-    if is_lossy:
-        warn(
-            f"Loading {key!r} casts {value.dtype} to the model's {dtype}, which changes its "
-            "values. Convert it yourself, or build the model with a dtype that can hold it."
-        )
-
-
-def _is_abstract(sharding: Any) -> bool:
-    return isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
-
-
-def _respell(node: Node, prefix: str, state: dict[str, Any]) -> None:
-    """Accepts `blocks.0` for Linen's `blocks_0`, and the other way round."""
-    for key in [key for key in state if key.startswith(prefix)]:
-        rest = key[len(prefix) :]
-        if rest in node.slots or _child_for(node, rest):
+    Linen calls the first item of a list `blocks_0`, where NNX and PyTorch call it `blocks.0`. A key
+    that fits nothing in `node` gets the other spelling, if that leads to one of its children.
+    """
+    keys = [key for key in state if key.startswith(prefix)]
+    for key in keys:
+        local_key = key[len(prefix) :]
+        if local_key in node.slots or _child_for(node, local_key):
             continue
-        for old, new in ((r"\.", "_"), ("_", ".")):
-            other = re.sub(rf"^([^.]+){old}(\d+)\.", rf"\1{new}\2.", rest)
-            if _child_for(node, other) and prefix + other not in state:
-                state[prefix + other] = state.pop(key)
+        for respelled in _other_spellings(local_key):
+            if _child_for(node, respelled) and prefix + respelled not in state:
+                state[prefix + respelled] = state.pop(key)
                 break
 
 
+def _other_spellings(key: str) -> Iterator[str]:
+    yield re.sub(r"^([^.]+)\.(\d+)\.", r"\1_\2.", key)  # `blocks.0.bias` to `blocks_0.bias`.
+    yield re.sub(r"^([^.]+)_(\d+)\.", r"\1.\2.", key)  # `blocks_0.bias` to `blocks.0.bias`.
+
+
 def _child_for(node: Node, key: str) -> str | None:
+    """The name of the child of `node` that `key` lies under. That name may itself have dots."""
     heads = (key[: dot.start()] for dot in re.finditer(r"\.", key))
-    found = [head for head in heads if head in node.children]
-    if len(found) > 1:  # One child's name has a dot in it, and starts with another's.
-        rests = {head: key[len(head) + 1 :] for head in found}
-        found = [head for head in found if rests[head] in node.children[head].all_keys()] or found
-    return found[0] if found else None
-
-
-class _Load:
-    """One pass over a model, in PyTorch's order."""
-
-    def __init__(self) -> None:
-        self.result = LoadResult([], [])
-        self.errors: list[str] = []
-        self._loaded: dict[Slot, tuple[str, Any]] = {}
-        self._missing: dict[Slot, str] = {}
-
-    def visit(self, node: Node, prefix: str, state: dict[str, Any]) -> None:
-        missing, unexpected = self.result
-        run_hooks(Kind.LOAD_PRE, node, state, prefix, {}, True, missing, unexpected, self.errors)
-        _respell(node, prefix, state)
-        for name, slot in node.slots.items():
-            key = prefix + name
-            if key in state:
-                self._load(slot, key, state[key])
-            elif slot not in self._loaded and slot not in self._missing:
-                self._missing[slot] = key
-                missing.append(key)
-        below: dict[str, dict[str, Any]] = {name: {} for name in node.children}
-        for key, value in state.items():
-            rest = key[len(prefix) :]
-            if not key.startswith(prefix) or rest in node.slots:
-                continue
-            if child := _child_for(node, rest):
-                below[child][key] = value
-            else:
-                unexpected.append(key)
-        for name, child_node in node.children.items():
-            self.visit(child_node, f"{prefix}{name}.", below[name])
-        run_hooks(Kind.LOAD_POST, node, self.result)
-
-    def _load(self, slot: Slot, key: str, given: Any) -> None:
-        if self._missing.get(slot) in self.result.missing_keys:  # Tied, and given by another name.
-            self.result.missing_keys.remove(self._missing[slot])
-        value, old = _as_array(given), slot.get()
-        first_key, first = self._loaded.setdefault(slot, (key, value))
-        if value is None:
-            self.errors.append(f"{key!r} is a {type(given).__name__}, but expected an array.")
-        elif value.shape != (shape := stored(old).shape):
-            self.errors.append(report.wrong_shape(key, value.shape, shape))
-        elif first_key == key:
-            _report_loss(key, value, stored(old).dtype)
-            slot.set(_placed_like(value, old))
-        elif first is not None and not np.array_equal(first, value, equal_nan=True):
-            self.errors.append(f"{first_key!r} and {key!r} are tied in the model, but differ.")
-
-
-def load(model: Any, state: Mapping[Any, Any], variables: Any, strict: bool) -> LoadResult:
-    root, new_variables = traverse(model, variables, Kind.LOAD_PRE, Kind.LOAD_POST)
-    load = _Load()
-    before = {slot: slot.get() for node in root.walk() for slot in node.slots.values()}
-    try:
-        load.visit(root, "", _flatten(state, "", {}))
-        missing, unexpected = load.result if strict else ([], [])
-        if missing or unexpected or load.errors:
-            raise report.failure(model, missing, unexpected, load.errors)
-    except BaseException:
-        for slot, value in before.items():
-            if slot.get() is not value:
-                slot.set(value)
-        raise
-    load.result.variables = new_variables()
-    return load.result
+    names = [head for head in heads if head in node.children]
+    if not names:
+        return None
+    if len(names) > 1:
+        # The children `a` and `a.b` both fit `a.b.bias`. Prefer the one that has such a variable.
+        for name in names:
+            key_in_child = key[len(name) + 1 :]
+            if key_in_child in node.children[name].all_keys():
+                return name
+    return names[0]

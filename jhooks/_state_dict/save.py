@@ -2,37 +2,32 @@
 
 from typing import Any
 
-import jax
-import numpy as np
-
 from jhooks._adapters.variables import Node, Slot
 from jhooks._core import Kind
-from jhooks._jax import trees
+from jhooks._jax.types import PyTree
+from jhooks._state_dict.array_conversion import stored
 from jhooks._state_dict.traversal import run_hooks, traverse
 
 
-def stored(value: Any) -> Any:
-    """`value` as a state dict has it: an array that any checkpoint format can hold."""
-    if isinstance(value, jax.ShapeDtypeStruct):
-        return jax.eval_shape(jax.random.key_data, value) if trees.is_key(value) else value
-    if isinstance(value, jax.Array):
-        return jax.random.key_data(value) if trees.is_key(value) else value
-    return np.array(value, order="C")  # safetensors writes the buffer, whatever its strides.
-
-
-def save(model: Any, variables: Any, prefix: str, keep_vars: bool) -> dict[str, Any]:
-    result, saved = dict[str, Any](), set[Slot]()
+def save(model: Any, variables: PyTree, prefix: str, keep_vars: bool) -> dict[str, Any]:
+    state: dict[str, Any] = {}
+    saved: set[Slot] = set()
 
     def visit(node: Node, prefix: str) -> None:
         run_hooks(Kind.SAVE_PRE, node, prefix, keep_vars)
         for name, slot in node.slots.items():
-            if slot not in saved:  # A tied array is saved once, under its first name.
-                saved.add(slot)
-                is_kept = keep_vars and slot.variable is not None
-                result[prefix + name] = slot.variable if is_kept else stored(slot.get())
+            if slot in saved:  # A tied array is saved once, under its first name.
+                continue
+            saved.add(slot)
+            if keep_vars and slot.variable is not None:
+                state[prefix + name] = slot.variable
+            else:
+                state[prefix + name] = stored(slot.get())
         for name, child in node.children.items():
             visit(child, f"{prefix}{name}.")
-        run_hooks(Kind.SAVE_POST, node, result, prefix, {})
+        local_metadata: dict[str, Any] = {}  # PyTorch's hooks take this argument.
+        run_hooks(Kind.SAVE_POST, node, state, prefix, local_metadata)
 
-    visit(traverse(model, variables, Kind.SAVE_PRE, Kind.SAVE_POST)[0], prefix)
-    return result
+    root, _ = traverse(model, variables, Kind.SAVE_PRE, Kind.SAVE_POST)
+    visit(root, prefix)
+    return state
