@@ -1,11 +1,10 @@
 """What `capture` returns."""
 
 import dataclasses
-import functools
 import operator
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,33 +15,47 @@ from jhooks._capture.events import GRADIENTS, Event, check_distinct
 from jhooks._core.paths import closest, normalise
 from jhooks._core.selector import NAME_ONLY, Selector
 from jhooks._jax import HookError, trees
+from jhooks._jax.types import PyTree
 
-_MAX_SCALARS = 1024
-_MAPPINGS = "values", "runs", "dropped"
+_MAX_SCALARS = 1024  # The size of the largest array that `Captured.scalars` takes.
+
+# One value, split into its arrays and the rest, since only arrays can be returned from `jit`.
+_Entry: TypeAlias = tuple[list[Any], trees.Skeleton]
+# The static part of `Values` as a pytree: each path, with the skeleton of its value.
+_Skeletons: TypeAlias = tuple[tuple[str, trees.Skeleton], ...]
+# An entry in a pickle of format 2: its arrays, a template, `Skeleton.taken` and `Skeleton.rest`.
+_PickledEntry: TypeAlias = tuple[list[Any], PyTree, tuple[bool, ...], tuple[Any, ...]]
+_PickledKinds: TypeAlias = dict[str, dict[str, _PickledEntry]]
 
 
-def unnumbered(key: str) -> set[str]:
-    """`key` without the number of its module's call, its function's call, or both."""
-    return {re.sub(number, "", key) for number in (r"#\d+(?=:)", r"#\d+$", r"#\d+(?=:|$)")}
+def _without_call_numbers(key: str) -> set[str]:
+    """For `block#1:relu#0`, the keys `block:relu#0`, `block#1:relu` and `block:relu`."""
+    without_first = re.sub(r"#\d+(?=:)", "", key)
+    without_last = re.sub(r"#\d+$", "", key)
+    without_both = re.sub(r"#\d+(?=:|$)", "", key)
+    return {without_first, without_last, without_both}
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class Values(Mapping[str, Any]):
     """Maps paths to values. Unlike a dict, it keeps its order through `jit`."""
 
-    def __init__(self, entries: Mapping[str, tuple[list[Any], trees.Skeleton]]) -> None:
+    def __init__(self, entries: Mapping[str, _Entry]) -> None:
         self._entries = dict(entries)
 
     @classmethod
-    def of(cls, values: Mapping[str, Any]) -> Self:
+    def of(cls, values: Mapping[str, PyTree]) -> Self:
         return cls({name: trees.split(value) for name, value in values.items()})
 
-    def __getitem__(self, path: str) -> Any:
-        name = normalise(path) if isinstance(path, str) and path not in self._entries else path
+    def __getitem__(self, path: str) -> PyTree:
+        name = path
+        if isinstance(path, str) and path not in self._entries:
+            name = normalise(path)
         if name in self._entries:
             arrays, skeleton = self._entries[name]
             return skeleton.fill(arrays)
-        if calls := [key for key in self if name in unnumbered(key)]:
+        calls = [key for key in self if name in _without_call_numbers(key)]
+        if calls:
             raise KeyError(f"{path!r} was called more than once. Ask for one of {calls}.")
         raise KeyError(f"There is no value for {path!r}. {closest(str(path), self)}".strip())
 
@@ -52,27 +65,38 @@ class Values(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._entries)
 
-    def __reduce__(self) -> Any:
-        return operator.getitem, (Captured([self], {}, ("",)), "")  # This class has no public name.
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickle that named this private class would break if the class moved. So it is pickled
+        # as the only kind of a `Captured`, which is public, and unpickled as `holder[""]`.
+        holder = Captured([self], runs={}, _kinds=("",))
+        return operator.getitem, (holder, "")
 
     def __repr__(self) -> str:
         return display.table({"": self})
 
     __treescope_repr__ = display.tree
 
-    def tree_flatten_with_keys(self) -> tuple[list[Any], Any]:
-        children = [(jax.tree_util.DictKey(k), parts) for k, (parts, _) in self._entries.items()]
-        return children, tuple((name, skeleton) for name, (_, skeleton) in self._entries.items())
+    def tree_flatten_with_keys(self) -> tuple[list[Any], _Skeletons]:
+        children = []
+        skeletons = []
+        for name, (arrays, skeleton) in self._entries.items():
+            children.append((jax.tree_util.DictKey(name), arrays))
+            skeletons.append((name, skeleton))
+        return children, tuple(skeletons)
 
     @classmethod
-    def tree_unflatten(cls, static: Any, children: Any) -> Self:
-        pairs = zip(static, children, strict=True)
-        return cls({name: (parts, skeleton) for (name, skeleton), parts in pairs})
+    def tree_unflatten(cls, skeletons: _Skeletons, children: Iterable[list[Any]]) -> Self:
+        pairs = zip(skeletons, children, strict=True)
+        return cls({name: (arrays, skeleton) for (name, skeleton), arrays in pairs})
 
 
 @dataclasses.dataclass(frozen=True)
 class _Order:
-    """The keys in the order of the forward pass. An old pickle has none, yet has the same type."""
+    """The keys in the order of the forward pass.
+
+    Some pickles lack the order, yet what they hold must have the same pytree structure as a fresh
+    capture. JAX compares static fields with `==`, so all instances of this class are equal.
+    """
 
     keys: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
@@ -87,12 +111,13 @@ class Captured(Mapping[str, Values]):
             Where it is 0, the value is a filler.
     """
 
-    __module__ = "jhooks"
+    __module__ = "jhooks"  # Pickles then name the public path, so this file is free to move.
 
-    _values: list[Values]
+    _values: list[Values]  # One for each of `_kinds`. As a dict, JAX would sort them.
     runs: dict[str, Values]
     _kinds: tuple[str, ...] = dataclasses.field(metadata={"static": True})
-    _dropped: dict[str, Values] = dataclasses.field(default_factory=dict)  # By `max_iterations`.
+    # Like `runs`, but it counts the iterations that `max_iterations` left out.
+    _dropped: dict[str, Values] = dataclasses.field(default_factory=dict)
     _order: _Order = dataclasses.field(default=_Order(), metadata={"static": True})
 
     def __getitem__(self, kind: str) -> Values:
@@ -106,29 +131,46 @@ class Captured(Mapping[str, Values]):
     def __len__(self) -> int:
         return len(self._kinds)
 
-    def stack(self, kind: str, at: str | Sequence[str] = "**") -> Any:
+    def stack(self, kind: str, at: str | Sequence[str] = "**") -> PyTree:
         """The values of the keys that `at` selects, stacked along a new first axis.
 
         They are in the order of the forward pass, for gradients too, which `got[kind]` lists in
         reverse. `at` is a key, a path or a glob, or a list of these.
         """
-        guess = list(self[kind])[:: -1 if kind in GRADIENTS else 1]
-        order = self._order.keys or [*self.get("output", ()), *guess]
-        forward = self.get(kind.removeprefix("grad_"), ())
-        keys = _selected([k for k in dict.fromkeys(order) if k in self[kind] or k in forward], at)
-        if missing := [key for key in keys if key not in self[kind]]:
+        values = self[kind]
+        keys = _select_keys(self._keys_in_forward_order(kind), at)
+        missing = [key for key in keys if key not in values]
+        if missing:
             raise HookError(
                 f"Cannot stack {kind}: no gradient reaches {missing[0]!r}, so its rows would not "
                 "pair with those of the forward values. Narrow `at`."
             )
-        values = [self[kind][key] for key in keys]
-        (_, skeleton), types = trees.split(values[0]), [jax.tree.map(_shape, x) for x in values]
-        if other := next((i for i, x in enumerate(types) if x != types[0]), None):
-            raise HookError(
-                f"Cannot stack the {kind} of {keys[0]!r}, which has the shape {types[0]}, with "
-                f"that of {keys[other]!r}, which has {types[other]}. Narrow `at`."
-            )
-        return skeleton.fill(map(jnp.stack, zip(*(trees.split(x)[0] for x in values), strict=True)))
+
+        rows = [values[key] for key in keys]
+        shapes = [jax.tree.map(_shape, row) for row in rows]
+        for key, shape in zip(keys, shapes, strict=True):
+            if shape != shapes[0]:
+                raise HookError(
+                    f"Cannot stack the {kind} of {keys[0]!r}, which has the shape {shapes[0]}, "
+                    f"with that of {key!r}, which has {shape}. Narrow `at`."
+                )
+        return _stack_arrays(rows)
+
+    def _keys_in_forward_order(self, kind: str) -> list[str]:
+        """The keys of `kind`, and for a gradient also those of its forward value.
+
+        A key that has only the forward value is included so that `stack` can report the gap.
+        """
+        values = self[kind]
+        order: Sequence[str] = self._order.keys
+        if not order:
+            # Some pickles lack the order. Outputs are listed in it, and gradients in its reverse.
+            own_keys = list(values)
+            if kind in GRADIENTS:
+                own_keys.reverse()
+            order = [*self.get("output", ()), *own_keys]
+        forward_values = self.get(kind.removeprefix("grad_"), ())
+        return [key for key in dict.fromkeys(order) if key in values or key in forward_values]
 
     def scalars(self) -> dict[str, float]:
         """Flattens reduced values into `{"output/blocks.0/mean": 0.12, ...}`, for any logger.
@@ -145,80 +187,147 @@ class Captured(Mapping[str, Values]):
                             "log as scalars. Capture with `reduce`, such as reduce=jhooks.stats."
                         )
                     for index, number in np.ndenumerate(array):
-                        place = (name or display.ROOT) + "".join(f"[{i}]" for i in index)
-                        flat["/".join(filter(None, (kind, place, label)))] = float(number)
+                        path = display.indexed(name or display.ROOT, index)
+                        key = "/".join(part for part in (kind, path, label) if part)
+                        flat[key] = float(number)
         return flat
 
     def __getstate__(self) -> dict[str, Any]:
-        """Pickle format 2, of built-in containers."""
-        plain = map(_to_plain, (self, self.runs, self._dropped))
-        return {"format": 2, "order": self._order.keys, **dict(zip(_MAPPINGS, plain, strict=True))}
+        """Pickle format 2. It uses built-in containers, so that it names no private class."""
+        return {
+            "format": 2,
+            "order": self._order.keys,
+            "values": _to_builtins(self),
+            "runs": _to_builtins(self.runs),
+            "dropped": _to_builtins(self._dropped),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "format" in state:  # Format 1 is the fields themselves.
-            if state["format"] != 2:
-                raise HookError("This pickle of captured values is from a newer jhooks. Upgrade.")
-            values, runs, dropped = (_from_plain(state.get(k, {})) for k in _MAPPINGS)
-            order = _Order(state.get("order", ()))
-            state = vars(Captured(list(values.values()), runs, tuple(values), dropped, order))
-        vars(self).update({"_dropped": {}, "_order": _Order()} | state)
+        if "format" not in state:
+            # Format 1 is the dict of the fields, and may lack the last two.
+            fields = {"_dropped": {}, "_order": _Order()} | state
+        elif state["format"] == 2:
+            values = _from_builtins(state.get("values", {}))
+            fields = {
+                "_values": list(values.values()),
+                "runs": _from_builtins(state.get("runs", {})),
+                "_kinds": tuple(values),
+                "_dropped": _from_builtins(state.get("dropped", {})),
+                "_order": _Order(state.get("order", ())),
+            }
+        else:
+            raise HookError("This pickle of captured values is from a newer jhooks. Upgrade.")
+        vars(self).update(fields)  # The dataclass is frozen, so assignment would raise.
 
     def __repr__(self) -> str:
-        return "\n".join([display.table(self), *display.dropped(self.runs, self._dropped)])
+        table = display.table(self)
+        notes = display.dropped_notes(self.runs, self._dropped)
+        return "\n".join([table, *notes])
 
     def _repr_html_(self) -> str:
-        return display.html(self, display.dropped(self.runs, self._dropped))
+        return display.html(self, display.dropped_notes(self.runs, self._dropped))
 
     __treescope_repr__ = display.tree
 
 
 def gathered(events: list[Event], kinds: tuple[str, ...]) -> Captured:
-    def total(event: Event, counts: Any) -> Any:
-        loops = [i for i, axis in enumerate(event.axes) if axis.kind == "while"]
-        return counts.sum(loops, counts.dtype) if loops else counts
-
-    values, runs, dropped = [], dict[str, Values](), dict[str, Values]()
+    """Groups the events of a recording by kind and name."""
+    values = []
+    runs = {}
+    dropped = {}
     for kind in kinds:
-        check_distinct(own := [event for event in events if event.kind == kind])
-        values.append(Values({e.name: (e.record.values, e.skeleton) for e in own}))
-        for counts, field in ((runs, "runs"), (dropped, "dropped")):
-            pairs = [(event, getattr(event.record, field)) for event in own]
-            counts[kind] = Values.of({e.name: total(e, x) for e, x in pairs if x is not None})
-    order = dict.fromkeys(e.name for e in sorted(events, key=lambda e: e.call_position))
-    dropped = {kind: counts for kind, counts in dropped.items() if counts}
-    return Captured(values, runs, kinds, dropped, _Order(tuple(order)))
+        of_kind = [event for event in events if event.kind == kind]
+        check_distinct(of_kind)
+        entries = {}
+        run_counts = {}
+        drop_counts = {}
+        for event in of_kind:
+            record = event.record
+            entries[event.name] = (record.values, event.skeleton)
+            if record.runs is not None:
+                run_counts[event.name] = _sum_over_while_loops(record.runs, event)
+            if record.dropped is not None:
+                drop_counts[event.name] = _sum_over_while_loops(record.dropped, event)
+        values.append(Values(entries))
+        runs[kind] = Values.of(run_counts)
+        if drop_counts:
+            dropped[kind] = Values.of(drop_counts)
+
+    in_forward_order = sorted(events, key=lambda event: event.call_position)
+    names = dict.fromkeys(event.name for event in in_forward_order)
+    return Captured(values, runs, kinds, dropped, _Order(tuple(names)))
 
 
-def _shape(x: Any) -> Any:
-    return x.shape if trees.is_array(x) else None
+def _sum_over_while_loops(counts: jax.Array, event: Event) -> jax.Array:
+    """With `max_iterations`, counts have an axis for each `while_loop`. Users get the total."""
+    while_axes = [i for i, axis in enumerate(event.axes) if axis.kind == "while"]
+    if not while_axes:
+        return counts
+    return counts.sum(while_axes, dtype=counts.dtype)
 
 
-def _selected(keys: list[str], at: Any) -> list[str]:
-    """A pattern without a colon selects no function's call, unless there is nothing else."""
-    patterns = list(at) if isinstance(at, list | tuple) else [at]
-    if not (patterns and all(isinstance(pattern, str) for pattern in patterns)):
+def _shape(leaf: Any) -> tuple[int, ...] | None:
+    return leaf.shape if trees.is_array(leaf) else None
+
+
+def _stack_arrays(rows: list[PyTree]) -> PyTree:
+    """Stacks the arrays of like pytrees. The leaves that are not arrays come from the first."""
+    _, skeleton = trees.split(rows[0])
+    arrays_by_row = [arrays for arrays, _ in map(trees.split, rows)]
+    columns = zip(*arrays_by_row, strict=True)
+    return skeleton.fill(jnp.stack(column) for column in columns)
+
+
+def _select_keys(keys: list[str], at: str | Sequence[str]) -> list[str]:
+    """The `keys` that one of the patterns in `at` selects, in their order."""
+    patterns: list[Any] = list(at) if isinstance(at, list | tuple) else [at]
+    are_strings = all(isinstance(pattern, str) for pattern in patterns)
+    if not patterns or not are_strings:
         raise HookError(f"`at` must be a path, a glob or a list of these, but got {at!r}.")
-    chosen = set()
+    selected = set()
     for pattern in patterns:
-        test = functools.partial(Selector.parse(pattern).hits, module=NAME_ONLY)
-        found = [key for key in keys if any(map(test, {key, *unnumbered(key)}))]
-        if not found:
-            raise HookError(f"at={pattern!r} matches no key. {closest(pattern, keys)}".strip())
-        chosen.update([key for key in found if ":" in pattern or ":" not in key] or found)
-    return [key for key in keys if key in chosen]
+        selected.update(_matching_keys(keys, pattern))
+    return [key for key in keys if key in selected]
 
 
-def _to_plain(kinds: Mapping[str, Values]) -> dict[str, Any]:
-    """For each path: its arrays, its structure around zeros, which leaves are arrays, the rest."""
+def _matching_keys(keys: list[str], pattern: str) -> list[str]:
+    selector = Selector.parse(pattern)
 
-    def entry(arrays: list[Any], s: trees.Skeleton) -> tuple[Any, ...]:
-        return arrays, s.treedef.unflatten([0] * len(s.taken)), s.taken, s.rest
+    def matches(key: str) -> bool:
+        spellings = {key, *_without_call_numbers(key)}
+        return any(selector.hits(spelling, module=NAME_ONLY) for spelling in spellings)
 
-    return {k: {name: entry(*e) for name, e in v._entries.items()} for k, v in kinds.items()}
+    found = [key for key in keys if matches(key)]
+    if not found:
+        raise HookError(f"at={pattern!r} matches no key. {closest(pattern, keys)}".strip())
+    if ":" in pattern:
+        return found
+    # The glob `blocks.*` also matches a function's call, such as `blocks.0:relu`. A pattern without
+    # a colon is taken to mean modules and points, unless it matches nothing but function calls.
+    not_functions = [key for key in found if ":" not in key]
+    return not_functions or found
 
 
-def _from_plain(kinds: dict[str, Any]) -> dict[str, Values]:
-    def entry(arrays: list[Any], template: Any, *leaves: Any) -> tuple[list[Any], trees.Skeleton]:
-        return arrays, trees.Skeleton(jax.tree.structure(template), *leaves)
+def _to_builtins(kinds: Mapping[str, Values]) -> _PickledKinds:
+    def convert(entry: _Entry) -> _PickledEntry:
+        arrays, skeleton = entry
+        # A pickled treedef would depend on JAX's internals. In its place goes a template: the same
+        # containers, with 0 for every leaf.
+        template = skeleton.treedef.unflatten([0] * len(skeleton.taken))
+        return arrays, template, skeleton.taken, skeleton.rest
 
-    return {k: Values({name: entry(*e) for name, e in v.items()}) for k, v in kinds.items()}
+    pickled = {}
+    for kind, values in kinds.items():
+        pickled[kind] = {name: convert(entry) for name, entry in values._entries.items()}
+    return pickled
+
+
+def _from_builtins(pickled: _PickledKinds) -> dict[str, Values]:
+    def convert(entry: _PickledEntry) -> _Entry:
+        arrays, template, taken, rest = entry
+        return arrays, trees.Skeleton(jax.tree.structure(template), taken, rest)
+
+    kinds = {}
+    for kind, entries in pickled.items():
+        kinds[kind] = Values({name: convert(entry) for name, entry in entries.items()})
+    return kinds

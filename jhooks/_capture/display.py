@@ -3,110 +3,169 @@
 import io
 from collections.abc import Iterator, Mapping
 from html import escape
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
 from jhooks._jax import trees
+from jhooks._jax.types import PyTree
 
-ROOT = "(root)"
-_WORDS = "kind", "path", "type", "output"  # The other columns hold numbers.
-_MAX_ROWS = 64  # For one value's leading axes.
+ROOT = "(root)"  # Shown for the outermost module, whose path is empty.
+_TEXT_COLUMNS = ("kind", "path", "type", "output")  # The other columns hold numbers.
+_MAX_ROWS = 64  # The most rows over which one dict of statistics is spread.
 
-
-def arrays(value: Any) -> Iterator[tuple[str, Any]]:
-    """The numeric arrays in a captured value, each with its place in it."""
-    leaves = [(trees.dotted(keys), x) for keys, x in jax.tree.leaves_with_path(value)]
-    for label, x in leaves:
-        if trees.is_shaped(x) and not trees.is_key(x):
-            yield label, x
+_Row: TypeAlias = dict[str, str]  # The text in each column.
+_Array: TypeAlias = Any  # A JAX or NumPy array, a tracer or a `jax.ShapeDtypeStruct`.
+_ByKindAndPath: TypeAlias = Mapping[str, Mapping[str, PyTree]]
 
 
-def _is_concrete(x: Any) -> bool:
-    if isinstance(x, jax.core.Tracer) or not isinstance(x, jax.Array):
-        return isinstance(x, np.ndarray | np.generic)
-    return not x.is_deleted() and (x.is_fully_addressable or x.is_fully_replicated)
+def arrays(value: PyTree) -> Iterator[tuple[str, _Array]]:
+    """The numeric arrays in a captured value, each with its dotted path in that value."""
+    for keypath, leaf in jax.tree.leaves_with_path(value):
+        if trees.is_shaped(leaf) and not trees.is_key(leaf):
+            yield trees.dotted(keypath), leaf
 
 
-def _number(x: Any) -> str:
-    return f"{np.asarray(x).item():.4g}"
+def array_type(array: _Array) -> str:
+    """The dtype and shape, as in `float32[2, 3]`."""
+    return f"{array.dtype}{list(array.shape)}"
 
 
-def _rows(name: str, value: Any) -> Iterator[dict[str, str]]:
-    found = dict(arrays(value))
-    shapes = {x.shape for x in found.values()}
-    is_summary = isinstance(value, dict) and len(shapes) == 1 and len(min(shapes)) <= 1
-    if is_summary and all(_is_concrete(x) and x.size <= _MAX_ROWS for x in found.values()):
-        host = jax.device_get(found)  # Such as `stats` gives: a column for each entry.
-        for index in np.ndindex(min(shapes)):
-            place = name + "".join(f"[{i}]" for i in index)
-            yield {"path": place, **{label: _number(host[label][index]) for label in found}}
-        return
-    for label, x in found.items():
-        row = {"path": f"{name} [{label}]" if label else name, "type": f"{x.dtype}{list(x.shape)}"}
-        if _is_concrete(x) and x.size:
-            x = np.asarray(x)
-            x = np.abs(x) if x.dtype.kind == "c" else x.astype(np.float64)
-            with np.errstate(all="ignore"):
-                spread = {"mean": x.mean(), "min": x.min(), "max": x.max()}
-            row |= {k: _number(v) for k, v in (spread if x.size > 1 else {"value": x}).items()}
-        yield row
-    if not found:
-        yield {"path": name, "type": "no arrays"}
+def indexed(name: str, index: tuple[int, ...]) -> str:
+    """`name` with an index for each axis, as in `blocks[0][2]`."""
+    return name + "".join(f"[{i}]" for i in index)
 
 
-def table(kinds: Mapping[str, Mapping[str, Any]]) -> str:
-    return grid(
-        [
-            ({"kind": kind} if kind else {}) | row
-            for kind, values in kinds.items()
-            for name, value in values.items()
-            for row in _rows(name or ROOT, value)
-        ]
-    )
+def _is_readable(array: _Array) -> bool:
+    """Whether this process can read the numbers. A repr must not fail where it cannot."""
+    if isinstance(array, jax.core.Tracer):
+        return False
+    if not isinstance(array, jax.Array):
+        return isinstance(array, np.ndarray | np.generic)
+    if array.is_deleted():
+        return False
+    return array.is_fully_addressable or array.is_fully_replicated
 
 
-def dropped(runs: Mapping[str, Any], lost: Mapping[str, Any]) -> list[str]:
+def _format_number(scalar: _Array) -> str:
+    return f"{np.asarray(scalar).item():.4g}"
+
+
+def _rows(name: str, value: PyTree) -> list[_Row]:
+    by_label = dict(arrays(value))
+    if not by_label:
+        return [{"path": name, "type": "no arrays"}]
+    if isinstance(value, dict) and _are_statistics(by_label):
+        return _statistics_rows(name, by_label)
+    return [_array_row(name, label, array) for label, array in by_label.items()]
+
+
+def _are_statistics(by_label: dict[str, _Array]) -> bool:
+    """Whether the arrays look like a result of `stats`: scalars, or short vectors of one length."""
+    shapes = {array.shape for array in by_label.values()}
+    if len(shapes) != 1:
+        return False
+    (shape,) = shapes
+    if len(shape) > 1:
+        return False
+    return all(_is_readable(array) and array.size <= _MAX_ROWS for array in by_label.values())
+
+
+def _statistics_rows(name: str, by_label: dict[str, _Array]) -> list[_Row]:
+    """Gives each statistic a column, and each index of its axis, such as a scan's layer, a row."""
+    on_host = jax.device_get(by_label)
+    (shape,) = {array.shape for array in by_label.values()}
+    rows = []
+    for index in np.ndindex(shape):
+        # `device_get` sorts a dict's keys, so the order of the columns comes from `by_label`.
+        numbers = {label: _format_number(on_host[label][index]) for label in by_label}
+        rows.append({"path": indexed(name, index), **numbers})
+    return rows
+
+
+def _array_row(name: str, label: str, array: _Array) -> _Row:
+    path = f"{name} [{label}]" if label else name
+    row = {"path": path, "type": array_type(array)}
+    if not _is_readable(array) or array.size == 0:
+        return row
+
+    numbers = np.asarray(array)
+    is_complex = numbers.dtype.kind == "c"
+    numbers = np.abs(numbers) if is_complex else numbers.astype(np.float64)
+    if numbers.size == 1:
+        row["value"] = _format_number(numbers)
+        return row
+    with np.errstate(all="ignore"):  # A NaN or Inf is to be shown, without a warning from NumPy.
+        row["mean"] = _format_number(numbers.mean())
+        row["min"] = _format_number(numbers.min())
+        row["max"] = _format_number(numbers.max())
+    return row
+
+
+def table(kinds: _ByKindAndPath) -> str:
+    """A table of captured values. Under the kind "", it has no column for the kind."""
+    rows: list[_Row] = []
+    for kind, values in kinds.items():
+        kind_cell = {"kind": kind} if kind else {}
+        for name, value in values.items():
+            rows.extend(kind_cell | row for row in _rows(name or ROOT, value))
+    return grid(rows)
+
+
+def dropped_notes(runs: _ByKindAndPath, dropped: _ByKindAndPath) -> list[str]:
     """A line for each call in a `while_loop` of which some iterations were not kept."""
-    lines = {}
-    for kind, counts in runs.items():
-        for name, count in ((name, x) for name, x in counts.items() if _is_concrete(x)):
-            missing = np.sum(lost.get(kind, {}).get(name, np.maximum(np.asarray(count) - 1, 0)))
-            if missing:
-                lines[name] = f"{name or ROOT}: {missing} of {np.sum(count)} iterations dropped"
+    lines = {}  # By path, so that a call has one line however many kinds were captured.
+    for kind, run_counts in runs.items():
+        for name, run_count in run_counts.items():
+            if not _is_readable(run_count):
+                continue
+            # Only a capture with `max_iterations` counts what it drops. Others keep the last run.
+            all_but_last = np.maximum(np.asarray(run_count) - 1, 0)
+            drop_count = np.sum(dropped.get(kind, {}).get(name, all_but_last))
+            if drop_count:
+                total = np.sum(run_count)
+                lines[name] = f"{name or ROOT}: {drop_count} of {total} iterations dropped"
+    if not lines:
+        return []
     advice = "Without max_iterations the last is kept, and with it that many from the first."
-    return [*lines.values(), advice] if lines else []
+    return [*lines.values(), advice]
 
 
-def grid(rows: list[dict[str, str]]) -> str:
-    from rich import box, console
+def grid(rows: list[_Row]) -> str:
+    """Lays out `rows` as plain text. A row may leave out columns."""
+    from rich import box
+    from rich.console import Console
     from rich.table import Table
 
     if not rows:
         return "(no values)"
     columns = list(dict.fromkeys(column for row in rows for column in row))
-    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    layout = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for column in columns:
-        result.add_column(column, justify="left" if column in _WORDS else "right")
+        layout.add_column(column, justify="left" if column in _TEXT_COLUMNS else "right")
     for row in rows:
-        result.add_row(*(row.get(column, "") for column in columns))
+        layout.add_row(*(row.get(column, "") for column in columns))
+
+    # Rich would read the brackets and colons of a path as markup and emoji codes, and in a notebook
+    # it would display the table and write no text.
     text = io.StringIO()
-    console.Console(file=text, width=400, markup=False, emoji=False, force_jupyter=False).print(
-        result
-    )
+    console = Console(file=text, width=400, markup=False, emoji=False, force_jupyter=False)
+    console.print(layout)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
-def tree(values: Mapping[str, Any], path: Any, subtree_renderer: Any) -> Any:
+def tree(values: Mapping[str, PyTree], path: str | None, subtree_renderer: Any) -> Any:
+    """The `__treescope_repr__` of a mapping, which treescope then shows like a dict."""
     from treescope import repr_lib
 
     return repr_lib.render_dictionary_wrapper(type(values), dict(values), path, subtree_renderer)
 
 
-def html(values: Mapping[str, Any], notes: list[str]) -> str:
+def html(values: Mapping[str, PyTree], notes: list[str]) -> str:
     import treescope
 
     with treescope.active_autovisualizer.set_scoped(treescope.ArrayAutovisualizer()):
         rendered = treescope.render_to_html(dict(values), compressed=False)
-    return "".join([rendered, *(f"<p>{escape(note)}</p>" for note in notes)])
+    paragraphs = "".join(f"<p>{escape(note)}</p>" for note in notes)
+    return rendered + paragraphs

@@ -1,188 +1,229 @@
-"""Gives each recorded value the name of the call that it belongs to."""
+"""Gives each recorded value the name of the call that it belongs to.
+
+A module that is called once is named by its path. Several calls are `block#0` and `block#1`, and
+the gradient from a second backward pass is `block@1`.
+
+JAX reuses traces, so the Python that ran while tracing does not tell how many calls there were. The
+program does: every call emits exactly one output. So the outputs of a path are its calls, and each
+input and gradient is paired with one of them.
+"""
 
 import collections
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple, TypeAlias
 
-from jhooks._adapters.functions import FunctionCall, Scope
-from jhooks._core import Call, Match, Site, registry
-from jhooks._jax import HookError, closures, collect, emit, loops, seeds, trees, warn
+from jhooks._capture.traced_calls import (
+    Note as Note,
+    TracedCall as TracedCall,
+    TracedFunction,
+    traced as traced,
+)
+from jhooks._jax import HookError, collect, emit, trees
 from jhooks._jax.rewrite import Record
 
 FORWARD = ("input", "kwargs", "output")
 GRADIENTS = ("grad_input", "grad_output")
-Numbered = list[tuple[int, Record]]  # Records, each with its position in the program.
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class TracedCall:
-    """A site as it was traced. A cached trace may replay it several times."""
-
-    hook_id: int
-    path: str
-    kinds: Collection[str]
-    site: Literal["module", "point", "function", "scope"]
-    full_path: str  # From the outermost module.
-    is_seeded: bool  # Whether the capture differentiates for it.
-
-    @property
-    def label(self) -> str:
-        """An `at` that selects it."""
-        return self.path
-
-    @property
-    def wants_gradients(self) -> bool:
-        return "grad_output" in self.kinds or ("grad_input" in self.kinds and self.site != "point")
-
-    def seed(self, kind: str, floats: list[Any]) -> list[Any]:
-        is_needed = self.is_seeded and f"grad_{kind}" in self.kinds
-        return seeds.plant(floats, self.hook_id) if is_needed else floats
-
-    def record(self, kind: str, value: Any) -> None:
-        # An output always goes: it numbers the call. After the capture, nobody is listening.
-        if (kind == "output" or kind in self.kinds) and self.hook_id in registry.local().internal:
-            (arrays, skeleton), who = trees.split(value), f"The capture of {self.path!r}"
-            is_wanted = kind in self.kinds or (kind == "output" and self.wants_gradients)
-            problem = closures.blind_spot(skeleton.rest, f"its {kind}", kind in self.kinds)
-            if is_wanted and problem:
-                warn(f"{who} {problem}")
-            loops.intercept()
-            note = Note(self, kind, skeleton.blank(closures.is_constant))
-            emit.emit(arrays, emit.Sink(who, note))
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class TracedScope(TracedCall):
-    """A module call whose function calls are captured. It has no values, and only numbers them."""
-
-    method: str
-    totals: Mapping[int, int]  # How often it called each function.
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class TracedFunction(TracedCall):
-    scope: TracedScope
-    function: int
-    number: int
-
-    @property
-    def label(self) -> str:
-        return f"{self.path}#{self.number}" if self.scope.totals[self.function] > 1 else self.path
-
-
-def traced(match: Match, site: Site, path: str, kinds: Collection[str], grad: bool) -> TracedCall:
-    hook, rest = match.hook, (match.path, grad)
-    if isinstance(site, Scope):
-        return TracedScope(hook.id, f"{path}:", (), "scope", *rest, site.owner.method, site.totals)
-    if isinstance(site, FunctionCall):
-        scope: Any = (site.scope.counting(hook) or site.scope).recorders[hook.id]
-        function, number = site.function.serial, site.number(hook)
-        return TracedFunction(hook.id, path, kinds, "function", *rest, scope, function, number)
-    return TracedCall(hook.id, path, kinds, "module" if isinstance(site, Call) else "point", *rest)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Note:
-    call: TracedCall
-    kind: str
-    skeleton: trees.Skeleton
 
 
 @dataclasses.dataclass
 class Event:
-    """One recorded value, in program order."""
+    """One recorded value, with its name.
+
+    Attributes:
+        name: The path, numbered if there was more than one call or backward pass.
+        record: The arrays, with their leading axes in the order of `axes`.
+        axes: The loops and vmaps that those axes come from, outermost first.
+        loop_starts: For each enclosing loop, the position of its first record.
+        position: The index of the record among all those of the program.
+        call_position: The position of the output of the same call.
+    """
 
     kind: str
     call: TracedCall
-    name: str  # The path, numbered if there was more than one call or backward pass.
+    name: str
     skeleton: trees.Skeleton
-    record: Record  # With its leading axes in the order of `axes`.
-    axes: list[emit.Axis]  # Outermost first.
-    loop_starts: list[int]  # For each enclosing loop, the position of its first record.
+    record: Record
+    axes: list[emit.Axis]
+    loop_starts: list[int]
     position: int
-    call_position: int  # That of the output of its call.
+    call_position: int
+
+
+class _Emitted(NamedTuple):
+    """A record, with its index among all those of the program."""
+
+    position: int
+    record: Record
+
+    @property
+    def call(self) -> TracedCall:
+        return self.record.note.call
+
+    @property
+    def kind(self) -> str:
+        return self.record.note.kind
+
+
+_Groups: TypeAlias = Mapping[tuple[str, str], list[_Emitted]]  # By label and kind.
 
 
 def name_events(records: list[Record], hook_id: int) -> list[Event]:
-    """Gives each record the name of the call that it belongs to."""
-    own = [(i, r) for i, r in enumerate(records) if r.note.call.hook_id == hook_id]
-    forward_paths = {r.note.call.path for _, r in own if r.note.kind == "output" and not r.backward}
+    """Names the records of one capture's hook, and returns them in program order."""
+    everything = [_Emitted(position, record) for position, record in enumerate(records)]
+    own = [emitted for emitted in everything if emitted.call.hook_id == hook_id]
+    groups = collections.defaultdict(list)
+    for emitted in _without_recomputed(own):
+        groups[emitted.call.label, emitted.kind].append(emitted)
 
-    def is_recomputed(record: Record) -> bool:  # By the backward rule of a user's custom_vjp.
-        return record.backward and record.note.call.path in forward_paths
-
-    own = [(i, r) for i, r in own if r.note.kind in GRADIENTS or not is_recomputed(r)]
-    by_key = collections.defaultdict(list)
-    for i, record in own:
-        by_key[record.note.call.label, record.note.kind].append((i, record))
-    events = []
-    for (path, kind), group in by_key.items():
-        if group[0][1].note.call.site == "scope":
-            continue
-        calls = by_key.get((path, "output"), [])
-        names = _names(path, calls, by_key)
-        passes, numbers = collections.Counter[int](), _numbers(path, kind, group, calls)
-        for (i, record), number in zip(group, numbers, strict=True):
-            name = names[number] + (f"@{passes[number]}" if passes[number] else "")
-            passes[number] += 1
-            ordered, axes = collect.outermost_first(record, calls[number][1].axes)
-            note, starts = record.note, [i - offset for offset in record.starts]
-            when = starts, i, calls[number][0]
-            events.append(Event(kind, note.call, name, note.skeleton, ordered, axes, *when))
+    events: list[Event] = []
+    for (label, kind), group in groups.items():
+        if group[0].call.site != "scope":  # A scope only serves to number its function calls.
+            events.extend(_name_group(label, kind, groups))
     return sorted(events, key=lambda event: event.position)
 
 
-def _names(path: str, calls: Numbered, by_key: Mapping[tuple[str, str], Numbered]) -> list[str]:
-    """A name for each call. That of a function has the number of the module call that made it."""
-    traced = [record.note.call for _, record in calls]
-    if not (traced and all(call.site == "function" for call in traced)):
-        return [f"{path}#{n}" for n in range(len(calls))] if len(calls) > 1 else [path]
-    module, methods = traced[0].scope.path, {call.scope.method for call in traced}
-    scopes = [r.note.call for _, r in by_key[module, "output"] if r.note.call.method in methods]
-    # A cached trace replays a scope together with its calls.
-    replays = {call: [n for n, x in enumerate(scopes) if x is call.scope] for call in traced}
-    numbers = [replays[call].pop(0) for call in traced]
-    split = len(module) - 1
-    return [f"{path[:split]}#{n}{path[split:]}" if len(scopes) > 1 else path for n in numbers]
-
-
 def check_distinct(events: list[Event]) -> None:
-    """A module's own name may look like the number of another's call, and functions share names."""
-    first: dict[str, Event] = {}
+    """Raises if two events have one name, since one value would silently replace the other.
+
+    That happens if a module is really called `block#1`, or if two functions have the same name.
+    """
+    first_by_name: dict[str, Event] = {}
     for event in events:
-        if (other := first.setdefault(event.name, event)) is not event:
+        first = first_by_name.setdefault(event.name, event)
+        if first is not event:
             raise HookError(
-                f"Cannot capture both {other.call.path!r} and {event.call.path!r}: a call of each "
+                f"Cannot capture both {first.call.path!r} and {event.call.path!r}: a call of each "
                 f"has the key {event.name!r}. Rename one, or capture them apart."
             )
 
 
-def _numbers(path: str, kind: str, group: Numbered, calls: Numbered) -> Iterator[int]:
-    """For each record of one path and kind, the number of its call."""
-    traced_as = collections.defaultdict(list)
-    for number, (_, output) in enumerate(calls):
-        traced_as[output.note.call].append(number)
-    used: collections.Counter[int] = collections.Counter()
-    count = collections.Counter(record.note.call for _, record in group)
-    for position, record in group:
-        numbers = traced_as.get(record.note.call)
-        if kind in FORWARD:
-            number = min(numbers or [0], key=lambda n: used[n])
+def _without_recomputed(own: list[_Emitted]) -> Iterator[_Emitted]:
+    """Leaves out the forward values that the backward pass computes a second time.
+
+    The backward rule of a user's `custom_vjp` may run a module again. That is not another call, so
+    only its gradients are kept.
+    """
+    forward_paths = set()
+    for emitted in own:
+        if emitted.kind == "output" and not emitted.record.backward:
+            forward_paths.add(emitted.call.path)
+    for emitted in own:
+        is_recomputed = emitted.record.backward and emitted.call.path in forward_paths
+        if emitted.kind in GRADIENTS or not is_recomputed:
+            yield emitted
+
+
+def _name_group(label: str, kind: str, groups: _Groups) -> Iterator[Event]:
+    """Makes an event of each record that has this label and kind."""
+    group = groups[label, kind]
+    outputs = groups.get((label, "output"), [])
+    call_names = _call_names(label, outputs, groups)
+    if kind in FORWARD:
+        call_numbers = _pair_forward_values(group, outputs)
+    else:
+        call_numbers = _pair_gradients(label, group, outputs)
+
+    passes = collections.Counter[int]()  # How many backward passes have reached each call so far.
+    for (position, record), number in zip(group, call_numbers, strict=True):
+        name = call_names[number]
+        if passes[number]:
+            name += f"@{passes[number]}"
+        passes[number] += 1
+        output = outputs[number]
+        transposed, axes = collect.outermost_first(record, like=output.record.axes)
+        yield Event(
+            kind=kind,
+            call=record.note.call,
+            name=name,
+            skeleton=record.note.skeleton,
+            record=transposed,
+            axes=axes,
+            loop_starts=[position - offset for offset in record.starts],
+            position=position,
+            call_position=output.position,
+        )
+
+
+def _call_names(label: str, outputs: list[_Emitted], groups: _Groups) -> list[str]:
+    """A name for each call that has this label."""
+    functions = [output.call for output in outputs if isinstance(output.call, TracedFunction)]
+    if functions and len(functions) == len(outputs):
+        return _function_call_names(label, functions, groups)
+    if len(outputs) > 1:
+        return [f"{label}#{number}" for number in range(len(outputs))]
+    return [label]
+
+
+def _function_call_names(label: str, calls: list[TracedFunction], groups: _Groups) -> list[str]:
+    """Names each function call after the module call that made it, as in `block#1:relu`."""
+    scope_path = calls[0].scope.path
+    methods = {call.scope.method for call in calls}
+    all_scopes = [output.record.note.call for output in groups[scope_path, "output"]]
+    scopes = [scope for scope in all_scopes if scope.method in methods]
+
+    # A cached trace repeats a scope together with the function calls in it. So the n-th appearance
+    # of a function call belongs to the n-th appearance of its scope.
+    appearances = {}
+    for call in calls:
+        appearances[call] = [number for number, scope in enumerate(scopes) if scope is call.scope]
+    scope_numbers = [appearances[call].pop(0) for call in calls]
+
+    if len(scopes) <= 1:
+        return [label] * len(calls)
+    colon = len(scope_path) - 1  # The path of a scope is that of its module, and then a colon.
+    return [f"{label[:colon]}#{number}{label[colon:]}" for number in scope_numbers]
+
+
+def _call_numbers_by_trace(outputs: list[_Emitted]) -> dict[TracedCall, list[int]]:
+    """The calls that each `TracedCall` stands for. It has several if JAX reused its trace."""
+    numbers = collections.defaultdict(list)
+    for number, output in enumerate(outputs):
+        numbers[output.call].append(number)
+    return dict(numbers)
+
+
+def _pair_forward_values(group: list[_Emitted], outputs: list[_Emitted]) -> Iterator[int]:
+    """For each forward value, the number of its call. Calls that share a trace take turns."""
+    numbers_by_trace = _call_numbers_by_trace(outputs)
+    times_paired = collections.Counter[int]()
+    for emitted in group:
+        candidates = numbers_by_trace.get(emitted.call, [0])  # A call that raised has no output.
+        number = min(candidates, key=lambda candidate: times_paired[candidate])
+        times_paired[number] += 1
+        yield number
+
+
+def _pair_gradients(label: str, group: list[_Emitted], outputs: list[_Emitted]) -> Iterator[int]:
+    """For each gradient, the number of its call.
+
+    A gradient knows its trace, but several calls may share that. The backward pass visits them in
+    reverse, so a gradient belongs to the latest call before it that has had the fewest gradients.
+    """
+    numbers_by_trace = _call_numbers_by_trace(outputs)
+    gradient_counts = collections.Counter(gradient.call for gradient in group)
+    times_paired = collections.Counter[int]()
+    for gradient in group:
+        if gradient.call in numbers_by_trace:
+            same_trace = numbers_by_trace[gradient.call]
+            differentiated = [n for n in same_trace if outputs[n].record.differentiated]
+            candidates = differentiated or same_trace
+            gradients_to_pair = gradient_counts[gradient.call]
         else:
-            if numbers is None:  # The call was recomputed; the original stands for it.
-                numbers = [n for n, (_, r) in enumerate(calls) if r.note.call not in count]
-                expected = sum(n for call, n in count.items() if call not in traced_as)
-            else:
-                numbers = [n for n in numbers if calls[n][1].differentiated] or numbers
-                expected = count[record.note.call]
-            earlier = [n for n in numbers if calls[n][0] < position]
-            if not earlier or expected % len(numbers):
-                raise HookError(
-                    f"Cannot tell which call of {path!r} a gradient belongs to: one traced "
-                    f"function is called {len(numbers)} times, and gradients pass through only "
-                    "some. Apply stop_gradient to the inputs and parameters of the others."
-                )
-            number = min(reversed(earlier), key=lambda n: used[n])  # Last in, first out.
-        used[number] += 1
+            # This gradient is of a recomputed call, whose output was left out. It belongs to one of
+            # the original calls, which are those that have no gradients of their own.
+            candidates = [n for n, out in enumerate(outputs) if out.call not in gradient_counts]
+            recomputed = [call for call in gradient_counts if call not in numbers_by_trace]
+            gradients_to_pair = sum(gradient_counts[call] for call in recomputed)
+
+        earlier = [n for n in candidates if outputs[n].position < gradient.position]
+        # The order identifies a call only if each backward pass reaches every candidate.
+        if not earlier or gradients_to_pair % len(candidates) != 0:
+            raise HookError(
+                f"Cannot tell which call of {label!r} a gradient belongs to: one traced "
+                f"function is called {len(candidates)} times, and gradients pass through only "
+                "some. Apply stop_gradient to the inputs and parameters of the others."
+            )
+        number = min(reversed(earlier), key=lambda candidate: times_paired[candidate])
+        times_paired[number] += 1
         yield number
