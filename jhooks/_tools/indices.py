@@ -13,13 +13,19 @@ from jhooks._jax.loops import NO_LOOP, Question
 F = TypeVar("F")
 
 
-def _ask(asker: str, question: Question) -> Any:
-    now = stack.running(asker)
+def _iteration(function_name: str, question: Question) -> jax.Array | int:
+    """The loop index that `question` asks for, as seen from the hook that is running."""
+    running = stack.running(function_name)
     if frames.is_in_unrolled_loop():
-        raise HookError(f"{asker}() cannot count the iterations of a loop under jax.disable_jit().")
-    if now.loops is None and traces.current() is not None:
-        return loops.ask(question)
-    return loops.answer(question, now.loops or [])
+        raise HookError(
+            f"{function_name}() cannot count the iterations of a loop under jax.disable_jit()."
+        )
+    if running.loops is not None:  # A host hook is sent its indices along with its values.
+        return loops.answer(question, running.loops)
+    if traces.current() is None:  # Eager code is inside no scan or `while_loop`.
+        return loops.answer(question, [])
+    # A loop's body is traced before the loop is bound, so the index is a placeholder until then.
+    return loops.ask(question)
 
 
 def scan_index(level: int = 0) -> Any:
@@ -39,7 +45,7 @@ def scan_index(level: int = 0) -> Any:
     """
     if not (isinstance(level, int) and level >= 0):
         raise HookError(f"`level` counts scans outwards from 0, but got {level!r}.")
-    return _ask("scan_index", Question("scan", level, is_strict=True))
+    return _iteration("scan_index", Question("scan", level, is_strict=True))
 
 
 def loop_index(default: Any = None) -> Any:
@@ -58,10 +64,12 @@ def loop_index(default: Any = None) -> Any:
         >>> seen
         [-1, 0, 1]
     """
-    index = _ask("loop_index", Question("while", is_strict=default is None))
+    index = _iteration("loop_index", Question("while", is_strict=default is None))
     if isinstance(index, int):
         return default if index == NO_LOOP else index
-    return index if default is None else jnp.where(index == NO_LOOP, default, index)
+    if default is None:
+        return index
+    return jnp.where(index == NO_LOOP, default, index)
 
 
 def with_scan_index(fn: F) -> F:
@@ -85,9 +93,12 @@ def site_key(key: jax.Array) -> jax.Array:
         >>> draws[0] != draws[1] and draws[:2] == draws[2:]
         True
     """
-    now = stack.running("site_key")
-    stack.keep_counting(now.match.hook)
-    iteration = _ask("site_key", Question("all"))
-    for number in (zlib.crc32(now.match.path.encode()), now.match.number, iteration):
-        key = jax.random.fold_in(key, number % 2**32 if isinstance(number, int) else number)
+    match = stack.running("site_key").match
+    stack.keep_counting(match.hook)
+    iteration = _iteration("site_key", Question("all"))
+    path_hash = zlib.crc32(match.path.encode())  # Python's `hash` differs between processes.
+    for number in (path_hash, match.number, iteration):
+        if isinstance(number, int):
+            number %= 2**32  # `fold_in` takes a uint32, and `NO_LOOP` is negative.
+        key = jax.random.fold_in(key, number)
     return key

@@ -16,11 +16,12 @@ def stats(x: jax.Array) -> dict[str, jax.Array]:
         {'mean': -2.0, 'std': 2.0, 'absmax': 4.0, 'zeros': 0.5, 'nonfinite': 0.0}
     """
     x = jnp.abs(x) if jnp.iscomplexobj(x) else jnp.asarray(x)
-    single = x.astype(jnp.float32)
+    as_float32 = x.astype(jnp.float32)
     return {
-        "mean": single.mean(),
-        "std": single.std(),
-        "absmax": jnp.abs(single).max(initial=0),
+        "mean": as_float32.mean(),
+        "std": as_float32.std(),
+        "absmax": jnp.abs(as_float32).max(initial=0),
+        # These two read `x` itself, because the cast may underflow to zero or overflow to Inf.
         "zeros": (x == 0).mean(dtype=jnp.float32),
         "nonfinite": (~jnp.isfinite(x)).sum(dtype=jnp.int32),
     }

@@ -2,12 +2,13 @@
 
 import dataclasses
 import html
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from jhooks._adapters.targets import ModuleOrClass
 from jhooks._capture import display
 from jhooks._capture.recording import Recording, all_sites
+from jhooks._jax.types import PyTree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,31 +23,29 @@ class Row:
 
     path: str
     kind: str
-    output: Any
+    output: PyTree
 
 
 class Summary(tuple[Row, ...]):
     """The sites of a function, in the order in which they finish. It prints as a table."""
 
-    def _cells(self) -> list[dict[str, str]]:
-        def types(output: Any) -> str:
-            return ", ".join(f"{x.dtype}{list(x.shape)}" for _, x in display.arrays(output))
-
-        return [
-            {"path": row.path or display.ROOT, "kind": row.kind, "output": types(row.output)}
-            for row in self
-        ]
-
     def __repr__(self) -> str:
-        return display.grid(self._cells())
+        return display.grid([_cells(row) for row in self])
 
     def _repr_html_(self) -> str:
-        def line(tag: str, cells: Any) -> str:
-            inner = (f'<{tag} style="text-align: left">{html.escape(c)}</{tag}>' for c in cells)
-            return f"<tr>{''.join(inner)}</tr>"
+        header = _html_row("th", ["path", "kind", "output"])
+        body = "".join(_html_row("td", _cells(row).values()) for row in self)
+        return f"<table>{header}{body}</table>"
 
-        lines = [line("td", cells.values()) for cells in self._cells()]
-        return f"<table>{line('th', ['path', 'kind', 'output'])}{''.join(lines)}</table>"
+
+def _cells(row: Row) -> dict[str, str]:
+    types = [display.array_type(array) for _, array in display.arrays(row.output)]
+    return {"path": row.path or display.ROOT, "kind": row.kind, "output": ", ".join(types)}
+
+
+def _html_row(tag: str, texts: Iterable[str]) -> str:
+    cells = (f'<{tag} style="text-align: left">{html.escape(text)}</{tag}>' for text in texts)
+    return f"<tr>{''.join(cells)}</tr>"
 
 
 def summary(fn: Callable[..., Any], target: ModuleOrClass | None = None) -> Callable[..., Summary]:
@@ -61,7 +60,8 @@ def summary(fn: Callable[..., Any], target: ModuleOrClass | None = None) -> Call
         >>> [(row.path, row.output.shape) for row in jhooks.summary(model)(jnp.ones(2))]
         [('layers.0:dot_general', (3,)), ('layers.0', (3,)), (':relu', (3,)), ('', (3,))]
     """
-    Recording(fn, target, "**", "__call__", (), reduce=None)  # To refuse a mistake now.
+    # Building a recording checks `fn` and `target`, so a mistake raises here and not at the call.
+    Recording(fn, target, "**", "__call__", (), reduce=None)
 
     def summarise(*args: Any, **kwargs: Any) -> Summary:
         sites = all_sites(fn, target, args, kwargs, "__call__")
