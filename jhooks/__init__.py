@@ -50,7 +50,7 @@ from jhooks._api.wrappers import (
     register_parametrization as register_parametrization,
     remat as remat,
 )
-from jhooks._capture.captured import Captured as Captured
+from jhooks._capture.results import Captured as Captured
 from jhooks._core.handle import RemovableHandle as RemovableHandle, list_hooks as list_hooks
 from jhooks._core.stack import current_path as current_path
 from jhooks._jax.callbacks import flush as flush

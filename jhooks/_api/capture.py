@@ -6,9 +6,9 @@ from numbers import Integral
 from typing import Any, ParamSpec, TypeVar
 
 from jhooks._api.module_types import ModuleOrClass
-from jhooks._capture.captured import Captured, gathered
 from jhooks._capture.events import FORWARD, GRADIENTS
 from jhooks._capture.recording import Recording
+from jhooks._capture.results import Captured, gathered
 from jhooks._core import At
 from jhooks._core.hook import check_reduce
 from jhooks._jax import HookError

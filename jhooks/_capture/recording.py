@@ -9,7 +9,8 @@ from typing import Any
 
 import jax
 
-from jhooks._capture.events import GRADIENTS, Event, Note, TracedCall, name_events, traced
+from jhooks._capture.events import GRADIENTS, Event, name_events
+from jhooks._capture.traced_calls import Note, TracedCall, traced
 from jhooks._core import (
     At,
     Hook,

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jhooks._api.module_types import ModuleOrClass
-from jhooks._capture.captured import Values
 from jhooks._capture.recording import Recording
+from jhooks._capture.results import Values
 from jhooks._core import At
 from jhooks._jax import HookError, accepts, callbacks, describe, traces, warn
 from jhooks._jax.growth import growing_vmap
