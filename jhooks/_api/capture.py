@@ -17,6 +17,13 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+def _check_kinds(kinds: tuple[str, ...]) -> None:
+    unknown = [kind for kind in kinds if kind not in FORWARD + GRADIENTS]
+    if unknown or not kinds:
+        problem = f"has the unknown entry {unknown[0]!r}" if unknown else "is empty"
+        raise HookError(f"`values` {problem}. Choose from {list(FORWARD + GRADIENTS)}.")
+
+
 def capture(
     fn: Callable[P, R],
     target: ModuleOrClass | None = None,
@@ -56,19 +63,16 @@ def capture(
         [2.0, 2.0, 2.0]
     """
     kinds = tuple(dict.fromkeys([values] if isinstance(values, str) else values))
-    unknown = [kind for kind in kinds if kind not in FORWARD + GRADIENTS]
-    if unknown or not kinds:
-        problem = f"has the unknown entry {unknown[0]!r}" if unknown else "is empty"
-        raise HookError(f"`values` {problem}. Choose from {list(FORWARD + GRADIENTS)}.")
+    _check_kinds(kinds)
     check_reduce(reduce)
-    if max_iterations is not None and not (
-        isinstance(max_iterations, Integral) and max_iterations > 0
-    ):
+    is_count = isinstance(max_iterations, Integral) and max_iterations > 0
+    if max_iterations is not None and not is_count:
         raise HookError(f"`max_iterations` must be a positive integer, not {max_iterations!r}.")
     if grad and not any(kind in GRADIENTS for kind in kinds):
         kinds += ("grad_output",)
-    options: Any = {"grad": grad, "max_iterations": max_iterations}
-    recording = Recording(fn, target, at, method, kinds, reduce, **options)
+    recording = Recording(
+        fn, target, at, method, kinds, reduce, grad=grad, max_iterations=max_iterations
+    )
     needs_gradients = any(kind in GRADIENTS for kind in kinds)
 
     @functools.wraps(fn, updated=())

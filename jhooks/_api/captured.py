@@ -1,4 +1,4 @@
-"""Pickles of format 1 name these classes here."""
+"""Pickles of format 1 look for these classes in this module, so it has to stay."""
 
 from jhooks._capture.results import Captured, Values
 

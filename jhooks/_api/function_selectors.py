@@ -29,20 +29,22 @@ def calls(fn: Callable[..., Any], at: At = "**") -> Calls:
         ...     float(model(1.0))
         7.0
     """
-    if fix := _why_not(fn):
-        raise HookError(f"calls() takes a function, but got {fix}")
+    problem = _why_not_a_function(fn)
+    if problem:
+        raise HookError(f"calls() takes a function, but got {problem}")
     name = function_names.name_of(fn) or getattr(fn, "__name__", type(fn).__name__)
     try:
         function = Function.of(fn)
     except HookError as error:
-        ours = f" For JAX's function, write at='**:{name}'." * function_names.is_known(name)
-        raise HookError(f"{error}{ours}") from None
+        if not function_names.is_known(name):
+            raise
+        raise HookError(f"{error} For JAX's function, write at='**:{name}'.") from None
     if targets.selector(at).functions:
         raise HookError(f"The `at` of calls({name}) selects modules, but {at!r} names a function.")
     return Calls(function, name, at)
 
 
-def _why_not(fn: Any) -> str | None:
+def _why_not_a_function(fn: Any) -> str | None:
     if isinstance(fn, str):
         return f"the name {fn!r}. For a function of JAX's, write at='**:{fn}'."
     if isinstance(fn, functools.partial):

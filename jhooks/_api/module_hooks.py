@@ -27,7 +27,8 @@ def register(
 ) -> RemovableHandle:
     selector = targets.selector(at, with_functions=method is not None)
     hook = Hook(kind, fn, targets.resolve(target, selector, method), selector, method, **options)
-    return add(hook, "module", "" if method is None else f" that has the method {method!r}")
+    having = "" if method is None else f" that has the method {method!r}"
+    return add(hook, "module", having)
 
 
 def add(hook: Hook, what: str, having: str = "") -> RemovableHandle:
@@ -36,9 +37,11 @@ def add(hook: Hook, what: str, having: str = "") -> RemovableHandle:
     if hook.target.accepts is None and diagnostics.misses(selector):
         miss = diagnostics.explain_miss(selector, f"{what} of {hook.target.label}{having}")
         raise HookError(f"{hook.name} cannot be registered: {miss}")
-    # Other targets show their modules only as they run, and a name may have a colon in it.
-    if typo := next((part for part in diagnostics.misses(selector) if part.is_typo), None):
-        raise HookError(f"{hook.name} cannot be registered at {typo}. {typo.problem}")
+    # Other targets show their modules only as they run, and a module's name may have a colon in
+    # it. So of those that name no function, only the obvious mistakes can be refused now.
+    for part in diagnostics.misses(selector):
+        if part.is_typo:
+            raise HookError(f"{hook.name} cannot be registered at {part}. {part.problem}")
     return RemovableHandle(hook)
 
 

@@ -12,19 +12,20 @@ from jhooks._api.protocols import GradHook, Reduce, ValueHook
 from jhooks._core import Hook, Kind, Match, RemovableHandle, Selector
 from jhooks._core.paths import normalise
 from jhooks._jax import HookError, callbacks
+from jhooks._jax.types import PyTree
 from jhooks._sites import points
 from jhooks._sites.multi_grad import MultiGrad
 
 T = TypeVar("T")
 
 
-def _on_points(kind: Kind, names: Any, fn: GradHook, **options: Any) -> Hook:
+def _on_points(kind: Kind, names: Sequence[str], fn: GradHook, **options: Any) -> Hook:
     for name in names:
         _check_name(name)
     return Hook(kind, fn, points.TARGET, Selector.parse(names), **options)
 
 
-def _check_name(name: Any) -> None:
+def _check_name(name: object) -> None:
     if not (isinstance(name, str) and normalise(name)):
         raise HookError(
             f"Expected the name of a point, but got {name!r}. Name a value with "
@@ -120,22 +121,24 @@ class RetainedGrad(RemovableHandle):
     """The handle that `retain_grad` returns."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._total = name, None
+        self._name = name
+        self._total: PyTree = None
         super().__init__(_on_points(points.RETAIN, [name], self._add, host=True))
 
     @property
-    def grad(self) -> Any:
+    def grad(self) -> PyTree:
         """The sum of the gradients so far, or None. Assign None to start again."""
         callbacks.flush()
         return jax.tree.map(jnp.asarray, self._total)
 
     @grad.setter
-    def grad(self, value: Any) -> None:
+    def grad(self, value: PyTree) -> None:
         callbacks.flush()
         self._total = jax.device_get(value)
 
-    def _add(self, grad: Any) -> None:
-        old, new = (jax.tree.map(jnp.shape, tree) for tree in (self._total, grad))
+    def _add(self, grad: PyTree) -> None:
+        old = jax.tree.map(jnp.shape, self._total)
+        new = jax.tree.map(jnp.shape, grad)
         if old not in (None, new):
             raise HookError(
                 f"retain_grad({self._name!r}) cannot add a gradient of shape {new} to one of shape "

@@ -5,12 +5,14 @@ import dataclasses
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
+
+from jhooks._jax.types import PyTree
 
 Grads = list[Any]  # One array, or None, for each floating-point leaf of some value.
 
@@ -64,7 +66,7 @@ def varying_axes(x: Any) -> frozenset[Any]:
     return jax.typeof(x).manual_axis_type.varying
 
 
-def vary(tree: Any, axes: frozenset[Any]) -> Any:
+def vary(tree: PyTree, axes: frozenset[Any]) -> Any:
     """Types each array as differing over the `shard_map` `axes` too."""
 
     def cast(x: Any) -> Any:
@@ -86,29 +88,38 @@ class Skeleton:
     taken: tuple[bool, ...]
     rest: tuple[Any, ...]
 
-    def fill(self, values: Iterable[Any]) -> Any:
-        given, rest = iter(values), iter(self.rest)
-        return self.treedef.unflatten([next(given if t else rest) for t in self.taken])
+    def fill(self, values: Iterable[Any]) -> PyTree:
+        """The pytree, with `values` in place of the leaves that were taken out."""
+        given = iter(values)
+        rest = iter(self.rest)
+        return self.treedef.unflatten([next(given) if t else next(rest) for t in self.taken])
 
     def blank(self, keep: Callable[[Any], bool] = lambda _: False) -> "Skeleton":
-        """Replaces the remaining leaves by None."""
+        """Replaces the remaining leaves by None, apart from those to `keep`."""
         return Skeleton(self.treedef, self.taken, tuple(x if keep(x) else None for x in self.rest))
 
 
 def split(
-    tree: Any,
+    tree: PyTree,
     take: Callable[[Any], bool] = is_array,
     is_leaf: Callable[[Any], bool] | None = is_opaque,
 ) -> tuple[list[Any], Skeleton]:
+    """The leaves to `take`, and a skeleton of all the rest."""
     leaves, treedef = jax.tree.flatten(tree, is_leaf)
     taken = tuple(map(take, leaves))
     rest = tuple(x for x, t in zip(leaves, taken, strict=True) if not t)
     return [x for x, t in zip(leaves, taken, strict=True) if t], Skeleton(treedef, taken, rest)
 
 
-def children(tree: Any) -> tuple[list[Any], Any]:
+def children(tree: PyTree) -> tuple[list[Any], Any]:
     """Flattens one level. Of a leaf, the one child is the leaf itself."""
     return jax.tree.flatten(tree, lambda x: x is not tree or is_opaque(x))
+
+
+class _Replacement(NamedTuple):
+    old: PyTree
+    new: PyTree
+    contents_at_first: list[Any]  # Those of `new`, if it is a mutable container.
 
 
 class Refill:
@@ -120,35 +131,49 @@ class Refill:
     """
 
     def __init__(
-        self, tree: Any, skeleton: Skeleton, values: Sequence[Any], only_traced: bool = True
+        self, tree: PyTree, skeleton: Skeleton, values: Sequence[Any], only_traced: bool = True
     ) -> None:
-        self._taken, self._values = iter(skeleton.taken), iter(values)
-        self._pairs: list[tuple[Any, Any, list[Any]]] = []
-        self._replaces = jax.core.Tracer if only_traced else object
+        self._taken = iter(skeleton.taken)
+        self._values = iter(values)
+        self._only_traced = only_traced
+        self._replaced: list[_Replacement] = []
         self.tree = self._rebuild(tree)
 
-    def _rebuild(self, old: Any) -> Any:
-        olds, treedef = children(old)
-        if len(olds) == 1 and olds[0] is old:
-            new = next(self._values) if next(self._taken) else old
-            new = new if isinstance(old, self._replaces) else old
+    def _rebuild(self, old: PyTree) -> PyTree:
+        old_children, treedef = children(old)
+        is_leaf = len(old_children) == 1 and old_children[0] is old
+        if is_leaf:
+            new = self._next_leaf(old)
         else:
-            news = [child if child is None else self._rebuild(child) for child in olds]
-            new = old if same(news, olds) else treedef.unflatten(news)
-            if new is not old and type(old) is dict:
+            new_children = [None if x is None else self._rebuild(x) for x in old_children]
+            if same(new_children, old_children):
+                return old
+            new = treedef.unflatten(new_children)
+            if type(old) is dict:  # JAX sorts the keys.
                 new = {key: new[key] for key in old}
         if new is not old:
-            self._pairs.append((old, new, contents(new)))
+            self._replaced.append(_Replacement(old, new, contents(new)))
+        return new
+
+    def _next_leaf(self, old: Any) -> Any:
+        if not next(self._taken):
+            return old
+        new = next(self._values)
+        if self._only_traced and not isinstance(old, jax.core.Tracer):
+            return old
         return new
 
     def write_back(self) -> None:
-        originals = {id(new): old for old, new, _ in self._pairs}
-        for old, new, before in self._pairs:
-            if not same(now := contents(new), before):
-                set_contents(old, [originals.get(id(x), x) for x in now])
+        """Repeats in the original containers the changes that have been made to their copies."""
+        originals = {id(new): old for old, new, _ in self._replaced}
+        for old, new, contents_at_first in self._replaced:
+            contents_now = contents(new)
+            if not same(contents_now, contents_at_first):
+                set_contents(old, [originals.get(id(x), x) for x in contents_now])
 
 
-def same(xs: Sequence[Any], ys: Sequence[Any]) -> bool:
+def same(xs: Sequence[object], ys: Sequence[object]) -> bool:
+    """Whether they hold the very same objects."""
     return len(xs) == len(ys) and all(map(operator.is_, xs, ys))
 
 
@@ -156,15 +181,19 @@ def contents(x: Any) -> list[Any]:
     """What a mutable container holds: its items, or its keys and then its values."""
     if isinstance(x, list | collections.deque):
         return list(x)
-    mapping = x if isinstance(x, dict) else {} if is_array(x) else getattr(x, "__dict__", {})
+    if is_array(x):
+        return []
+    mapping = x if isinstance(x, dict) else getattr(x, "__dict__", {})
     return [*mapping, *mapping.values()]
 
 
 def set_contents(x: Any, items: list[Any]) -> None:
+    """Makes a mutable container hold `items`, which are laid out as `contents` gives them."""
     if isinstance(x, list | collections.deque):
         x.clear()
         x.extend(items)
-    else:
-        mapping, half = x if isinstance(x, dict) else vars(x), len(items) // 2
-        mapping.clear()
-        mapping.update(zip(items[:half], items[half:], strict=True))
+        return
+    mapping = x if isinstance(x, dict) else vars(x)
+    half = len(items) // 2
+    mapping.clear()
+    mapping.update(zip(items[:half], items[half:], strict=True))

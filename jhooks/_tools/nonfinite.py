@@ -15,7 +15,11 @@ from jhooks._capture.recording import Recording
 from jhooks._core.mutable_objects import AllMutableObjects
 from jhooks._core.paths import is_under
 from jhooks._jax import HookError, traces, trees
+from jhooks._jax.types import Args, Kwargs
 from jhooks._tools.compiled import Compiler, Inputs
+
+Phase = Literal["forward", "backward"]
+Origin = Literal["module", "input", "between"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,9 +36,9 @@ class NonFinite:
     """
 
     path: str | None
-    phase: Literal["forward", "backward"]
+    phase: Phase
     index: int | None
-    origin: Literal["module", "input", "between"]
+    origin: Origin
     _message: str = dataclasses.field(repr=False, compare=False)
 
     def __str__(self) -> str:
@@ -42,69 +46,126 @@ class NonFinite:
 
 
 class _Moment(NamedTuple):
-    """One execution of an event."""
+    """One execution of an event. Moments sort in the order in which they happened."""
 
     time: tuple[int, ...]
     kind: str
     path: str
     name: str
-    indices: tuple[int, ...]
+    indices: tuple[int, ...]  # The iteration of each scan around it, outermost first.
     is_point: bool
     is_bad: bool
 
+    @property
+    def scan_index(self) -> int | None:
+        return self.indices[-1] if self.indices else None
+
     def __str__(self) -> str:
-        return place(self.name if self.path else "", self.indices[-1] if self.indices else None)
+        return place(self.name if self.path else "", self.scan_index)
 
 
 def place(name: str, index: int | None) -> str:
-    scan = "" if index is None else f" (scan iteration {index})"
-    return (repr(name) if name else "the root module") + scan
+    """Words for a module, in an iteration of its scan."""
+    module = repr(name) if name else "the root module"
+    return module if index is None else f"{module} (scan iteration {index})"
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Events:
+class _Labels:
+    """What the flags of a checked run stand for."""
+
     events: list[Event]  # Without their records.
-    ends: list[tuple[str, str]]  # What the function returns or writes, and the path in that.
+    ends: list[str]  # Words for each array that the function returns or writes.
+
+
+class _Flags(NamedTuple):
+    """The result of a checked run."""
+
+    labels: _Labels
+    events: list[tuple[Any, Any]]  # Whether each is bad, and whether it ran.
+    ends: list[Any]
+    arguments: list[Any]
 
 
 def is_bad(x: Any) -> Any:
-    # A CPU sums floats twice as fast as it reduces flags. The sum of `x` itself might overflow.
-    return jnp.isnan(jnp.subtract(x, x).sum()) if trees.is_float(x) else jnp.asarray(False)
+    """Whether `x` has a NaN or Inf."""
+    if not trees.is_float(x):
+        return jnp.asarray(False)
+    # `x - x` is NaN just where `x` is not finite. A CPU sums floats twice as fast as it reduces
+    # flags, and unlike the sum of `x` itself, this one cannot overflow.
+    return jnp.isnan(jnp.subtract(x, x).sum())
 
 
-def _got_worse(old: Any, new: Any) -> Any:
+def _got_worse(old: Any, new: Any) -> jax.Array:
     """A variable may hold Inf by design, as a mask does, so only what is new counts."""
     if not (trees.is_float(old) and trees.is_float(new) and old.shape == new.shape):
         return is_bad(new)
-    return ((jnp.isfinite(old) & ~jnp.isfinite(new)) | (~jnp.isnan(old) & jnp.isnan(new))).any()
+    became_nonfinite = jnp.isfinite(old) & ~jnp.isfinite(new)
+    became_nan = ~jnp.isnan(old) & jnp.isnan(new)
+    return (became_nonfinite | became_nan).any()
 
 
-def _flags(event: Event) -> Any:
+def _flags(event: Event) -> tuple[jax.Array, jax.Array]:
     """Whether the event's value is bad, and whether it ran, in each iteration of its scans."""
     scans = [i for i, axis in enumerate(event.axes) if axis.kind == "scan"]
 
     def over_scans(x: jax.Array) -> jax.Array:
         return x.any(tuple(i for i in range(x.ndim) if i not in scans))
 
-    none = jnp.zeros([event.axes[i].size for i in scans], bool)
+    never = jnp.zeros([event.axes[i].size for i in scans], bool)
     flags = [over_scans(x) for x in event.record.values if not trees.is_key(x)]
     if event.kind == "output":  # It may be a Python number.
         flags += [~np.isfinite(x) for x in event.skeleton.rest if isinstance(x, float | complex)]
-    bad = functools.reduce(jnp.logical_or, flags, none)
-    return bad, ~none if event.record.runs is None else over_scans(event.record.runs)
+    bad = functools.reduce(jnp.logical_or, flags, never)
+    ran = ~never if event.record.runs is None else over_scans(event.record.runs)
+    return bad, ran
+
+
+def _check(recording: Recording, args: Args, kwargs: Kwargs) -> _Flags:
+    """Runs the function, and gives a flag for each of its values."""
+    arguments, _ = trees.split((args, kwargs))
+    argument_flags = list(map(is_bad, arguments))
+    objects = AllMutableObjects(recording.fn, (args, kwargs, recording.target))
+    before = objects.read()
+    result, events, _ = recording.run(args, kwargs)
+    end_labels = []
+    end_flags = []
+    for keypath, x in jax.tree.leaves_with_path(result):
+        end_labels.append(_end("the result", trees.dotted(keypath)))
+        end_flags.append(is_bad(x))
+    for key, x in objects.read().items():
+        if x is not before.get(key):
+            path, _, _ = key
+            end_labels.append(_end("what is written", path))
+            end_flags.append(_got_worse(before.get(key), x))
+    # The labels are static, so they must not hold the records' tracers.
+    bare = [dataclasses.replace(event, record=None) for event in events]  # type: ignore[arg-type]
+    return _Flags(_Labels(bare, end_labels), list(map(_flags, events)), end_flags, argument_flags)
+
+
+def _end(what: str, path: str) -> str:
+    return f"{what}, at {path!r}" if path else what
 
 
 def _moments(event: Event, bad: np.ndarray, ran: np.ndarray) -> Iterator[_Moment]:
+    scans = [axis for axis in event.axes if axis.kind == "scan"]
     for indices in np.ndindex(bad.shape):
-        scans = [axis for axis in event.axes if axis.kind == "scan"]
+        if not ran[indices]:
+            continue
+        # Order by the place of each enclosing scan in the program, then by its iteration.
         time: list[int] = []
         for start, axis, i in zip(event.loop_starts, scans, indices, strict=True):
             time += start, -i if axis.reverse else i
-        if ran[indices]:
-            when = (*time, event.position)
-            path, is_point = event.call.path, event.call.site == "point"
-            yield _Moment(when, event.kind, path, event.name, indices, is_point, bool(bad[indices]))
+        yield _Moment(
+            time=(*time, event.position),
+            kind=event.kind,
+            path=event.call.path,
+            name=event.name,
+            indices=indices,
+            is_point=event.call.site == "point",
+            is_bad=bool(bad[indices]),
+        )
 
 
 def _first_cause(moments: list[_Moment]) -> int | None:
@@ -112,29 +173,34 @@ def _first_cause(moments: list[_Moment]) -> int | None:
     bad_outputs = {(m.name, m.indices) for m in moments if m.kind == "output" and m.is_bad}
     for i, moment in enumerate(moments):
         is_argument = moment.kind in ("input", "kwargs")
-        if moment.is_bad and (not is_argument or (moment.name, moment.indices) in bad_outputs):
+        gets_through = (moment.name, moment.indices) in bad_outputs
+        if moment.is_bad and (gets_through or not is_argument):
             return i
     return None
 
 
 def _explain(moments: list[_Moment], first: int, arguments_are_bad: bool) -> NonFinite:
     moment = moments[first]
-    phase: Any = "backward" if moment.kind in GRADIENTS else "forward"
-    index = moment.indices[-1] if moment.indices else None
+    phase: Phase = "backward" if moment.kind in GRADIENTS else "forward"
     exit_kind = "output" if phase == "forward" else "grad_input"
-    earlier = [m for m in moments[:first] if m.kind == exit_kind]
-    last = earlier[-1] if earlier else None
-    origin: Any = "between"
+    exits = [m for m in moments[:first] if m.kind == exit_kind]
+    last_exit = exits[-1] if exits else None
+    origin: Origin
     if moment.kind == exit_kind and not moment.is_point:
-        origin, text = "module", f"{moment} produced NaN or Inf in the {phase} pass"
-        if last and last.path != moment.path and is_under(last.path, moment.path):
-            text += f", in its own code after {last}"
+        origin = "module"
+        text = f"{moment} produced NaN or Inf in the {phase} pass"
+        if last_exit and last_exit.path != moment.path and is_under(last_exit.path, moment.path):
+            text += f", in its own code after {last_exit}"
     elif phase == "forward" and arguments_are_bad and _came_from_outside(moments, first):
-        origin, text = "input", f"the input already had NaN or Inf when it reached {moment}"
+        origin = "input"
+        text = f"the input already had NaN or Inf when it reached {moment}"
     else:
-        start = last or ("the arguments" if phase == "forward" else "the loss")
-        text = f"NaN or Inf arose between {start} and {moment}, in the {phase} pass"
-    return NonFinite(moment.path, phase, index, origin, text[0].upper() + text[1:] + ".")
+        origin = "between"
+        start_of_pass = "the arguments" if phase == "forward" else "the loss"
+        text = f"NaN or Inf arose between {last_exit or start_of_pass} and {moment}"
+        text += f", in the {phase} pass"
+    sentence = f"{text[0].upper()}{text[1:]}."
+    return NonFinite(moment.path, phase, moment.scan_index, origin, sentence)
 
 
 def _came_from_outside(moments: list[_Moment], first: int) -> bool:
@@ -142,6 +208,24 @@ def _came_from_outside(moments: list[_Moment], first: int) -> bool:
     path = moments[first].path
     around = [m for m in moments[:first] if m.path != path and is_under(path, m.path)]
     return not any(m.kind == "input" for m in around) or any(m.is_bad for m in around)
+
+
+def _finding(flags: _Flags) -> NonFinite | None:
+    moments: list[_Moment] = []
+    for event, (bad, ran) in zip(flags.labels.events, flags.events, strict=True):
+        moments += _moments(event, bad, ran)
+    moments.sort()
+    first = _first_cause(moments)
+    if first is not None:
+        return _explain(moments, first, any(flags.arguments))
+    if not any(flags.ends):
+        return None
+    phase: Phase = "backward" if any(m.kind in GRADIENTS for m in moments) else "forward"
+    text = (
+        f"NaN or Inf arose between the modules and {flags.labels.ends[flags.ends.index(True)]}: "
+        "in the loss, a parameter's gradient or the update."
+    )
+    return NonFinite(None, phase, None, "between", text)
 
 
 def find_nonfinite(
@@ -165,22 +249,6 @@ def find_nonfinite(
     )
     recording()  # To refuse a mistake now.
 
-    def check(args: Any, kwargs: Any) -> Any:
-        given = [is_bad(x) for x in trees.split((args, kwargs))[0]]
-        objects = AllMutableObjects(fn, (args, kwargs, target))
-        before = objects.read()
-        result, events, _ = recording().run(args, kwargs)
-        ends = [
-            (("the result", trees.dotted(keypath)), is_bad(x))
-            for keypath, x in jax.tree.leaves_with_path(result)
-        ]
-        for key, x in objects.read().items():
-            if x is not before.get(key):
-                ends.append((("what is written", key[0]), _got_worse(before.get(key), x)))
-        bare = [dataclasses.replace(event, record=None) for event in events]  # type: ignore[arg-type]
-        statics = _Events(bare, [where for where, _ in ends])
-        return statics, list(map(_flags, events)), [bad for _, bad in ends], given
-
     compiler = Compiler()
 
     def find(*args: Any, **kwargs: Any) -> NonFinite | None:
@@ -190,20 +258,8 @@ def find_nonfinite(
                 "jit and other transforms, with the transformed function as `fn`."
             )
         inputs = Inputs(fn, target, args, kwargs)
+        check = functools.partial(_check, recording())
         run = compiler.prepare(functools.partial(inputs.call, check), inputs.arrays)
-        statics, seen, result, arguments = jax.device_get(run(inputs.arrays))
-        pairs = zip(statics.events, seen, strict=True)
-        moments = sorted(m for event, (bad, ran) in pairs for m in _moments(event, bad, ran))
-        if (first := _first_cause(moments)) is not None:
-            return _explain(moments, first, any(arguments))
-        if not any(result):
-            return None
-        phase: Any = "backward" if any(m.kind in GRADIENTS for m in moments) else "forward"
-        what, where = statics.ends[result.index(True)]
-        text = (
-            f"NaN or Inf arose between the modules and {what}{where and f', at {where!r}'}: "
-            "in the loss, a parameter's gradient or the update."
-        )
-        return NonFinite(None, phase, None, "between", text)
+        return _finding(jax.device_get(run(inputs.arrays)))
 
     return find

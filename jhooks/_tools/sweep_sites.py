@@ -14,7 +14,7 @@ import numpy as np
 from jhooks._capture.recording import Recording
 from jhooks._core import Hook, Kind, Selector, registry, stack
 from jhooks._jax import HookError, closures, describe, trees
-from jhooks._jax.types import Args, Kwargs, PyTree
+from jhooks._jax.types import Args, Kwargs, PyTree, Run
 from jhooks._sites import points
 from jhooks._sites.function_calls import FunctionCall
 from jhooks._tools.indices import scan_index
@@ -32,11 +32,11 @@ class Plan:
     """The runs of a sweep, numbered path by path, layer by layer and item by item."""
 
     paths: tuple[Path, ...]
-    items: tuple[int, ...]  # The shape of their axis, which there may not be.
+    items: tuple[int, ...]  # The shape of the items' axis: their count, or nothing without `over`.
     by_class: bool  # Whether the target's class had to stand in for it.
 
     @classmethod
-    def of(cls, recording: Recording, items: tuple[int, ...], args: Any, kwargs: Any) -> "Plan":
+    def of(cls, recording: Recording, items: tuple[int, ...], args: Args, kwargs: Kwargs) -> "Plan":
         _, events, hook = recording.run(args, kwargs)
         calls = {event.call.label for event in events if event.call.site != "point"}
         paths: dict[str, Path] = {}
@@ -65,7 +65,9 @@ class Plan:
     def count(self) -> int:
         return int(self.runs[-1][-1]) + 1
 
-    def by_path(self, results: Any) -> dict[str, Any]:
+    def by_path(self, results: PyTree) -> dict[str, PyTree]:
+        """Cuts the stacked results of all runs into an array for each path."""
+
         def piece(path: Path, runs: np.ndarray, x: Any) -> Any:
             return x[runs[0] : runs[-1] + 1].reshape((*path.layers, *self.items, *x.shape[1:]))
 
@@ -76,7 +78,7 @@ class Plan:
 
 
 class Edit:
-    """A user's edit, as hooks that apply it in the run whose site is being executed."""
+    """A user's edit, as hooks that apply it only in the run whose site is being executed."""
 
     def __init__(self, fn: Callable[[Any, Any], Any], value: str, recording: Recording) -> None:
         self.fn = fn
@@ -85,84 +87,111 @@ class Edit:
         self.has_edited = False
 
     def run(
-        self, plan: Plan, items: PyTree, run: Sequence[Any], args: Args, kwargs: Kwargs
+        self, plan: Plan, items: PyTree, numbers: Sequence[Any], args: Args, kwargs: Kwargs
     ) -> PyTree:
-        """Calls the swept function as one run, whose number is given once for each path."""
-        recording = self.recording
-        places = {(path.name, path.is_point): i for i, path in enumerate(plan.paths)}
-        per_site = math.prod(plan.items)
+        """Calls the swept function as one run.
 
-        def at(i: int | None, value: Any) -> Any:
-            if i is None:
-                return None
-            item = jax.tree.map(lambda x: x[run[i] % per_site], items)
-            if (new := self.fn(_copy(value), item)) is None:
-                return None
-            self.has_edited, layers = True, plan.paths[i].layers[::-1]
-            layer = sum(scan_index(n) * math.prod(layers[:n]) for n in range(len(layers)))
-            return self._choose((run[i] - plan.runs[i][0]) // per_site == layer, new, value)
+        The run's number is given once for each path, so that `growing_vmap` can tell from the
+        program where each path's runs begin to differ.
+        """
+        index_of = {(path.name, path.is_point): i for i, path in enumerate(plan.paths)}
 
-        def at_call(value: Any) -> Any:
+        def at_path(index: int | None, value: PyTree) -> PyTree:
+            if index is None:
+                return None
+            return self._apply(plan, index, numbers[index], items, value)
+
+        def at_call(value: PyTree) -> PyTree:
             running, site = stack.thread.entries[:2]
             assert isinstance(running, stack.Running)
-            path = recording.path_of(running.match)
-            number = site.number(running.match.hook) if isinstance(site, FunctionCall) else None
-            return at(places.get((f"{path}#{number}", False), places.get((path, False))), value)
+            name = self.recording.path_of(running.match)
+            if isinstance(site, FunctionCall):
+                # The plan numbers the calls of a function only if its module makes several.
+                numbered = f"{name}#{site.number(running.match.hook)}"
+                name = numbered if (numbered, False) in index_of else name
+            return at_path(index_of.get((name, False)), value)
 
-        def before(module: Any, args: Any) -> Any:
+        def before(module: object, args: Args) -> Args | None:
             if not args:
                 raise HookError(
                     f"Cannot edit the input of {stack.current_path()!r}: it is called without a "
                     "positional argument. Edit the output of what comes before it."
                 )
-            return None if (new := at_call(args[0])) is None else (new, *args[1:])
+            new = at_call(args[0])
+            return None if new is None else (new, *args[1:])
 
-        def after(module: Any, args: Any, output: Any) -> Any:
+        def after(module: object, args: Args, output: PyTree) -> PyTree:
             return at_call(output)
 
-        def at_point(value: Any) -> Any:
-            return at(places.get((stack.current_path(), True)), value)
+        def at_point(value: PyTree) -> PyTree:
+            return at_path(index_of.get((stack.current_path(), True)), value)
 
-        found = recording.hooks()[-1 if plan.by_class else 0]
-        kind, fn = (Kind.FORWARD_PRE, before) if self.value == "input" else (Kind.FORWARD, after)
-        selector = dataclasses.replace(found.selector, is_lenient=True)  # The plan has checked it.
-        hooks = [Hook(kind, fn, found.target, selector, found.method, host=False)]
+        if self.value == "input":
+            hooks = [self._on_calls(plan, Kind.FORWARD_PRE, before)]
+        else:
+            hooks = [self._on_calls(plan, Kind.FORWARD, after)]
         if any(path.is_point for path in plan.paths):
-            hooks.append(
-                Hook(points.VALUE, at_point, points.TARGET, Selector.parse("**"), host=False)
-            )
-        return registry.using(hooks, lambda: recording.fn(*args, **kwargs))
+            every_point = Selector.parse("**")
+            hooks.append(Hook(points.VALUE, at_point, points.TARGET, every_point, host=False))
+        return registry.using(hooks, lambda: self.recording.fn(*args, **kwargs))
 
-    def _choose(self, is_here: Any, new: Any, old: Any) -> Any:
+    def _on_calls(self, plan: Plan, kind: Kind, fn: Run) -> Hook:
+        """A hook that reaches the calls which the plan's recording met."""
+        candidates = self.recording.hooks()
+        met = candidates[-1] if plan.by_class else candidates[0]
+        selector = dataclasses.replace(met.selector, is_lenient=True)  # The plan has checked it.
+        return Hook(kind, fn, met.target, selector, met.method, host=False)
+
+    def _apply(self, plan: Plan, index: int, number: Any, items: PyTree, value: PyTree) -> PyTree:
+        """The value at the path with that `index`, in the run with that `number`."""
+        runs_per_layer = math.prod(plan.items)
+        item = jax.tree.map(lambda x: x[number % runs_per_layer], items)
+        new = self.fn(_copy(value), item)
+        if new is None:
+            return None
+        self.has_edited = True
+        # The layers of nested scans are counted like the digits of one number.
+        lengths = plan.paths[index].layers[::-1]
+        layer = sum(scan_index(level) * math.prod(lengths[:level]) for level in range(len(lengths)))
+        # For a run of another path this is out of range, and so equals no layer.
+        layer_to_edit = (number - plan.runs[index][0]) // runs_per_layer
+        return self._choose(layer_to_edit == layer, new, value)
+
+    def _choose(self, is_here: Any, new: PyTree, old: PyTree) -> PyTree:
         """`new` in the run whose site this is, and `old` in all the others."""
         who = f"The edit {describe(self.fn)} on {stack.current_path()!r}"
-        (news, new_skeleton), (olds, skeleton) = (trees.split(x, _is_number) for x in (new, old))
-        if problem := closures.blind_spot(skeleton.rest, f"the {self.value}", constants_too=True):
+        news, new_skeleton = trees.split(new, _is_number)
+        olds, skeleton = trees.split(old, _is_number)
+        problem = closures.blind_spot(skeleton.rest, f"the {self.value}", constants_too=True)
+        if problem:
             raise HookError(f"{who} {problem}")
-        got, want = (
-            [f"{jax.typeof(x).dtype}{list(jnp.shape(x))}" for x in xs] + list(s.rest)
-            for xs, s in ((news, new_skeleton), (olds, skeleton))
-        )
         if new_skeleton.treedef != skeleton.treedef:
             raise HookError(
                 f"{who} returned {new_skeleton.treedef}, but the {self.value} is "
                 f"{skeleton.treedef}. Keep its structure, as jax.tree.map does."
             )
+        got = _types(news, new_skeleton)
+        want = _types(olds, skeleton)
         if got != want or new_skeleton.taken != skeleton.taken:
             raise HookError(
                 f"{who} returned {got}, but expected {want}. All sites share one program, so keep "
                 "each type, and change only numbers."
             )
-        chosen = [
-            x if x is y else jnp.where(is_here, x, y) for x, y in zip(news, olds, strict=True)
-        ]
+        pairs = zip(news, olds, strict=True)
+        chosen = [x if x is y else jnp.where(is_here, x, y) for x, y in pairs]
         return trees.Refill(old, skeleton, chosen, only_traced=False).tree
 
 
-def _copy(tree: Any) -> Any:
+def _types(numbers: list[Any], skeleton: trees.Skeleton) -> list[object]:
+    """The type of each number in a value, and then its other leaves as they are."""
+    types = [f"{jax.typeof(x).dtype}{list(jnp.shape(x))}" for x in numbers]
+    return [*types, *skeleton.rest]
+
+
+def _copy(tree: PyTree) -> PyTree:
     """New containers around the same leaves: an edit made in place must not reach every run."""
     return copy.deepcopy(tree, {id(x): x for x in jax.tree.leaves(tree, trees.is_opaque)})
 
 
-def _is_number(x: Any) -> bool:
+def _is_number(x: object) -> bool:
     return trees.is_array(x) or isinstance(x, int | float | complex)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from timing import Race
+from timing import Race, once
 from transformer import WIDTH, in_torch
 
 import jhooks
@@ -55,20 +55,28 @@ def run(model, rounds):
         at=[f"block{i}" for i in layers],
         over=range(12),
     )
+    jitted = jax.jit(sweep)
     race = Race(
         rounds,
-        jhooks=lambda: sweep(model.params, PROMPT),
+        jhooks=lambda: jitted(model.params, PROMPT),
+        unjitted=lambda: sweep(model.params, PROMPT),
         hand=lambda: by_hand(model.params, PROMPT, *sites),
         loop=in_torch_with_hooks(model.depth, layers, batched=False),
         batched=in_torch_with_hooks(model.depth, layers, batched=True),
     )
-    ours = np.concatenate(list(sweep(model.params, PROMPT).values()))
-    np.testing.assert_allclose(ours, by_hand(model.params, PROMPT, *sites), atol=1e-3)
+    for form in (sweep, jitted):
+        ours = np.concatenate(list(form(model.params, PROMPT).values()))
+        np.testing.assert_allclose(ours, by_hand(model.params, PROMPT, *sites), atol=1e-3)
+    doubled = jax.tree.map(lambda x: 2 * x, model.params)
+    _, compiles_again = once(lambda: sweep(doubled, PROMPT))
     return {
-        "Sweep / hand-written vmap": race.ratio("jhooks", "hand"),
-        "Sweep / PyTorch's hook loop": race.ratio("jhooks", "loop"),
+        "Jitted sweep / hand-written vmap": race.ratio("jhooks", "hand"),
+        "Jitted sweep / PyTorch's hook loop": race.ratio("jhooks", "loop"),
+        "Sweep without jit / PyTorch's hook loop": race.ratio("unjitted", "loop"),
+        "Sweep without jit, a later call, s": race.milliseconds("unjitted") / 1000,
+        "Sweep without jit, compiles for new weights": compiles_again,
         "Hand-written vmap / PyTorch's hook loop": race.ratio("hand", "loop"),
         "Batched PyTorch / PyTorch's hook loop": race.ratio("batched", "loop"),
-        "Sweep, compiles": race.cold["jhooks"][1],
-        "Sweep, first call, s": race.cold["jhooks"][0],
+        "Jitted sweep, compiles": race.cold["jhooks"][1],
+        "Jitted sweep, first call, s": race.cold["jhooks"][0],
     }
