@@ -1,7 +1,6 @@
 """Runs the emits that go to the host: once, in program order, with whole arrays."""
 
 import atexit
-import contextlib
 import dataclasses
 import functools
 import operator
@@ -15,16 +14,19 @@ from jax.interpreters import mlir
 
 from jhooks._jax import cache_key, compat, loops, trees
 from jhooks._jax.emit import (
+    Axis,
     HostEffect,
     Loops,
     Sink,
     collected,
+    count_loops,
     emit,
     emit_p,
     host_effect,
     values_and_indices,
 )
 from jhooks._jax.errors import HookError, warn
+from jhooks._jax.types import Kwargs
 
 
 class _Thread(threading.local):
@@ -33,7 +35,7 @@ class _Thread(threading.local):
 
 _NO_MESH = jax.sharding.Mesh(np.empty((), object), ())
 _thread = _Thread()
-_errors: list[BaseException] = []
+_errors: list[BaseException] = []  # Holds the first exception of a host hook, until it is raised.
 _lock = threading.RLock()
 
 
@@ -50,15 +52,16 @@ def send(
     """
     compat.shardable_effects.get().add_type(HostEffect)
     loops.intercept()
-    keys = {i: jax.random.key_impl(x) for i, x in enumerate(values) if trees.is_key(x)}
+    # NumPy has no dtype for PRNG keys, so they travel as their raw data and are wrapped again.
+    key_impls = {i: jax.random.key_impl(x) for i, x in enumerate(values) if trees.is_key(x)}
 
-    def receive(values: list[Any], at: Loops) -> None:
-        for i, impl in keys.items():
+    def receive(values: list[Any], iterations: Loops) -> None:
+        for i, impl in key_impls.items():
             values[i] = jax.random.wrap_key_data(values[i].copy(), impl=impl)
-        host(values, at)
+        host(values, iterations)
 
-    plain = [jax.random.key_data(x) if i in keys else x for i, x in enumerate(values)]
-    emit(plain, Sink(who, host=receive, **options))
+    arrays = [jax.random.key_data(x) if i in key_impls else x for i, x in enumerate(values)]
+    emit(arrays, Sink(who, host=receive, **options))
 
 
 def is_in_callback() -> bool:
@@ -66,7 +69,8 @@ def is_in_callback() -> bool:
 
 
 def wait() -> None:
-    if not _thread.in_callback:  # It would wait for itself.
+    """Waits for the pending callbacks, unless this is one of them and would wait for itself."""
+    if not _thread.in_callback:
         jax.effects_barrier()
 
 
@@ -88,9 +92,10 @@ def flush() -> None:
     wait()
     if _errors and not _thread.in_callback:
         with _lock:
-            errors, _errors[:] = _errors[:], []
-            cache_key.sound_alarm(False)
-        if errors:  # Else another thread has raised it.
+            errors = _errors.copy()
+            _errors.clear()
+            cache_key.force_retracing(False)
+        if errors:  # Another thread may have taken the exception first.
             raise errors[0]
 
 
@@ -100,12 +105,16 @@ def raise_pending() -> None:
         flush()
 
 
-def _keep(error: BaseException) -> None:
-    """No Python runs in a compiled call, so the next must be traced again to raise the error."""
+def _raise_later(error: BaseException) -> None:
+    """Keeps a host hook's exception for `flush` or `raise_pending`.
+
+    A call of a compiled function runs no Python, so a training loop would never notice it. The
+    next call is therefore made to trace again, and raises the exception from there.
+    """
     with _lock:
         if not _errors:
             _errors.append(error)
-            cache_key.sound_alarm(True)
+            cache_key.force_retracing(True)
 
 
 @atexit.register
@@ -116,30 +125,38 @@ def _report_unflushed() -> None:
 
 @functools.cache
 def _cpu() -> Any:
-    with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS has left it out.
-        return jax.local_devices(backend="cpu")[0]
-
-
-def _deliver(sink: Sink, axes: Any, *args: Any) -> None:
-    assert sink.host
-    outer, _thread.in_callback = _thread.in_callback, True
+    """The first CPU device, or None if JAX_PLATFORMS leaves the CPU out."""
     try:
-        # A hook that computed on the accelerator could wait for the step that is waiting for it.
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return None
+
+
+def _deliver(sink: Sink, axes: Sequence[Axis], *args: Any) -> None:
+    """Calls `sink.host` with the concrete operands of an emit."""
+    assert sink.host
+    was_in_callback = _thread.in_callback
+    _thread.in_callback = True
+    try:
+        # The accelerator is waiting for this hook, so a hook that computed there could deadlock.
+        # Its JAX operations run on the CPU instead, outside any mesh.
         with (
             jax.default_device(_cpu()),
             compat.use_mesh.get()(_NO_MESH),
             jax.sharding.use_abstract_mesh(_NO_MESH.abstract_mesh),
         ):
             values, indices = values_and_indices(list(map(np.asarray, args)), axes)
+            if sink.only_if_any and not any(flags.any() for flags in values):
+                return
             kinds = [axis.kind for axis in axes if axis.kind != "vmap"]
-            if not sink.only_if_any or any(x.any() for x in values):
-                sink.host(values, list(zip(kinds, map(int, indices), strict=True)))
+            iterations: Loops = list(zip(kinds, map(int, indices), strict=True))
+            sink.host(values, iterations)
     finally:
-        _thread.in_callback = outer
+        _thread.in_callback = was_in_callback
 
 
-def _check_collected(sink: Sink) -> None:
-    """A capture removes its emits. One that gets to run was hidden from it, and is lost."""
+def _warn_if_uncollected(sink: Sink) -> None:
+    """Warns if an emit that is meant for a capture runs without the capture having seen it."""
     if not sink.host and sink not in collected:
         warn(
             f"{sink.who} misses a call that JAX runs apart from the traced function, as under "
@@ -148,51 +165,72 @@ def _check_collected(sink: Sink) -> None:
 
 
 @emit_p.def_impl
-def _emit_eagerly(*args: Any, sink: Sink, axes: Any, **params: Any) -> list[Any]:
-    _check_collected(sink)
+def _emit_eagerly(*args: Any, sink: Sink, axes: Sequence[Axis], **params: Any) -> list[Any]:
+    _warn_if_uncollected(sink)
     if sink.host and not sink.returned:
-        wait()
+        wait()  # Callbacks of compiled calls that were started earlier must come first.
         _deliver(sink, axes, *args)
     return []
 
 
-def _gather(sink: Sink, axes: Any, params: dict[str, Any], *args: Any) -> list[Any]:
-    """Inside `shard_map`, stacks the devices' values and emits them from the first alone."""
+def _emit_if(
+    condition: jax.Array, args: Sequence[Any], sink: Sink, axes: Sequence[Axis], params: Kwargs
+) -> None:
+    jax.lax.cond(condition, lambda: emit_p.bind(*args, sink=sink, axes=axes, **params), lambda: [])
+
+
+def _gather(sink: Sink, axes: Sequence[Axis], params: Kwargs, *args: Any) -> list[Any]:
+    """Inside `shard_map`, each device would call the host with its own shard.
+
+    This stacks the shards of all devices, and emits them from the first device alone.
+    """
     mesh = jax.sharding.get_abstract_mesh()
     values, indices = values_and_indices(args, axes)
-    position = sum(axis.kind == "vmap" for axis in axes)
-    values = [jax.lax.all_gather(x, mesh.manual_axes, axis=position) for x in values]
+    num_vmaps = len(axes) - count_loops(axes)  # The axes of the vmaps stay in front.
+    values = [jax.lax.all_gather(x, mesh.manual_axes, axis=num_vmaps) for x in values]
 
     def on_first_device(*args: Any) -> None:
-        first = jax.lax.axis_index(mesh.axis_names) == 0
+        is_first = jax.lax.axis_index(mesh.axis_names) == 0
         gathered = dataclasses.replace(sink, is_gathered=True)
-        jax.lax.cond(first, lambda: emit_p.bind(*args, sink=gathered, axes=axes, **params), list)
+        _emit_if(is_first, args, gathered, axes, params)
 
-    if others := set(mesh.axis_names) - set(mesh.manual_axes):
+    # `axis_index` works only on manual axes, so an inner `shard_map` makes the others manual too.
+    other_axes = set(mesh.axis_names) - set(mesh.manual_axes)
+    if other_axes:
         if not compat.CAN_ORDER_IN_PARTIAL_SHARD_MAP:
             raise HookError(
                 "A host hook inside a shard_map over only some axes of its mesh needs jax 0.12.1 "
                 "or newer. Upgrade, or use jhooks.capture."
             )
         on_first_device = jax.shard_map(
-            on_first_device, in_specs=jax.P(), out_specs=None, axis_names=others, check_vma=False
+            on_first_device,
+            in_specs=jax.P(),
+            out_specs=None,
+            axis_names=other_axes,
+            check_vma=False,
         )
     on_first_device(*values, *indices)
     return []
 
 
-def _gate(sink: Sink, axes: Any, params: dict[str, Any], *args: Any) -> list[Any]:
-    """Only now, because a vmap would have turned the `cond` into a `select`."""
+def _emit_if_any(sink: Sink, axes: Sequence[Axis], params: Kwargs, *args: Any) -> list[Any]:
+    """Calls the host only if a flag is set.
+
+    A vmap would turn the `cond` into a `select`, which runs both branches. So the `cond` is added
+    during lowering, after all transforms.
+    """
     flags, _ = values_and_indices(args, axes)
-    is_set = functools.reduce(operator.or_, [x.any() for x in flags])
-    always = dataclasses.replace(sink, only_if_any=False)
-    jax.lax.cond(is_set, lambda: emit_p.bind(*args, sink=always, axes=axes, **params), list)
+    is_any_set = functools.reduce(operator.or_, [x.any() for x in flags])
+    unconditional = dataclasses.replace(sink, only_if_any=False)
+    _emit_if(is_any_set, args, unconditional, axes, params)
     return []
 
 
-def _lower(ctx: Any, *args: Any, sink: Sink, axes: Any, **params: Any) -> Any:
-    _check_collected(sink)
-    if not sink.host or sink.returned:
+def _lower(
+    ctx: mlir.LoweringRuleContext, *args: Any, sink: Sink, axes: Sequence[Axis], **params: Any
+) -> Any:
+    _warn_if_uncollected(sink)
+    if not sink.host or sink.returned:  # A capture's emit, or a marker, compiles to nothing.
         ctx.set_tokens_out(ctx.tokens_in)
         return []
     if host_effect not in ctx.tokens_in.effects():
@@ -200,22 +238,30 @@ def _lower(ctx: Any, *args: Any, sink: Sink, axes: Any, **params: Any) -> Any:
             f"{sink.who} has host=True, but is inside a JAX operation that cannot call the host, "
             "such as lax.composite. Leave that operation's modules out of `at`."
         )
-    if jax.sharding.get_abstract_mesh().manual_axes and not sink.is_gathered:
+    is_in_shard_map = bool(jax.sharding.get_abstract_mesh().manual_axes)
+    if is_in_shard_map and not sink.is_gathered:
         return mlir.lower_fun(functools.partial(_gather, sink, axes, params))(ctx, *args)
     if sink.only_if_any:
-        return mlir.lower_fun(functools.partial(_gate, sink, axes, params))(ctx, *args)
+        return mlir.lower_fun(functools.partial(_emit_if_any, sink, axes, params))(ctx, *args)
 
     def callback(*arrays: Any) -> tuple[()]:
         try:
             _deliver(sink, axes, *arrays)
         except BaseException as error:  # XLA would turn it into text, and fail the computation.
-            _keep(error)
+            _raise_later(error)
         return ()
 
     sharding = compat.callback_sharding.get()(ctx.module_context.axis_context, None, [])
-    operands: Any = ctx.tokens_in.get(host_effect), list(args), ctx.avals_in, []
+    # Each callback takes the token of the one before it, which keeps them in program order.
     _, token, _ = mlir.emit_python_callback(
-        ctx, callback, *operands, has_side_effect=True, sharding=sharding
+        ctx,
+        callback,
+        ctx.tokens_in.get(host_effect),
+        list(args),
+        ctx.avals_in,  # type: ignore[arg-type]
+        [],
+        has_side_effect=True,
+        sharding=sharding,
     )
     ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({host_effect: token})))
     return []

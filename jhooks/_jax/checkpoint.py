@@ -6,34 +6,41 @@ from typing import Any
 import jax
 
 from jhooks._jax import closures, trees
+from jhooks._jax.types import PyTree, Run
 
 
 def _is_traced(x: Any) -> bool:
     return isinstance(x, jax.core.Tracer)
 
 
-def through(
-    transform: Callable[[Callable[..., Any]], Any], body: Callable[..., Any], arguments: Any
-) -> Any:
-    """The result of `body`, which `transform` is given as a function that returns only tracers.
+def _is_leaf(x: Any) -> bool:
+    return not isinstance(x, list | tuple | dict)
 
-    `body` closes over its `arguments`, so those that are not traced stay static. What it puts into
-    a list or dict among them comes out with its result.
+
+def through(transform: Callable[[Run], Any], body: Run, arguments: PyTree) -> Any:
+    """Runs `body` under `transform`, and returns its result.
+
+    `jax.checkpoint` traces every argument and can return only arrays. So `body` closes over its
+    `arguments`, which keeps the static ones static, and `transform` is given a function that
+    returns only the tracers of the result. The rest of the result is put back around them.
+
+    A tracer that `body` stores in a list or dict among its `arguments` would leak. So the contents
+    of the containers that it changes are returned in the same way.
     """
-    held = closures.reachable(arguments, stop=lambda x: not isinstance(x, list | tuple | dict))
-    before = [(x, trees.contents(x)) for x in held if isinstance(x, list | dict)]
-    inside: list[Any] = []
+    reachable = closures.reachable(arguments, stop=_is_leaf)
+    snapshots = [(x, trees.contents(x)) for x in reachable if isinstance(x, list | dict)]
+    side_channel: list[Any] = []  # For what `tracers_only` cannot return through `transform`.
 
-    def flat(*args: Any) -> list[Any]:
+    def tracers_only(*args: Any) -> list[Any]:
         output = body(*args)
-        changed = [x for x, old in before if not trees.same(trees.contents(x), old)]
-        tree = output, list(map(trees.contents, changed))
+        changed = [x for x, before in snapshots if not trees.same(trees.contents(x), before)]
+        tree = (output, list(map(trees.contents, changed)))
         tracers, skeleton = trees.split(tree, _is_traced)
-        inside[:] = tree, skeleton, changed
+        side_channel[:] = [tree, skeleton, changed]
         return tracers
 
-    tracers = transform(flat)
-    tree, skeleton, changed = inside
+    tracers = transform(tracers_only)
+    tree, skeleton, changed = side_channel
     output, contents = trees.Refill(tree, skeleton, tracers).tree
     for container, items in zip(changed, contents, strict=True):
         trees.set_contents(container, items)

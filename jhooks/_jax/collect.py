@@ -12,25 +12,36 @@ from jax.extend import core
 from jhooks._jax import compat, jaxprs, traces, trees
 from jhooks._jax.emit import Axis, collected, emit_p, values_and_indices
 from jhooks._jax.errors import HookError
-from jhooks._jax.rewrite import Record, Result, Visitor, is_understood
+from jhooks._jax.records import Record
+from jhooks._jax.rewrite import Result, Visitor, can_carry_records_out
+from jhooks._jax.staging import Staged
+from jhooks._jax.types import Program, PyTree
 
-_KINDS = "scan", "while", "vmap"
+_KINDS = ("scan", "while", "vmap")
 
 
-def find(program: Any, owns: Callable[[Any], bool]) -> list[Any]:
-    """The notes in `program` that are owned. Raises if one of them could not be got out."""
-    found = []
-    # This does not go by effects, because some operations hide those of their programs.
-    for eqn, around in jaxprs.walk(program.eqns):
-        if eqn.primitive is emit_p and owns((sink := eqn.params["sink"]).note):
-            if closed := next((outer for outer in around if not is_understood(outer)), None):
+def find(program: Program, owns: Callable[[Any], bool]) -> list[Any]:
+    """The notes of the emits in `program` that `owns` accepts.
+
+    Raises a `HookError` if one of those emits is inside an operation that no value can leave.
+    """
+    notes = []
+    # Some operations hide the effects of their programs, so every equation has to be searched.
+    for eqn, enclosing in jaxprs.walk(program.eqns):
+        if eqn.primitive is not emit_p:
+            continue
+        sink = eqn.params["sink"]
+        if not owns(sink.note):
+            continue
+        for outer in enclosing:
+            if not can_carry_records_out(outer):
                 raise HookError(
                     f"{sink.who} cannot get a value out of the JAX operation "
-                    f"{compat.operation_name(closed.primitive, closed.params)!r}. Put the capture "
+                    f"{compat.operation_name(outer.primitive, outer.params)!r}. Put the capture "
                     "inside that operation or leave its modules out of `at`."
                 )
-            found.append(sink.note)
-    return found
+        notes.append(sink.note)
+    return notes
 
 
 @jax.tree_util.register_static
@@ -40,8 +51,8 @@ class Collector(Visitor):
 
     owns: Callable[[Any], bool]
     keeps: Callable[[Any], bool]
-    reduce: Callable[[Any, Any], Any] | None  # Of a note and an array.
-    cache: MutableMapping[Any, Any] | None = None
+    reduce: Callable[[Any, jax.Array], PyTree] | None  # It takes a note and one emitted array.
+    cache: MutableMapping[Program, Staged] | None = None
     max_iterations: int | None = None
 
     def wants(self, eqn: core.JaxprEqn) -> bool:
@@ -52,34 +63,64 @@ class Collector(Visitor):
         return any(map(self.wants, jaxprs.inside(eqn.params)))
 
     def visit(self, eqn: core.JaxprEqn, args: list[Any]) -> Result:
-        collected.add(eqn.params["sink"])
-        note, axes = eqn.params["sink"].note, eqn.params["axes"]
-        values = values_and_indices(args, axes)[0] if self.keeps(note) else []
-        vmaps = tuple(axis.size for axis in reversed(axes) if axis.kind == "vmap")
+        sink = eqn.params["sink"]
+        axes = eqn.params["axes"]
+        collected.add(sink)
+        values: list[Any] = []
+        if self.keeps(sink.note):
+            values, _ = values_and_indices(args, axes)
+        vmap_sizes = tuple(axis.size for axis in reversed(axes) if axis.kind == "vmap")
+
+        # The program has been differentiated already, so a reduction that is applied here needs no
+        # derivative and saves no residual.
         if self.reduce:
-            one = functools.partial(self.reduce, note)
-            # Applied here, after differentiation, so it needs no derivative and saves no residual.
-            reduce = functools.reduce(lambda fn, _: jax.vmap(fn), vmaps, one)
+            reduce: Callable[[jax.Array], PyTree] = functools.partial(self.reduce, sink.note)
+            for _ in vmap_sizes:
+                reduce = jax.vmap(reduce)
             values = [x if trees.is_key(x) else reduce(jnp.asarray(x)) for x in values]
-        # Outside jit these are real buffers, which a later call might donate.
-        values = jax.tree.map(jnp.asarray if traces.staging() else jnp.array, values)
-        return [], [Record(values, None, None, note, vmaps, axes, eqn.params["differentiated"])]
+
+        if traces.staging():
+            values = jax.tree.map(jnp.asarray, values)
+        else:  # These are real buffers, which a later call might donate, so they are copied.
+            values = jax.tree.map(jnp.array, values)
+        record = Record(
+            values=values,
+            runs=None,
+            dropped=None,
+            note=sink.note,
+            leading=vmap_sizes,
+            axes=axes,
+            differentiated=eqn.params["differentiated"],
+        )
+        return [], [record]
 
 
 def outermost_first(record: Record, like: Sequence[Axis]) -> tuple[Record, list[Axis]]:
-    """Moves the leading axes of `record` into the order in which its transforms nest; lists them.
+    """Orders the leading axes of `record` as its transforms nest, and also returns those axes.
 
-    The backward pass applies a vmap inside the scans that it enclosed going forward, so the
-    nesting is read from `like`, the axes of the forward call.
+    A vmap that encloses a scan in the forward pass is applied inside that scan in the backward
+    pass. So the nesting is read from `like`, the axes of the forward call.
     """
     nested = record.axes[::-1]
-    physical = sorted(nested, key=lambda axis: axis.kind == "vmap")
-    slots = {k: [i for i, a in enumerate(physical) if a.kind == k] for k in _KINDS}
-    inner = [slots[axis.kind].pop() for axis in like if slots[axis.kind]]
-    order = [slots[axis.kind].pop(0) for axis in nested if slots[axis.kind]] + inner[::-1]
+    # The arrays have the axes of all loops first, and then those of the vmaps.
+    stored = sorted(nested, key=lambda axis: axis.kind == "vmap")
+    unplaced = {kind: [i for i, axis in enumerate(stored) if axis.kind == kind] for kind in _KINDS}
+
+    # The axes that the forward call has too are matched by kind, from the innermost outwards.
+    inner = []
+    for axis in like:
+        if unplaced[axis.kind]:
+            inner.append(unplaced[axis.kind].pop())
+    # Any others belong to transforms around the backward pass alone, and go in front.
+    outer = []
+    for axis in nested:
+        if unplaced[axis.kind]:
+            outer.append(unplaced[axis.kind].pop(0))
+    order = outer + inner[::-1]
 
     def transpose(x: jax.Array) -> jax.Array:
         return jnp.transpose(x, (*order, *range(len(order), x.ndim)))
 
-    ordered = record if order == sorted(order) else jax.tree.map(transpose, record)
-    return ordered, [physical[i] for i in order]
+    if order != sorted(order):
+        record = jax.tree.map(transpose, record)
+    return record, [stored[i] for i in order]

@@ -1,7 +1,7 @@
 """A primitive that sends values out of a program.
 
-It is an effect, so transforms neither drop nor repeat it. An emit either becomes an output
-(collect.py) or calls the host (callbacks.py).
+JAX may drop or repeat a pure operation, so an emit has an effect. In the end it either becomes an
+output (collect.py) or calls the host (callbacks.py).
 """
 
 import dataclasses
@@ -16,18 +16,24 @@ from jax.interpreters import ad, batching
 from jhooks._jax import coming_flags
 from jhooks._jax.errors import warn
 
-# True during a trace whose program is thrown away. As a context, it keeps caches apart.
+# True during a trace whose program is thrown away, in which nothing is emitted. A user context is
+# part of JAX's cache key, so such a trace is never reused for a real call.
 discarding = jax.make_user_context(False)
 
 
 class _Pending(jax.debug.DebugEffect):
-    """Awaits a rewrite. It inherits the debug effect's permission to appear anywhere."""
+    """The effect of an operation that a later rewrite will replace.
+
+    JAX allows only some effects in control flow, remat and custom derivatives. A subclass of the
+    debug effect is allowed in all of them.
+    """
 
 
 class HostEffect(jax.debug.OrderedDebugEffect):
     """Calls the host in program order."""
 
-    def __repr__(self) -> str:  # JAX's own errors quote it, where they come before ours.
+    def __repr__(self) -> str:
+        # JAX sometimes rejects the effect before we can, and its message then quotes this text.
         return "<a jhooks hook with host=True, which cannot run in operations like lax.composite>"
 
 
@@ -39,7 +45,7 @@ class Axis(NamedTuple):
     """A scan, `while_loop` or vmap around an emit."""
 
     kind: Literal["scan", "while", "vmap"]
-    size: int  # Of a `while_loop`, 0 until a capture says how many iterations to keep.
+    size: int  # For a `while_loop` this is 0, until a capture says how many iterations to keep.
     reverse: bool = False
 
 
@@ -54,9 +60,11 @@ class Sink:
         who: Names the hook and the path, for messages.
         note: What the collector should know about the values.
         host: Called with the values and the enclosing loops.
-        returned: Makes the emit a marker of differentiation. It sends no values, and calls `host`
-            only if they are differentiated; `returned` then follows in the backward pass.
+        returned: If given, the emit sends no values and only reports differentiation. It calls
+            `host` in the forward pass if the values are differentiated, and then emits to
+            `returned` in the backward pass.
         only_if_any: Whether the values are flags, and the host is called only if one is set.
+        is_gathered: Whether the values of a `shard_map`'s devices have been stacked.
     """
 
     who: str
@@ -64,13 +72,14 @@ class Sink:
     host: Callable[[list[Any], Loops], None] | None = None
     returned: "Sink | None" = None
     only_if_any: bool = False
-    is_gathered: bool = False  # Whether the values of a `shard_map`'s devices have been stacked.
+    is_gathered: bool = False
 
 
-collected = weakref.WeakSet[Sink]()  # Those that a capture has turned into outputs.
+collected = weakref.WeakSet[Sink]()  # The sinks whose emits a capture has turned into outputs.
 
 # Operands: the values, each with the enclosing vmaps as leading axes, then one index per loop.
-# Parameters: `axes` lists the loops and vmaps innermost first.
+# Parameters: the `sink`; `axes`, the enclosing loops and vmaps, innermost first; and whether the
+# values have been `differentiated`.
 emit_p = core.Primitive("jhooks_emit")
 emit_p.multiple_results = True
 
@@ -82,34 +91,46 @@ def emit(values: Sequence[Any], sink: Sink) -> None:
 
 
 def count_loops(axes: Sequence[Axis]) -> int:
-    return sum(axis.kind != "vmap" for axis in axes)
+    return len([axis for axis in axes if axis.kind != "vmap"])
 
 
 def values_and_indices(args: Sequence[Any], axes: Sequence[Axis]) -> tuple[list[Any], list[Any]]:
-    count = len(args) - count_loops(axes)
-    return list(args[:count]), list(args[count:])
+    """Splits the operands of an emit into its values and the indices of its loops."""
+    num_values = len(args) - count_loops(axes)
+    return list(args[:num_values]), list(args[num_values:])
 
 
 @emit_p.def_effectful_abstract_eval
 def _emit_type(*args: Any, sink: Sink, **params: Any) -> tuple[list[Any], set[core.Effect]]:
-    return [], {host_effect if sink.host else pending_effect}
+    effect = host_effect if sink.host else pending_effect
+    return [], {effect}
 
 
 def _emit_jvp(
-    primals: Sequence[Any], tangents: Sequence[Any], *, sink: Sink, axes: Any, differentiated: bool
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    *,
+    sink: Sink,
+    axes: Sequence[Axis],
+    differentiated: bool,
 ) -> tuple[list[Any], list[Any]]:
-    moving = [t for t in tangents if not isinstance(t, ad.Zero)]
-    if sink.returned and moving:
+    nonzero_tangents = [t for t in tangents if not isinstance(t, ad.Zero)]
+    if sink.returned and nonzero_tangents:
         _, indices = values_and_indices(primals, axes)
-        emit_p.bind(*indices, sink=Sink(sink.who, host=sink.host), axes=axes, differentiated=True)
-        # On the tangents it is silent, until it is transposed.
-        emit_p.bind(moving[0], *indices, sink=sink, axes=axes, differentiated=True)
+        forward_sink = Sink(sink.who, host=sink.host)
+        emit_p.bind(*indices, sink=forward_sink, axes=axes, differentiated=True)
+        # Only an operation on tangents is transposed into the backward pass. This second emit does
+        # nothing until then, when `_emit_transpose` sends it to `sink.returned`.
+        emit_p.bind(nonzero_tangents[0], *indices, sink=sink, axes=axes, differentiated=True)
     else:
-        emit_p.bind(*primals, sink=sink, axes=axes, differentiated=differentiated or bool(moving))
+        differentiated = differentiated or bool(nonzero_tangents)
+        emit_p.bind(*primals, sink=sink, axes=axes, differentiated=differentiated)
     return [], []
 
 
-def _emit_transpose(_: Any, *args: Any, sink: Sink, axes: Any, differentiated: bool) -> list[None]:
+def _emit_transpose(
+    _: Any, *args: Any, sink: Sink, axes: Sequence[Axis], differentiated: bool
+) -> list[None]:
     _, indices = values_and_indices(args, axes)
     if sink.returned:
         emit_p.bind(*indices, sink=sink.returned, axes=axes, differentiated=differentiated)
@@ -121,14 +142,17 @@ def _emit_transpose(_: Any, *args: Any, sink: Sink, axes: Any, differentiated: b
     return [None] * len(args)
 
 
-def _emit_batch(axis: Any, args: Any, dims: Any, *, axes: Any, **params: Any) -> Any:
+def _emit_batch(
+    axis: Any, args: Sequence[Any], dims: Sequence[Any], *, axes: Sequence[Axis], **params: Any
+) -> tuple[list[Any], list[Any]]:
     values, indices = values_and_indices(list(zip(args, dims, strict=True)), axes)
-    emit_p.bind(
-        *(batching.bdim_at_front(x, d, axis.size, axis.explicit_mesh_axis) for x, d in values),
-        *(i if d is None else i.max(d) for i, d in indices),  # Equal across the batch.
-        axes=(*axes, Axis("vmap", axis.size)),
-        **params,
-    )
+    batched_values = [
+        batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis) for x, dim in values
+    ]
+    # A loop's index is the same across the batch, so `max` only removes the batch axis.
+    scalar_indices = [index if dim is None else index.max(dim) for index, dim in indices]
+    axes = (*axes, Axis("vmap", axis.size))
+    emit_p.bind(*batched_values, *scalar_indices, axes=axes, **params)
     return [], []
 
 

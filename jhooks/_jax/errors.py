@@ -1,8 +1,6 @@
 """The library's one error and one warning, and what they need to know of a user's function."""
 
-import contextlib
 import inspect
-import itertools
 import os
 import sys
 import traceback
@@ -32,14 +30,17 @@ def is_library(module: str) -> bool:
 
 def warn(message: str, category: type[Warning] = HookWarning) -> None:
     """Warns at the nearest line of the user's own code."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    ours = itertools.takewhile(lambda f: is_library(f.f_globals.get("__name__", "")), frames)
-    warnings.warn(message, category, stacklevel=1 + len(list(ours)))
+    stacklevel = 1
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if not is_library(frame.f_globals.get("__name__", "")):
+            break
+        stacklevel += 1
+    warnings.warn(message, category, stacklevel=stacklevel)
 
 
 def describe(fn: object) -> str:
     """Names a function and says where it is defined."""
-    fn = getattr(fn, "func", fn)  # functools.partial
+    fn = getattr(fn, "func", fn)  # A `functools.partial` is named after its function.
     name = getattr(fn, "__name__", type(fn).__name__)
     code = getattr(fn, "__code__", None)
     if code is None:
@@ -51,11 +52,13 @@ def accepts(fn: Callable[..., Any], count: int) -> bool:
     """Whether `fn` can be called with `count` positional arguments, as far as can be told."""
     try:
         signature = inspect.signature(fn, follow_wrapped=False)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError):  # Some builtins have no signature.
         return True
-    with contextlib.suppress(TypeError):
-        return bool(signature.bind(*[None] * count))
-    return False
+    try:
+        signature.bind(*[None] * count)
+    except TypeError:
+        return False
+    return True
 
 
 def layers(fn: Any) -> Iterator[Any]:

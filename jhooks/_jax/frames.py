@@ -1,13 +1,15 @@
-"""Tells from Python's stack whether a call is the program's own, or one of JAX's machinery.
+"""Reads Python's stack to learn where a call comes from.
 
-JAX's rules call the same functions that a model does, and nothing else tells the two apart.
+JAX's own rules, such as those for derivatives, call the same functions that a model does. Only the
+frames between the model and the call tell the two apart.
 """
 
 import dataclasses
 import inspect
 import sys
 import traceback
-from types import FrameType
+from collections.abc import Sequence
+from types import CodeType, FrameType
 from typing import Any
 
 import jax
@@ -26,9 +28,10 @@ class Route:
     """What lies between a call and some caller of it.
 
     Attributes:
-        is_own: Whether the program makes the call, rather than a rule or a check of shapes.
-        custom: Names the function with a custom derivative, if that alone makes it not so.
-        is_cached: Whether JAX may keep the trace that has the call, and not make it next time.
+        is_own: Whether the model makes the call, rather than a rule of JAX's or a check of shapes.
+        custom: If the call is not the model's own only because it is inside a function with a
+            custom derivative, the name of that function.
+        is_cached: Whether JAX may cache the trace that contains the call, and skip it next time.
         loops: The frames of `scan` and `while_loop`, outermost first.
     """
 
@@ -39,51 +42,68 @@ class Route:
 
 
 def route(caller: int) -> Route:
-    """The route to here from the frame with the id `caller`."""
-    found, backward = Route(), compat.backward_pass.get().__code__
+    """The route to here from the frame whose id is `caller`."""
+    found = Route()
+    backward_pass = compat.backward_pass.get().__code__
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
         code = frame.f_code
         if id(frame) == caller:
             break
+        # What runs beneath `bind` is normally a rule. But `shard_map` traces the user's body there.
         if code is _BIND and frame.f_locals["self"].name == "shard_map":
-            continue  # It traces its body only as it is bound.
-        if code is _BIND or code is backward or code is _EVAL_SHAPE:
+            continue
+        if code is _BIND or code is backward_pass or code is _EVAL_SHAPE:
             custom = _custom_function(frame)
-            found.custom = custom and (custom if found.is_own else found.custom)
+            if not custom:
+                found.custom = None
+            elif found.is_own:  # Of nested custom derivatives, the innermost is named.
+                found.custom = custom
             found.is_own = False
             if not found.custom:
                 break
         elif code.co_qualname in compat.HIJAX_CUSTOM_CALLS:
-            found.custom = found.custom or describe(frame.f_locals["self"])
+            if not found.custom:
+                found.custom = describe(frame.f_locals["self"])
             found.is_own = False
         elif frame.f_globals.get("__name__") == compat.STAGING_MODULE:
-            found.is_cached |= found.is_own
+            if found.is_own:
+                found.is_cached = True
         elif any(code is loop for loop in _LOOPS):
             found.loops.insert(0, frame)
     return found
 
 
 def _custom_function(bind: FrameType) -> str | None:
+    """The name of the `custom_jvp` or `custom_vjp` function that called this frame, if one did."""
     caller = bind.f_back
-    owner = caller and caller.f_code.co_name == "__call__" and caller.f_locals.get("self")
-    return describe(owner) if isinstance(owner, jax.custom_jvp | jax.custom_vjp) else None
+    if caller is None or caller.f_code.co_name != "__call__":
+        return None
+    owner = caller.f_locals.get("self")
+    if isinstance(owner, jax.custom_jvp | jax.custom_vjp):
+        return describe(owner)
+    return None
+
+
+def _is_running(codes: Sequence[CodeType]) -> bool:
+    """Whether a frame on this thread's stack runs one of `codes`."""
+    return any(frame.f_code in codes for frame, _ in traceback.walk_stack(sys._getframe(1)))
 
 
 def is_in_jit() -> bool:
     """Whether a call of a jitted function is in progress, and not only `make_jaxpr`."""
     if not compat.FUNCTION_SITES.is_available:
         return False
-    code = inspect.unwrap(compat.python_half_of_jit(jax.nn.silu)).__code__
-    return any(frame.f_code is code for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    # All jitted functions share this code, so any one of them can supply it.
+    python_half = inspect.unwrap(compat.python_half_of_jit(jax.nn.silu))
+    return _is_running([python_half.__code__])
 
 
 def is_in_unrolled_loop() -> bool:
-    """Whether a `scan` or `while_loop` is running as a loop of Python's."""
-    stack = traceback.walk_stack(sys._getframe(1)) if compat.is_on("jax_disable_jit") else ()
-    return any(frame.f_code in _LOOPS for frame, _ in stack)
+    """Whether a `scan` or `while_loop` is running as a Python loop, under `jax.disable_jit`."""
+    return compat.is_on("jax_disable_jit") and _is_running(_LOOPS)
 
 
 def is_inside(fn: Any) -> bool:
-    """Whether a function that `fn` defines is running."""
-    codes = [const for const in fn.__code__.co_consts if inspect.iscode(const)]
-    return any(frame.f_code in codes for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    """Whether a function that is defined directly in the body of `fn` is running."""
+    nested_codes = [const for const in fn.__code__.co_consts if inspect.iscode(const)]
+    return _is_running(nested_codes)

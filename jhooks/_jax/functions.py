@@ -1,7 +1,8 @@
 """Intercepts the calls of a function, however its callers hold it.
 
-Replacing a module's attribute would miss every reference taken earlier. But each call ends up in
-some Python function, its *entry*, and the code of that can be replaced in place.
+Replacing an attribute such as `jax.nn.relu` would miss every reference that was taken earlier. But
+each call ends up in some plain Python function, its *entry*, whose code can be replaced in place.
+Several callables may share an entry, so each has a *handler* that picks out its own calls.
 """
 
 import functools
@@ -16,10 +17,13 @@ from typing import Any
 from jhooks._jax import cache_key, compat
 from jhooks._jax.errors import HookError, describe, layers
 from jhooks._jax.patches import Patches
+from jhooks._jax.types import Args, Kwargs, Run
 
-Run = Callable[..., Any]
-Interceptor = Callable[["Function", Run, tuple[Any, ...], dict[str, Any]], Any]
-_Door = Callable[..., Any]  # Of the function, how to run its entry, and the entry's arguments.
+Interceptor = Callable[["Function", Run, Args, Kwargs], Any]
+# A handler is called as `handler(function, run, *args, **kwargs)`, where `run` runs the entry and
+# the arguments are the entry's.
+_Handler = Callable[..., Any]
+# A function with one of these flags returns before its body runs, so its calls cannot be hooked.
 _LAZY = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _serial = itertools.count().__next__
 _lock = threading.RLock()
@@ -40,7 +44,7 @@ def watched() -> Sequence["Function"]:
 
 
 def watch(functions: Sequence["Function"], intercept: Interceptor) -> None:
-    """From now on, hands this thread's calls of `functions`, and of no others, to `intercept`."""
+    """Hands this thread's later calls of `functions`, and of no others, to `intercept`."""
     if functions is not _thread.watched:
         _thread.intercept = intercept
         cache_key.set_inner(watched=frozenset(function.serial for function in functions))
@@ -51,10 +55,11 @@ class Function:
     """A callable whose calls can be watched while its `patches` are held."""
 
     def __init__(self, fn: Any) -> None:
-        self.fn, self.serial = fn, _serial()
-        self.doors = {_Entry.of(entry): door for entry, door in _doors(fn)}
-        self.patches = tuple(entry.patches for entry in self.doors)
-        if not self.doors:
+        self.fn = fn
+        self.serial = _serial()
+        self.handlers = {_Entry.of(entry): handler for entry, handler in _handlers(fn)}
+        self.patches = tuple(entry.patches for entry in self.handlers)
+        if not self.handlers:
             raise HookError(
                 f"Cannot reach the calls of {describe(fn)}: it is not a plain function written in "
                 "Python. Hook a Python function or a module that calls it."
@@ -62,114 +67,182 @@ class Function:
 
     @classmethod
     def of(cls, fn: Any) -> "Function":
+        """The one `Function` that stands for `fn`."""
         compat.FUNCTION_SITES.require()
+        # Python makes a new bound method on each access, so a method is identified by its parts.
         key = (id(fn.__self__), id(fn.__func__)) if inspect.ismethod(fn) else id(fn)
         with _lock:
-            return _functions.get(key) or _functions.setdefault(key, cls(fn))
+            function = _functions.get(key)
+            if function is None:
+                function = _functions.setdefault(key, cls(fn))
+            return function
 
     @property
     def is_redefined(self) -> bool:
         """Whether someone has replaced the code that intercepts it, as autoreload does."""
-        return any(entry.fn.__code__ not in entry.codes for entry in self.doors)
+        return any(entry.fn.__code__ not in entry.known_codes for entry in self.handlers)
 
 
-def _doors(fn: Any) -> Iterator[tuple[types.FunctionType, _Door]]:
-    """The entries of `fn`, and for each what picks out and intercepts the calls of `fn`."""
+def _handlers(fn: Any) -> Iterator[tuple[types.FunctionType, _Handler]]:
+    """Yields each entry of `fn` with its handler."""
     if isinstance(fn, types.FunctionType):
-        if not fn.__code__.co_flags & _LAZY:
-            yield fn, _called
-    elif entry := compat.python_half_of_jit(fn):
-        yield entry, _called_jit
-        for entry, door in _doors(getattr(fn, "__wrapped__", None)):
-            yield entry, functools.partial(_called_without_jit, door)
-    elif not isinstance(fn, type):  # Such as a `custom_jvp`, a `ufunc` or a bound method.
-        owner, method = (fn.__self__, fn.__func__) if inspect.ismethod(fn) else (fn, None)
-        for entry, _ in _doors(method) if method else _call_method(fn):
-            yield entry, functools.partial(_called_on, owner)
+        is_lazy = fn.__code__.co_flags & _LAZY
+        if not is_lazy:
+            yield fn, _handle_call
+        return
+
+    python_half = compat.python_half_of_jit(fn)
+    if python_half:
+        yield python_half, _handle_jit_call
+        # Under `jax.disable_jit`, JAX skips that entry and calls the wrapped function directly.
+        for entry, handler in _handlers(getattr(fn, "__wrapped__", None)):
+            yield entry, functools.partial(_handle_if_jit_is_disabled, handler)
+        return
+
+    if inspect.ismethod(fn):
+        owner = fn.__self__
+        method = fn.__func__
+    elif isinstance(fn, type):
+        return
+    else:  # A callable object, such as a `custom_jvp` or a `ufunc`.
+        owner = fn
+        method = inspect.getattr_static(type(fn), "__call__", None)
+        if not isinstance(method, types.FunctionType):
+            return
+    for entry, _ in _handlers(method):
+        yield entry, functools.partial(_handle_method_call, owner)
 
 
-def _call_method(fn: Any) -> Iterator[tuple[types.FunctionType, _Door]]:
-    method = inspect.getattr_static(type(fn), "__call__", None)
-    return _doors(method) if isinstance(method, types.FunctionType) else iter(())
-
-
-def _called(function: Function, run: Run, /, *args: Any, **kwargs: Any) -> Any:
+def _handle_call(function: Function, run: Run, /, *args: Any, **kwargs: Any) -> Any:
     return _thread.intercept(function, run, args, kwargs)
 
 
-def _called_jit(function: Function, run: Run, /, *args: Any, **kwargs: Any) -> Any:
-    def output(*args: Any, **kwargs: Any) -> Any:
+def _handle_jit_call(function: Function, run: Run, /, *args: Any, **kwargs: Any) -> Any:
+    """The entry of a jit returns its output and a fast path, by which later calls skip the entry.
+
+    Hooks see only the output, and the fast path is withheld so that the next call is seen too.
+    """
+
+    def output_only(*args: Any, **kwargs: Any) -> Any:
         return run(*args, **kwargs)[0]
 
-    return compat.without_fast_path(_called(function, output, *args, **kwargs))
+    output = _handle_call(function, output_only, *args, **kwargs)
+    return compat.without_fast_path(output)
 
 
-def _called_without_jit(door: _Door, function: Function, run: Run, /, *args: Any, **kw: Any) -> Any:
-    return door(function, run, *args, **kw) if compat.is_on("jax_disable_jit") else run(*args, **kw)
-
-
-def _called_on(owner: Any, function: Function, run: Run, /, *args: Any, **kwargs: Any) -> Any:
-    if args and type(args[0]) is type(owner) and _kernel(args[0]) is _kernel(owner):
-        return _called(function, functools.partial(run, args[0]), *args[1:], **kwargs)
+def _handle_if_jit_is_disabled(
+    handler: _Handler, function: Function, run: Run, /, *args: Any, **kwargs: Any
+) -> Any:
+    if compat.is_on("jax_disable_jit"):
+        return handler(function, run, *args, **kwargs)
     return run(*args, **kwargs)
 
 
-def _kernel(fn: Any) -> Any:
-    """What a wrapper, such as a `custom_jvp`, shares with its copy in a deep copy of a model."""
-    return next(filter(None, map(compat.python_half_of_jit, layers(fn))), None) or inspect.unwrap(
-        fn
-    )
+def _handle_method_call(
+    owner: Any, function: Function, run: Run, /, *args: Any, **kwargs: Any
+) -> Any:
+    """All instances of a class share a method, so this intercepts only the calls on `owner`."""
+    if args and _is_same_callable(args[0], owner):
+        bound = functools.partial(run, args[0])
+        return _handle_call(function, bound, *args[1:], **kwargs)
+    return run(*args, **kwargs)
+
+
+def _is_same_callable(a: Any, b: Any) -> bool:
+    """A deep copy of a model copies a wrapper such as `custom_jvp`, but not the function inside."""
+    return type(a) is type(b) and _wrapped_function(a) is _wrapped_function(b)
+
+
+def _wrapped_function(fn: Any) -> Any:
+    """The entry of the first jit among the wrappers of `fn`, or else the innermost function."""
+    for layer in layers(fn):
+        python_half = compat.python_half_of_jit(layer)
+        if python_half:
+            return python_half
+    return inspect.unwrap(fn)
 
 
 class _Entry:
     """A Python function. Several callables may share one, as all `custom_jvp`s do."""
 
     def __init__(self, fn: types.FunctionType) -> None:
-        self.fn, self.patches = fn, Patches(self._install)
-        self.codes = [fn.__code__]  # Its own, and the last that stood in for that.
+        self.fn = fn
+        self.patches = Patches(self._install)
+        self.known_codes = [fn.__code__]  # Its own code, and our latest replacement for that.
 
     @classmethod
     def of(cls, fn: types.FunctionType) -> "_Entry":
-        return _entries.get(id(fn)) or _entries.setdefault(id(fn), cls(fn))
+        entry = _entries.get(id(fn))
+        if entry is None:
+            entry = _entries.setdefault(id(fn), cls(fn))
+        return entry
 
     def _install(self, patches: Patches) -> None:
         fn = self.fn
-        plain = types.FunctionType(
+        original = types.FunctionType(
             fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__
         )
-        plain.__kwdefaults__, plain.__qualname__ = fn.__kwdefaults__, fn.__qualname__
-        if vars(fn).keys().isdisjoint(["__signature__", "__wrapped__"]):
+        original.__kwdefaults__ = fn.__kwdefaults__
+        original.__qualname__ = fn.__qualname__
+        # The new code takes any arguments, and `inspect.signature` would report that.
+        has_own_signature = "__signature__" in vars(fn) or "__wrapped__" in vars(fn)
+        if not has_own_signature:
             patches.set(fn, "__signature__", inspect.signature(fn))
-        self.codes = [fn.__code__, _code_that_calls(_Redirect(self, plain), like=fn.__code__)]
-        patches.set(fn, "__code__", self.codes[1])
+        replacement = _code_that_calls(_Redirect(self, original), like=fn.__code__)
+        self.known_codes = [fn.__code__, replacement]
+        patches.set(fn, "__code__", replacement)
 
 
 class _Redirect:
-    def __init__(self, entry: _Entry, plain: Run) -> None:
-        self._entry, self._plain = weakref.ref(entry), plain
+    """Runs an entry's original code, inside the handlers of the functions this thread watches."""
+
+    def __init__(self, entry: _Entry, original: Run) -> None:
+        # A code object holds this one, and the garbage collector cannot see cycles through code.
+        self._entry = weakref.ref(entry)
+        self._original = original
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        run, entry = self._plain, self._entry()
+        entry = self._entry()
+        run = self._original
         for function in _thread.watched:
-            if entry in function.doors:
-                run = functools.partial(function.doors[entry], function, run)
+            if entry in function.handlers:
+                run = functools.partial(function.handlers[entry], function, run)
         return run(*args, **kwargs)
 
-    def __reduce__(self) -> Any:  # For cloudpickle, which copies a function's code.
-        return functools.partial, (self._plain,)
+    def __reduce__(self) -> tuple[Any, ...]:
+        # cloudpickle copies a function's code with its constants. The copy is to have no hooks.
+        return functools.partial, (self._original,)
 
 
 def _code_that_calls(redirect: _Redirect, like: types.CodeType) -> types.CodeType:
-    """Code that fits the closure of a function with the code `like`, and is shown as that is."""
-    free, namespace = ", ".join(like.co_freevars), dict[str, Any]()
-    forward = f"lambda *_a, **_k: [{free}] if 0 else 'redirect'.__call__(*_a, **_k)"
-    exec(f"def make({free}): return {forward}", namespace)
+    """Code that passes its arguments to `redirect`, and that can replace the code `like`.
+
+    A function keeps its closure and globals when its code is replaced. So the new code must have
+    the same free variables, which it mentions in a branch that never runs. And it cannot look
+    `redirect` up by name, so it is compiled with a string constant that is then swapped for it.
+    """
+    free = ", ".join(like.co_freevars)
+    args = _unused_name("_args", like.co_freevars)
+    kwargs = _unused_name("_kwargs", like.co_freevars)
+    parameters = f"*{args}, **{kwargs}"
+    stand_in = f"lambda {parameters}: [{free}] if 0 else 'redirect'.__call__({parameters})"
+    namespace: dict[str, Any] = {}
+    exec(f"def make({free}): return {stand_in}", namespace)
     code: types.CodeType = namespace["make"](*like.co_freevars).__code__
+
+    consts = [redirect if const == "redirect" else const for const in code.co_consts]
     return code.replace(
-        # With `like` among them, a search for the globals that it reads still finds them.
-        co_consts=(*(redirect if const == "redirect" else const for const in code.co_consts), like),
+        # A search for the globals that a function reads also looks at the code among its constants.
+        # With `like` there, it still finds those of the original.
+        co_consts=(*consts, like),
         co_name=like.co_name,
         co_qualname=like.co_qualname,
         co_filename=like.co_filename,
         co_firstlineno=like.co_firstlineno,
     )
+
+
+def _unused_name(name: str, taken: Sequence[str]) -> str:
+    while name in taken:
+        name += "_"
+    return name

@@ -1,7 +1,8 @@
 """A vmap over runs that are all the same up to some place in the program.
 
-A plain vmap repeats the shared beginning for each run. Here the batch starts as one clean run, and
-each group of runs joins it, as copies of that run, only where it first differs.
+A plain vmap repeats the shared beginning for each run. Here the batch starts as one *clean* run,
+which has no intervention. Each group of runs joins the batch, as copies of the clean run, only when
+it is about to differ from it.
 """
 
 import functools
@@ -14,87 +15,137 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jhooks._jax import compat, rewrite
+from jhooks._jax import compat, interpreter
+from jhooks._jax.types import Program, PyTree
 
-CLEAN = -1
-_MAX_STAGES = 4  # Each size of the batch has its own kernels to compile.
+CLEAN = -1  # The number of the clean run.
+# Each batch size has its own kernels to compile, so the groups join in at most this many stages.
+_MAX_STAGES = 4
 
 
-def growing_vmap(fn: Callable[[list[Any]], Any], groups: Sequence[np.ndarray]) -> Any:
-    """`vmap(fn)` over the numbers in `groups`, with the number given once for each group.
+def growing_vmap(fn: Callable[[list[Any]], PyTree], groups: Sequence[np.ndarray]) -> PyTree:
+    """Maps `fn` over the run numbers in `groups`, as `vmap` would.
 
-    What `fn` computes from its `i`-th argument must be as for `CLEAN` outside of group `i`.
+    `fn` takes a list that repeats the run's number once for each group. Its first use of item `i`
+    marks where the runs of group `i` begin to differ. So for any number outside group `i`, what
+    `fn` computes from that item must be the same as for `CLEAN`.
     """
     numbers = [jax.ShapeDtypeStruct((), jnp.int32)] * len(groups)
     program, shapes = jax.make_jaxpr(fn, return_shape=True)(numbers)
-    if program.effects:  # A host hook or a ref would see the clean run too.
+    if program.effects:
+        # A host hook or a ref would see the extra clean run, so this takes a plain vmap.
         run = functools.partial(jax.core.eval_jaxpr, *compat.open_jaxpr(program))
-        outs = jax.vmap(run)(*[np.concatenate(groups)] * len(groups))
+        all_numbers = np.concatenate(groups)
+        outs = jax.vmap(run)(*[all_numbers] * len(groups))
     else:
-        outs = _grow(jax.make_jaxpr(functools.partial(_inlined, program))(*numbers), groups)
+        inlined = jax.make_jaxpr(functools.partial(_inline_jits, program))(*numbers)
+        outs = _grow(inlined, groups)
     return jax.tree.unflatten(jax.tree.structure(shapes), outs)
 
 
-def _inlined(program: Any, *args: Any) -> list[Any]:
-    """Opens each jit that says nothing of sharding, so that runs can join in the middle of it."""
+def _inline_jits(program: Program, *args: Any) -> list[Any]:
+    """Runs can join only between equations, so this evaluates `program` with its jits inlined."""
 
     def rule(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
-        if eqn.primitive.name == "jit":
-            shardings = *eqn.params["in_shardings"], *eqn.params["out_shardings"]
-            if all(sharding is compat.unspecified_sharding() for sharding in shardings):
-                return _inlined(eqn.params["jaxpr"], *args)
-        return rewrite.bind(eqn, *args)
+        if eqn.primitive.name == "jit" and not _has_shardings(eqn):
+            return _inline_jits(eqn.params["jaxpr"], *args)
+        return interpreter.bind(eqn, *args)
 
-    return rewrite.interpret(program, rule, *args)
+    return interpreter.interpret(program, rule, *args)
 
 
-def _variables(atoms: Sequence[Any]) -> list[Any]:
-    return [v for v in atoms if not isinstance(v, core.Literal)]
+def _has_shardings(jit: core.JaxprEqn) -> bool:
+    """Whether the user gave this jit a sharding, which inlining would lose."""
+    shardings = (*jit.params["in_shardings"], *jit.params["out_shardings"])
+    return any(sharding is not compat.unspecified_sharding() for sharding in shardings)
 
 
-def _grow(program: Any, groups: Sequence[np.ndarray]) -> list[Any]:
+def _variables(atoms: Sequence[Any]) -> list[core.Var]:
+    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
+
+
+def _first_and_last_uses(jaxpr: core.Jaxpr) -> tuple[dict[core.Var, int], dict[core.Var, int]]:
+    """The positions of the equations that read each variable. An output is read after the last."""
+    first_use: dict[core.Var, int] = {}
+    last_use: dict[core.Var, int] = {}
+    reads = [eqn.invars for eqn in jaxpr.eqns] + [jaxpr.outvars]
+    for position, atoms in enumerate(reads):
+        for var in _variables(atoms):
+            first_use.setdefault(var, position)
+            last_use[var] = position
+    return first_use, last_use
+
+
+def _grow(program: Program, groups: Sequence[np.ndarray]) -> list[Any]:
+    """Evaluates `program` in stages, each a vmap over the runs that have joined so far."""
     jaxpr, consts = compat.open_jaxpr(program)
-    uses = [_variables(eqn.invars) for eqn in jaxpr.eqns] + [_variables(jaxpr.outvars)]
-    last_use = {v: i for i, used in enumerate(uses) for v in used}
-    first_use = {v: i for i, used in reversed(list(enumerate(uses))) for v in used}
-    starts = [first_use.get(v, len(jaxpr.eqns)) for v in jaxpr.invars]
-    order = sorted(range(len(groups)), key=starts.__getitem__)
-    stages = [stage.tolist() for stage in np.array_split(order, min(len(order), _MAX_STAGES))]
-    shared = dict(zip(jaxpr.constvars, consts, strict=True))
-    batched, rows = dict[Any, Any](), np.array([CLEAN], np.int32)
+    end = len(jaxpr.eqns)
+    first_use, last_use = _first_and_last_uses(jaxpr)
+    # Group `i` has to join by equation `starts[i]`. A stage lists the groups that join together.
+    starts = [first_use.get(var, end) for var in jaxpr.invars]
+    order = sorted(range(len(groups)), key=lambda group: starts[group])
+    num_stages = min(len(order), _MAX_STAGES)
+    stages = [stage.tolist() for stage in np.array_split(order, num_stages)]
 
-    def run(eqns: list[core.JaxprEqn], stop: int, own: list[Any], values: list[Any]) -> list[Any]:
-        """Takes the batched variables `own` through `eqns`, and leaves in it those still needed."""
-        env = dict(zip(own, values, strict=True))
-        for eqn in eqns:
-            into = env if any(v in env for v in _variables(eqn.invars)) else shared
-            args = [_read(v, env, shared) for v in eqn.invars]
-            with rewrite.context_of(eqn):
-                into.update(zip(eqn.outvars, rewrite.bind(eqn, *args), strict=True))
-        own[:] = [v for v in env if last_use.get(v, -1) >= stop]
-        return [env[v] for v in own]
+    shared = dict(zip(jaxpr.constvars, consts, strict=True))  # The same in every run.
+    batched: dict[core.Var, Any] = {}  # These values have one row for each run in `numbers`.
+    numbers = np.array([CLEAN], np.int32)
 
-    run(jaxpr.eqns[: starts[order[0]]], 0, [], [])
-    for stage, following in itertools.zip_longest(stages, stages[1:]):
-        is_last = following is None  # Then the clean run, in the first row, is needed no more.
-        joining = np.concatenate([groups[i] for i in stage])
-        given = {jaxpr.invars[i] for i in stage}
-        rows, count = np.concatenate([rows[is_last:], joining]), len(joining)
-        for v, x in batched.items():
-            batched[v] = jnp.concatenate([x[int(is_last) :], jax.lax.broadcast(x[0], [count])])
-        batched |= {v: rows for v in jaxpr.invars if v in batched or v in given}
-        stop, own = len(jaxpr.eqns) if is_last else starts[following[0]], list(batched)
-        segment = functools.partial(run, jaxpr.eqns[starts[stage[0]] : stop], stop, own)
-        values = jax.vmap(segment)(list(batched.values()))
-        batched = dict(zip(own, values, strict=True))
+    def run(start: int, stop: int, live: list[core.Var], values: list[Any]) -> list[Any]:
+        """Evaluates equations `start` to `stop` for one run, given the `values` of `live`.
 
-    def output(v: Any) -> Any:
-        if isinstance(v, core.Literal) or v not in batched:
-            return jax.lax.broadcast(_read(v, {}, shared), rows.shape)
-        return batched[v] if order == sorted(order) else batched[v][np.argsort(rows)]
+        It returns the values that are still needed afterwards. A vmap can return only arrays, so
+        their variables are written back into `live`.
+        """
+        env = dict(zip(live, values, strict=True))
+        for eqn in jaxpr.eqns[start:stop]:
+            differs_by_run = any(var in env for var in _variables(eqn.invars))
+            destination = env if differs_by_run else shared
+            args = [_read(atom, env, shared) for atom in eqn.invars]
+            with interpreter.context_of(eqn):
+                destination.update(zip(eqn.outvars, interpreter.bind(eqn, *args), strict=True))
+        live[:] = [var for var in env if last_use.get(var, -1) >= stop]
+        return [env[var] for var in live]
+
+    run(0, starts[order[0]], [], [])  # All runs share this beginning.
+    for stage, next_stage in itertools.zip_longest(stages, stages[1:]):
+        if next_stage is None:
+            stop = end
+            first_kept_row = 1  # No later stage will copy the clean run, which is row 0.
+        else:
+            stop = starts[next_stage[0]]
+            first_kept_row = 0
+
+        joining = np.concatenate([groups[group] for group in stage])
+        numbers = np.concatenate([numbers[first_kept_row:], joining])
+        for var, rows in batched.items():
+            kept_rows = rows[first_kept_row:]
+            clean_copies = jax.lax.broadcast(rows[0], [len(joining)])
+            batched[var] = jnp.concatenate([kept_rows, clean_copies])
+        # The program's inputs are the one thing in which a new row differs from the clean run.
+        new_inputs = {jaxpr.invars[group] for group in stage}
+        for var in jaxpr.invars:
+            if var in batched or var in new_inputs:
+                batched[var] = numbers
+
+        live = list(batched)
+        run_stage = functools.partial(run, starts[stage[0]], stop, live)
+        values = jax.vmap(run_stage)(list(batched.values()))
+        batched = dict(zip(live, values, strict=True))
+
+    def output(atom: Any) -> Any:
+        if isinstance(atom, core.Literal) or atom not in batched:
+            return jax.lax.broadcast(_read(atom, {}, shared), numbers.shape)
+        if order == sorted(order):
+            return batched[atom]
+        return batched[atom][np.argsort(numbers)]  # The rows are in the order in which they joined.
 
     return list(map(output, jaxpr.outvars))
 
 
-def _read(v: Any, env: dict[Any, Any], shared: dict[Any, Any]) -> Any:
-    return v.val if isinstance(v, core.Literal) else env[v] if v in env else shared[v]
+def _read(atom: Any, env: dict[core.Var, Any], shared: dict[core.Var, Any]) -> Any:
+    if isinstance(atom, core.Literal):
+        return atom.val
+    if atom in env:
+        return env[atom]
+    return shared[atom]

@@ -1,19 +1,19 @@
 """Temporary changes to other libraries, in place only while something needs them.
 
-Ctrl-C can land between any two lines. So each step here can be run again, and one that is cut
-short is run again before the interrupt goes on.
+Ctrl-C can land between any two lines, and would leave a library half patched. So each step here is
+safe to repeat, and an interrupted step is run again before the `KeyboardInterrupt` is passed on.
 """
 
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 _ABSENT = object()
 
 
 def completely(step: Callable[[], object]) -> None:
-    """Runs `step` to its end, even if it is interrupted. It must be safe to repeat."""
+    """Runs `step` to its end, even if it is interrupted. `step` must be safe to repeat."""
     try:
         step()
     except KeyboardInterrupt:
@@ -22,7 +22,11 @@ def completely(step: Callable[[], object]) -> None:
 
 
 def bracket(enter: Callable[[], object], body: Callable[[], T], leave: Callable[[], object]) -> T:
-    """Like try and finally, but an interrupt cannot skip `leave`. It must be safe to repeat."""
+    """Runs `body` between `enter` and `leave`, and returns its result.
+
+    An interrupt can cut a `finally` block short. Here `leave` is then run again, so it must be safe
+    to repeat, and safe to run after an `enter` that did not finish.
+    """
     try:
         enter()
         result = body()
@@ -33,8 +37,18 @@ def bracket(enter: Callable[[], object], body: Callable[[], T], leave: Callable[
         raise
 
 
-def _own(owner: Any, name: str) -> Any:
-    return owner.__code__ if name == "__code__" else vars(owner).get(name, _ABSENT)
+def _own_attribute(owner: Any, name: str) -> Any:
+    """The attribute as `owner` itself stores it, ignoring inheritance and descriptors."""
+    if name == "__code__":  # A function does not keep its code in its `__dict__`.
+        return owner.__code__
+    return vars(owner).get(name, _ABSENT)
+
+
+class _Assignment(NamedTuple):
+    owner: Any
+    name: str
+    old: Any
+    new: Any
 
 
 class Patches:
@@ -44,19 +58,21 @@ class Patches:
         self._install = install
         self._holders: set[object] = set()
         self.is_installed = False
-        self._undo: list[tuple[Any, str, Any, Any]] = []
+        self._undo: list[_Assignment] = []
         self._lock = threading.RLock()
 
     def set(self, owner: Any, name: str, value: Any) -> None:
+        """Assigns an attribute until the last holder is gone. With no holder it does nothing."""
         with self._lock:
             if self._holders:
-                self._undo.append((owner, name, _own(owner, name), value))
+                old = _own_attribute(owner, name)
+                self._undo.append(_Assignment(owner, name, old, value))
                 setattr(owner, name, value)
 
     def hold(self, holder: object) -> None:
         with self._lock:
             if not self.is_installed:
-                self._restore()  # What an interrupted attempt left.
+                self._restore()  # An interrupted attempt may have left some assignments behind.
                 self._holders.add(holder)
                 self._install(self)
                 self.is_installed = True
@@ -72,10 +88,13 @@ class Patches:
         self.is_installed = False
         self._holders.clear()
         while self._undo:
-            owner, name, old, ours = self._undo[-1]
-            if _own(owner, name) is ours:  # Else someone has replaced it, and theirs stands.
+            # The entry is popped only once it is undone, so that an interrupt cannot lose it.
+            owner, name, old, new = self._undo[-1]
+            # If someone else has replaced the attribute since, their value stays.
+            if _own_attribute(owner, name) is new:
                 if old is _ABSENT:
                     delattr(owner, name)
-                else:  # A notebook's autoreload may have put new code beneath a wrapper.
-                    setattr(owner, name, getattr(ours, "__wrapped__", old))
+                else:
+                    # A notebook's autoreload may have put a newer function beneath our wrapper.
+                    setattr(owner, name, getattr(new, "__wrapped__", old))
             self._undo.pop()

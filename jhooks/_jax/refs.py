@@ -1,44 +1,54 @@
 """Lets a backward hook use a ref inside `scan` and `cond`.
 
-Going forward, JAX passes a ref that a body closes over as an operand. Going back it leaves the ref
-among the body's constants, which cannot be lowered. So such a body is traced once more.
+In the forward pass, JAX turns a ref that a body closes over into an operand. In the backward pass
+it leaves the ref among the body's constants, where it cannot be lowered. So such a body is traced
+once more through `lax.scan` or `lax.switch`, which make an operand of the ref.
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
-from jax.extend.core.primitives import cond_p, scan_p
+from jax.extend.core.primitives import cond_p
 
-from jhooks._jax import compat, rewrite
+from jhooks._jax import compat, rewrite, scans
+from jhooks._jax.types import Kwargs, Program, Run
 
 
 def any_in(objects: Iterable[Any]) -> bool:
+    """Whether one of `objects` is a `jax.Ref` itself. `isinstance` would count tracers too."""
     return any(jax.Ref in type(x).__mro__ for x in objects)
 
 
-def _holds_one(program: Any) -> bool:
-    return any_in(compat.open_jaxpr(program)[1])
+def _has_ref_constant(program: Program) -> bool:
+    _, consts = compat.open_jaxpr(program)
+    return any_in(consts)
 
 
-def _bind_scan(bind: Callable[..., Any], *args: Any, **params: Any) -> Any:
-    if not _holds_one(params["jaxpr"]):
-        return bind(*args, **params)
-    return rewrite.rescan(params, args, lambda _: rewrite.Visitor(), None)[0]
+def _check_scan(params: Kwargs) -> scans.Rescan | None:
+    if not _has_ref_constant(params["jaxpr"]):
+        return None
+    return scans.Rescan(lambda _: rewrite.Visitor())
 
 
-def _bind_cond(bind: Callable[..., Any], index: Any, *args: Any, **params: Any) -> Any:
-    if not any(map(_holds_one, params["branches"])):
+def _bind_cond(bind: Run, index: Any, *args: Any, **params: Any) -> Any:
+    if not any(map(_has_ref_constant, params["branches"])):
         return bind(index, *args, **params)
     branches = [
-        functools.partial(rewrite.evaluate, b, rewrite.Visitor(), *args) for b in params["branches"]
+        functools.partial(rewrite.evaluate, branch, rewrite.Visitor(), *args)
+        for branch in params["branches"]
     ]
-    return jax.lax.switch(index, branches)[0]
+    outs, _ = jax.lax.switch(index, branches)
+    return outs
 
 
 @functools.cache
 def intercept() -> None:
-    """It is never undone: a pullback may be called after its hook has gone."""
-    scan_p.bind = functools.partial(_bind_scan, scan_p.bind)  # type: ignore[method-assign]
+    """Makes every later `scan` and `cond` trace its body again if a ref is among the constants.
+
+    This is never undone, because the function that `jax.vjp` returns may be called after the hook
+    is removed.
+    """
+    scans.intercept(_check_scan)
     cond_p.bind = functools.partial(_bind_cond, cond_p.bind)  # type: ignore[method-assign]

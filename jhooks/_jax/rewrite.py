@@ -1,11 +1,10 @@
-"""Re-evaluates a program, letting a visitor replace some of its equations.
+"""Evaluates a program again, letting a visitor replace some of its equations at any depth.
 
-A visitor may turn an emit into a `Record`. The rules here carry records out of each kind of
-nested program as extra outputs.
+A visitor may turn an emit into a `Record`. But a value inside a `jit`, `scan` or `cond` can leave
+only as an output of that operation. So each kind of nested program has a rule here, which calls
+`evaluate` on the body and carries the records out as extra outputs.
 """
 
-import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import replace
@@ -14,59 +13,39 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jax.extend import core, source_info_util
+from jax.extend import core
 
 from jhooks._jax import compat, trees
-from jhooks._jax.emit import Axis, count_loops
+from jhooks._jax.emit import Axis
 from jhooks._jax.errors import HookError
+from jhooks._jax.interpreter import bind, interpret, is_backward
+from jhooks._jax.records import (
+    Record,
+    keep_first,
+    keep_last,
+    leave_loop,
+    placeholders,
+    with_run_counts,
+)
 from jhooks._jax.staging import Staged
+from jhooks._jax.types import Args, Kwargs, Program, PyTree
 
-
-def static(**options: Any) -> Any:
-    """A dataclass field that is not a leaf."""
-    return dataclasses.field(metadata={"static": True}, **options)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Record:
-    """The values of one emit, on their way out.
-
-    Attributes:
-        values: Their leading axes are the loops left so far, then the vmaps, outermost first.
-        runs: Under `cond` or `while_loop`, how often the emit ran; otherwise None.
-        dropped: With `max_iterations`, how many of those runs are not among the values.
-        leading: The sizes of those leading axes.
-        axes: The loops and vmaps around the emit, innermost first.
-        starts: For each loop left so far, outermost first, how many of its records came earlier.
-        backward: Whether the emit ran in a backward pass.
-    """
-
-    values: Any
-    runs: Any
-    dropped: Any
-    note: Any = static()
-    leading: tuple[int, ...] = static()
-    axes: tuple[Axis, ...] = static()
-    differentiated: bool = static()
-    starts: tuple[int, ...] = static(default=())
-    backward: bool = static(default=False)
-
-
+# The outputs of an equation or a program, and the records that were made inside it.
 Result = tuple[list[Any], list[Record]]
-# What JAX puts on the name stack of a backward pass. A `named_scope` is of another type.
-(_TRANSPOSE,) = source_info_util.new_name_stack().transform("transpose").stack
 
 
 class Visitor:
-    """A pytree, so that it can take arrays into a `shard_map`.
+    """Chooses equations and replaces them. This base class chooses none.
+
+    A visitor enters a `shard_map` as an argument, so that it can take arrays along. A subclass
+    must therefore be a pytree.
 
     Attributes:
-        cache: Rewritten jits, by the original's jaxpr.
+        cache: The rewritten bodies of jits, by their original jaxpr.
         max_iterations: How many iterations of a `while_loop` to record. By default, the last.
     """
 
-    cache: MutableMapping[Any, Any] | None = None
+    cache: MutableMapping[Program, Staged] | None = None
     max_iterations: int | None = None
 
     def wants(self, eqn: core.JaxprEqn) -> bool:
@@ -74,101 +53,87 @@ class Visitor:
         return False
 
     def visit(self, eqn: core.JaxprEqn, args: list[Any]) -> Result:
+        """Runs in place of an equation that is wanted for its own sake."""
         raise NotImplementedError
 
     def inside_loop(self) -> Self:
+        """The visitor for the body of a nested loop."""
         return self
 
 
-def context_of(eqn: core.JaxprEqn) -> contextlib.ExitStack:
-    """In this, what is bound in place of `eqn` keeps its source line, scopes and settings."""
-    name_stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    context = contextlib.ExitStack()
-    traceback = eqn.source_info.traceback
-    context.enter_context(source_info_util.user_context(traceback, name_stack=name_stack))
-    context.enter_context(eqn.ctx.manager)
-    return context
-
-
-def interpret(
-    program: Any, rule: Callable[[core.JaxprEqn, list[Any]], Any], *args: Any
-) -> list[Any]:
-    """Evaluates a program, with `rule(eqn, operands)` giving the results of each equation."""
-    jaxpr, consts = compat.open_jaxpr(program)
-    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
-    last_use: dict[int, Any] = {id(v): eqn for eqn in jaxpr.eqns for v in eqn.invars}
-    last_use |= dict.fromkeys(map(id, jaxpr.outvars))
-
-    def read(v: Any) -> Any:
-        return v.val if isinstance(v, core.Literal) else env[v]
-
-    for eqn in jaxpr.eqns:
-        with context_of(eqn):
-            env.update(zip(eqn.outvars, rule(eqn, list(map(read, eqn.invars))), strict=True))
-        for v in eqn.invars:  # Outside jit these are real buffers.
-            if last_use[id(v)] is eqn and not isinstance(v, core.Literal):
-                env.pop(v, None)
-    return list(map(read, jaxpr.outvars))
-
-
-def evaluate(program: Any, visitor: Visitor, *args: Any) -> Result:
+def evaluate(program: Program, visitor: Visitor, *args: Any) -> Result:
+    """Evaluates `program` on `args`, with the equations that `visitor` wants replaced."""
     records: list[Record] = []
 
     def rule(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
         if not visitor.wants(eqn):
             return bind(eqn, *operands)
-        if eqn.primitive.name not in _RULES:
-            outs, new = visitor.visit(eqn, operands)
+        if eqn.primitive.name in _RULES:
+            outs, new_records = _RULES[eqn.primitive.name](eqn, visitor, operands)
         else:
-            outs, new = _RULES[eqn.primitive.name](eqn, visitor, operands)
-        records.extend(replace(r, backward=True) if is_backward(eqn) else r for r in new)
+            outs, new_records = visitor.visit(eqn, operands)
+        for record in new_records:
+            if is_backward(eqn):
+                record = replace(record, backward=True)
+            records.append(record)
         return outs
 
-    return interpret(program, rule, *args), records
+    outs = interpret(program, rule, *args)
+    return outs, records
 
 
-def is_backward(eqn: core.JaxprEqn) -> bool:
-    stack = eqn.source_info.name_stack.stack
-    return any(type(entry) is type(_TRANSPOSE) and entry == _TRANSPOSE for entry in stack)
+def can_carry_records_out(eqn: core.JaxprEqn) -> bool:
+    """Whether records can be carried out of the programs of `eqn`, which contain an emit.
 
-
-def is_understood(eqn: core.JaxprEqn) -> bool:
-    """Whether a rule can carry records out of the programs of `eqn`, which show their effects."""
+    That takes a rule. It also takes an equation that shows the emit's effect, because visitors
+    find emits by their effects.
+    """
     return eqn.primitive.name in _RULES and bool(eqn.effects)
 
 
 def can_enter(eqn: core.JaxprEqn) -> bool:
     """Whether a visitor's arrays can be taken into the programs of `eqn`."""
     if eqn.primitive.name == "while":
-        return not _is_batched(eqn)
-    return _RULES.get(eqn.primitive.name, _custom) is not _custom
+        return not has_batched_condition(eqn.params)
+    rule = _RULES.get(eqn.primitive.name)
+    return rule is not None and rule is not _custom_derivative
 
 
-def bind(eqn: core.JaxprEqn, *args: Any, **changes: Any) -> list[Any]:
-    out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params({**eqn.params, **changes}))
-    return list(out) if eqn.primitive.multiple_results else [out]
-
-
-def _rewritten(program: Any, visitor: Visitor) -> Staged:
-    avals = [v.aval for v in compat.open_jaxpr(program)[0].invars]
+def _stage_rewritten(program: Program, visitor: Visitor) -> Staged:
+    """Traces the rewritten `program`, which returns a `Result`."""
+    jaxpr, _ = compat.open_jaxpr(program)
+    avals = [var.aval for var in jaxpr.invars]
     return Staged(functools.partial(evaluate, program, visitor), *avals)
 
 
+def _record_types(body: Staged) -> list[Record]:
+    """The records that a rewritten body returns, with abstract values for leaves."""
+    return body.types[1]
+
+
 def _jit(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
-    params, cache = eqn.params, {} if visitor.cache is None else visitor.cache
-    if (body := cache.get(params["jaxpr"])) is None:
-        body = cache[params["jaxpr"]] = _rewritten(params["jaxpr"], visitor)
-    before, after = len(body.consts), len(body.jaxpr.outvars) - len(eqn.outvars)
+    params = eqn.params
+    cache = {} if visitor.cache is None else visitor.cache
+    body = cache.get(params["jaxpr"])
+    if body is None:
+        body = _stage_rewritten(params["jaxpr"], visitor)
+        cache[params["jaxpr"]] = body
+
+    # The new body takes its constants first and returns its records last. Each parameter that has
+    # an entry per input or output is padded to match.
+    extra_inputs = len(body.consts)
+    extra_outputs = len(body.jaxpr.outvars) - len(eqn.outvars)
+    unspecified = compat.unspecified_sharding()
     outs = bind(
         eqn,
         *body.consts,
         *args,
         jaxpr=body.closed,
-        in_shardings=(compat.unspecified_sharding(),) * before + params["in_shardings"],
-        out_shardings=params["out_shardings"] + (compat.unspecified_sharding(),) * after,
-        in_layouts=(None,) * before + params["in_layouts"],
-        out_layouts=params["out_layouts"] + (None,) * after,
-        donated_invars=(False,) * before + params["donated_invars"],
+        in_shardings=(unspecified,) * extra_inputs + params["in_shardings"],
+        out_shardings=params["out_shardings"] + (unspecified,) * extra_outputs,
+        in_layouts=(None,) * extra_inputs + params["in_layouts"],
+        out_layouts=params["out_layouts"] + (None,) * extra_outputs,
+        donated_invars=(False,) * extra_inputs + params["donated_invars"],
     )
     return body.tree.unflatten(outs)
 
@@ -178,191 +143,186 @@ def _call(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
 
 
 def _remat(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
-    body, prevent_cse = _rewritten(eqn.params["jaxpr"], visitor), eqn.params["prevent_cse"]
-    if isinstance(prevent_cse, tuple):
+    body = _stage_rewritten(eqn.params["jaxpr"], visitor)
+    prevent_cse = eqn.params["prevent_cse"]
+    if isinstance(prevent_cse, tuple):  # It has one flag for each input.
         prevent_cse = (False,) * len(body.consts) + prevent_cse
     outs = bind(eqn, *body.consts, *args, jaxpr=body.jaxpr, prevent_cse=prevent_cse)
     return body.tree.unflatten(outs)
 
 
 def rescan(
-    params: dict[str, Any], args: Sequence[Any], visitor: Callable[[Any], Visitor], extra: Any
+    params: Kwargs, args: Sequence[Any], make_visitor: Callable[[Any], Visitor], extra_xs: PyTree
 ) -> Result:
-    """Runs a scan again, its body rewritten by `visitor(this iteration's slice of extra)`."""
-    num_consts, num_carry = compat.scan_counts(params)
-    end = num_consts + num_carry
-    consts, init, sliced = args[:num_consts], list(args[num_consts:end]), list(args[end:])
+    """Runs a scan again with a rewritten body.
 
-    def body(carry: Any, sliced: Any) -> tuple[Any, Any]:
-        xs, extra = sliced
-        outs, records = evaluate(params["jaxpr"], visitor(extra), *consts, *carry, *xs)
+    `extra_xs` is scanned along with the scan's own inputs, and `make_visitor` gets each slice.
+    """
+    num_consts, num_carry = compat.scan_counts(params)
+    first_x = num_consts + num_carry
+    consts = args[:num_consts]
+    init = list(args[num_consts:first_x])
+    xs = list(args[first_x:])
+
+    def body(carry: list[Any], slices: PyTree) -> tuple[list[Any], PyTree]:
+        x, extra_x = slices
+        outs, records = evaluate(params["jaxpr"], make_visitor(extra_x), *consts, *carry, *x)
         return outs[:num_carry], (outs[num_carry:], records)
 
-    options = {name: params[name] for name in ("length", "reverse", "unroll")}
-    carry, (ys, records) = jax.lax.scan(body, init, (sliced, extra), **options)
+    carry, (ys, records) = jax.lax.scan(
+        body,
+        init,
+        (xs, extra_xs),
+        length=params["length"],
+        reverse=params["reverse"],
+        unroll=params["unroll"],
+    )
     return [*carry, *ys], records
 
 
 def _scan(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
     outs, records = rescan(eqn.params, args, lambda _: visitor.inside_loop(), None)
     axis = Axis("scan", eqn.params["length"], eqn.params["reverse"])
-    return outs, [_out_of(axis, record, i) for i, record in enumerate(records)]
-
-
-def _out_of(loop: Axis, r: Record, position: int) -> Record:
-    """A record that leaves `loop`. If that has a size, the values have gained an axis for it."""
-    # An emit inside a custom derivative has not been told of its loops.
-    axes = list(r.axes if count_loops(r.axes) > len(r.starts) else (*r.axes, loop))
-    place = [i for i, axis in enumerate(axes) if axis.kind != "vmap"][len(r.starts)]
-    if loop.kind == "while" and not loop.size:
-        return replace(r, axes=(*axes[:place], *axes[place + 1 :]))
-    axes[place], leading = loop, (loop.size, *r.leading)
-    return replace(r, leading=leading, starts=(position, *r.starts), axes=tuple(axes))
-
-
-def _ran(rs: list[Record]) -> list[Record]:
-    return [replace(r, runs=jnp.ones(r.leading, jnp.int32)) if r.runs is None else r for r in rs]
-
-
-def _filler(aval: Any) -> jax.Array:
-    zeros = trees.zeros(aval)
-    if jnp.issubdtype(aval.dtype, jnp.integer):
-        return zeros + aval.dtype.type(jnp.iinfo(aval.dtype).max)
-    is_nan = jnp.issubdtype(aval.dtype, jnp.inexact) and not jax.debug_nans.value
-    return zeros + jnp.nan if is_nan else zeros
-
-
-def _did_not_run(types: list[Record]) -> list[Record]:
-    filled = _ran(jax.tree.map(_filler, types))
-    zeros = functools.partial(jax.tree.map, jnp.zeros_like)
-    return [replace(r, runs=zeros(r.runs), dropped=zeros(r.dropped)) for r in filled]
+    return outs, [leave_loop(axis, record, i) for i, record in enumerate(records)]
 
 
 def _cond(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
-    bodies = [_rewritten(branch, visitor) for branch in eqn.params["branches"]]
+    """All branches must return the same types, so each returns placeholders for the others."""
+    bodies = [_stage_rewritten(branch, visitor) for branch in eqn.params["branches"]]
     index, *operands = args
+    # All branches must also take the same inputs, so each gets the constants of all.
     consts = [list(body.consts) for body in bodies]
 
     def branch(taken: Staged, consts: list[Any], operands: list[Any]) -> Result:
-        outs, own = taken(*operands, consts=consts[bodies.index(taken)])
-        groups = [_ran(own) if body is taken else _did_not_run(body.types[1]) for body in bodies]
-        records = [record for group in groups for record in group]
+        outs, own_records = taken(*operands, consts=consts[bodies.index(taken)])
+        records = []
+        for body in bodies:
+            if body is taken:
+                records += with_run_counts(own_records)
+            else:
+                records += placeholders(_record_types(body))
+        # Inside `shard_map`, devices that take different branches get different records.
         return outs, trees.vary(records, trees.varying_axes(index))
 
-    stage: Any = functools.partial(jax.make_jaxpr, return_shape=True)
-    staged = [stage(functools.partial(branch, body))(consts, operands) for body in bodies]
-    flat = jax.tree.leaves((consts, operands))
-    outs = bind(eqn, index, *flat, branches=tuple(jaxpr for jaxpr, _ in staged))
-    return jax.tree.unflatten(jax.tree.structure(staged[0][1]), outs)
+    branches = []
+    shapes = []
+    for body in bodies:
+        trace_branch = jax.make_jaxpr(functools.partial(branch, body), return_shape=True)
+        program, shape = trace_branch(consts, operands)
+        branches.append(program)
+        shapes.append(shape)
+    flat_args = jax.tree.leaves((consts, operands))
+    outs = bind(eqn, index, *flat_args, branches=tuple(branches))
+    return jax.tree.unflatten(jax.tree.structure(shapes[0]), outs)
 
 
-def _is_batched(loop: core.JaxprEqn) -> bool:
-    return bool(loop.params["cond_jaxpr"].out_avals[0].shape)
+def has_batched_condition(params: Kwargs) -> bool:
+    """Whether vmap has given a `while_loop` one condition for each example."""
+    return bool(params["cond_jaxpr"].out_avals[0].shape)
 
 
-def while_operands(params: dict[str, Any], args: Sequence[Any]) -> list[list[Any]]:
+def while_operands(params: Kwargs, args: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
     """The constants of a `while_loop`'s condition, those of its body, and its carry."""
-    first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-    return [list(args[:first]), list(args[first:second]), list(args[second:])]
-
-
-def _keep_last(old: Record, new: Record) -> Record:
-    def choose(before: Any, after: Any) -> Any:
-        ran = (new.runs > 0).reshape(new.runs.shape + (1,) * (after.ndim - new.runs.ndim))
-        return jnp.where(ran, after, before)
-
-    values = jax.tree.map(choose, old.values, new.values)
-    return replace(new, values=values, runs=old.runs + new.runs)
-
-
-def _keep_first(old: Record, new: Record, i: Any) -> Record:
-    """Puts iteration `i` into `old`. Those for which it has no room count in its last entry."""
-    has_room, slot = i < len(old.runs), jnp.minimum(i, len(old.runs) - 1)
-
-    def put(all: Any, one: Any) -> Any:
-        return jax.lax.dynamic_update_index_in_dim(all, one, slot, 0)
-
-    values = jax.tree.map(
-        lambda a, x: put(a, jnp.where(has_room, x, a[slot])), old.values, new.values
-    )
-    dropped = jnp.where(has_room, 0 if new.dropped is None else new.dropped, new.runs)
-    runs, dropped = (
-        put(old.runs, old.runs[slot] + new.runs),
-        put(old.dropped, old.dropped[slot] + dropped),
-    )
-    return replace(old, values=values, runs=runs, dropped=dropped)
+    body_start = params["cond_nconsts"]
+    carry_start = body_start + params["body_nconsts"]
+    return list(args[:body_start]), list(args[body_start:carry_start]), list(args[carry_start:])
 
 
 def _while(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
+    """A `while_loop` cannot stack outputs as a scan does, so the records travel in its carry."""
     params = eqn.params
-    if _is_batched(eqn):
+    if has_batched_condition(params):
         raise HookError(
             "Cannot capture inside a while_loop whose condition is batched by vmap: JAX keeps "
             "running the body on finished examples. Put the capture inside the vmap, as in "
             "vmap(capture(fn)), or use lax.scan."
         )
-    test_consts, step_consts, start = while_operands(params, args)
-    inside, size = visitor.inside_loop(), visitor.max_iterations
-    test, step = (_rewritten(params[name], inside) for name in ("cond_jaxpr", "body_jaxpr"))
-    if test.types[1]:
+    cond_consts, body_consts, init = while_operands(params, args)
+    inner_visitor = visitor.inside_loop()
+    cond = _stage_rewritten(params["cond_jaxpr"], inner_visitor)
+    body = _stage_rewritten(params["body_jaxpr"], inner_visitor)
+    if _record_types(cond):
         raise HookError(
             "Cannot capture a module that is called in the condition of a while_loop. Call it "
             "in the body and carry its result, or leave it out of `at`."
         )
-    axes = params["cond_jaxpr"].out_avals[0].manual_axis_type.varying
 
-    empty = _did_not_run(step.types[1])
-    if size:
+    # With a capacity, each record has a row for each of the first iterations. Without one, it
+    # holds the last iteration alone, and the loop needs no counter.
+    capacity = visitor.max_iterations or 0
+    empty = placeholders(_record_types(body))
+    if capacity:
         empty = [replace(record, dropped=record.runs) for record in empty]
-        empty = jax.tree.map(lambda x: jax.lax.broadcast(x, [size]), empty)
+        empty = jax.tree.map(lambda x: jax.lax.broadcast(x, [capacity]), empty)
+    # Inside `shard_map`, devices that stop at different iterations get different records.
+    varying_axes = params["cond_jaxpr"].out_avals[0].manual_axis_type.varying
+    empty = trees.vary(empty, varying_axes)
+    first_iteration = jnp.int32(0) if capacity else None
 
-    def body(state: Any) -> Any:
-        carry, kept, i = state
-        carry, records = step(*step_consts, *carry)
-        keep: Any = functools.partial(_keep_first, i=i) if size else _keep_last
-        return carry, list(map(keep, kept, _ran(records))), i + 1 if size else None
+    def should_continue(state: PyTree) -> jax.Array:
+        carry, _, _ = state
+        outs, _ = cond(*cond_consts, *carry)
+        return outs[0]
 
-    state = start, trees.vary(empty, axes), jnp.int32(0) if size else None
-    outs, records, _ = jax.lax.while_loop(lambda s: test(*test_consts, *s[0])[0][0], body, state)
-    return outs, [_out_of(Axis("while", size or 0), record, i) for i, record in enumerate(records)]
+    def step(state: PyTree) -> PyTree:
+        carry, kept, iteration = state
+        carry, records = body(*body_consts, *carry)
+        pairs = zip(kept, with_run_counts(records), strict=True)
+        if capacity:
+            return carry, [keep_first(old, new, iteration) for old, new in pairs], iteration + 1
+        return carry, [keep_last(old, new) for old, new in pairs], None
+
+    outs, records, _ = jax.lax.while_loop(should_continue, step, (init, empty, first_iteration))
+    axis = Axis("while", capacity)
+    return outs, [leave_loop(axis, record, i) for i, record in enumerate(records)]
 
 
 def _shard_map(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
+    """Each device has its own values, so the records gain an axis along which those are stacked."""
     params = eqn.params
-    axes = tuple(a for a in params["mesh"].axis_names if a in params["newly_manual_axes"])
+    axes = tuple(name for name in params["mesh"].axis_names if name in params["newly_manual_axes"])
 
-    def body(visitor: Visitor, *args: Any) -> tuple[tuple[Any, ...], list[Record]]:
+    def body(visitor: Visitor, *args: Any) -> tuple[Args, list[Record]]:
         outs, records = evaluate(params["jaxpr"], visitor, *args)
         return tuple(outs), jax.tree.map(lambda x: jnp.expand_dims(x, 0), records)
 
-    outs, records = jax.shard_map(
+    def move_device_axis(record: Record) -> Record:
+        """The axes of loops and vmaps have to stay in front."""
+        return jax.tree.map(lambda x: jnp.moveaxis(x, 0, len(record.leading)), record)
+
+    mapped = jax.shard_map(
         body,
         mesh=params["mesh"],
         in_specs=(jax.P(), *params["in_specs"]),
         out_specs=(tuple(params["out_specs"]), jax.P(axes)),
         axis_names=set(axes),
         check_vma=params["check_vma"],
-    )(visitor, *args)
-    behind_leading = [
-        jax.tree.map(functools.partial(jnp.moveaxis, source=0, destination=len(r.leading)), r)
-        for r in records
-    ]
-    return list(outs), behind_leading
+    )
+    outs, records = mapped(visitor, *args)
+    return list(outs), [move_device_axis(record) for record in records]
 
 
-def _custom(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
-    """Keeps the user's derivative for the outputs, and differentiates the records as written."""
-    rewritten = _rewritten(eqn.params["call_jaxpr"], visitor)
-    silent = jax.make_jaxpr(lambda *args: rewritten(*args)[0])(*(v.aval for v in eqn.invars))
+def _custom_derivative(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
+    """The user's derivative rule knows nothing of the records, which are new outputs.
+
+    So the call is wrapped in a `custom_jvp` that keeps the user's rule for the original outputs,
+    and differentiates the function's body for the records.
+    """
+    rewritten = _stage_rewritten(eqn.params["call_jaxpr"], visitor)
+    avals = [var.aval for var in eqn.invars]
+    without_records = jax.make_jaxpr(lambda *args: rewritten(*args)[0])(*avals)
 
     def derivative(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Result, Result]:
-        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+        nonzero_tangents = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+        perturbed_primals = {i: primals[i] for i in nonzero_tangents}
 
-        def both(changed: dict[int, Any]) -> Result:
-            args = [changed.get(i, x) for i, x in enumerate(primals)]
-            return bind(eqn, *args, call_jaxpr=silent), rewritten(*args)[1]
+        def outputs_and_records(perturbed: dict[int, Any]) -> Result:
+            args = [perturbed.get(i, x) for i, x in enumerate(primals)]
+            outs = bind(eqn, *args, call_jaxpr=without_records)
+            _, records = rewritten(*args)
+            return outs, records
 
-        return jax.jvp(both, ({i: primals[i] for i in moving},), (moving,))
+        return jax.jvp(outputs_and_records, (perturbed_primals,), (nonzero_tangents,))
 
     call = jax.custom_jvp(lambda *args: rewritten(*args))
     call.defjvp(derivative, symbolic_zeros=True)
@@ -378,6 +338,6 @@ _RULES: dict[str, Callable[[core.JaxprEqn, Visitor, list[Any]], Result]] = {
     "cond": _cond,
     "while": _while,
     "shard_map": _shard_map,
-    "custom_jvp_call": _custom,
-    "custom_vjp_call": _custom,
+    "custom_jvp_call": _custom_derivative,
+    "custom_vjp_call": _custom_derivative,
 }

@@ -55,13 +55,17 @@ def staging() -> list[Any]:
 def is_live(tracer: Any) -> bool:
     """Whether `tracer` belongs to a transform that is still in progress."""
     owner = compat.trace_of(tracer)
+    # JAX may make several trace objects for one `grad` or `vmap`, and those share a tag.
     tag = getattr(owner, "tag", owner)
     return any(trace is owner or getattr(trace, "tag", None) is tag for trace in in_progress())
 
 
 def watch_effects() -> Callable[[], bool]:
     """Returns a test of whether an effect has been staged since this call."""
-    equations: Sequence[Any] = next(map(compat.staged_equations, staging()), [])
+    staging_traces = staging()
+    equations: Sequence[Any] = []
+    if staging_traces:
+        equations = compat.staged_equations(staging_traces[0])
     start = len(equations)
     return lambda: any(getattr(eqn, "effects", None) for eqn in equations[start:])
 
@@ -70,56 +74,79 @@ def watch_effects() -> Callable[[], bool]:
 def counter() -> collections.Counter[str]:
     """From its first call on, counts each time that JAX traces or compiles."""
     events = collections.Counter[str]()
-    count: Any = lambda event, *_, **__: events.update([event])  # noqa: E731
+
+    def count(event: str, *args: Any, **kwargs: Any) -> None:
+        events[event] += 1
+
     jax.monitoring.register_event_duration_secs_listener(count)
     return events
 
 
 def another_thread_is_tracing() -> bool:
-    # Python 3.11 deadlocks if a collection during `_current_frames` frees a `threading.local`.
+    """Whether another thread may be filling a tracing cache, as far as its stack shows."""
+    this_thread = threading.get_ident()
+    # Python 3.11 deadlocks if a garbage collection inside `_current_frames` frees a
+    # `threading.local`, so the collector is paused.
     was_collecting = gc.isenabled()
     try:
         gc.disable()
-        frames = [f for i, f in sys._current_frames().items() if i != threading.get_ident()]
+        tops = [top for thread, top in sys._current_frames().items() if thread != this_thread]
     finally:
         if was_collecting:
             gc.enable()
-    names = (f.f_globals.get("__name__") for top in frames for f, _ in traceback.walk_stack(top))
-    return any(name in compat.TRACING_MODULES for name in names)
+    for top in tops:
+        for frame, _ in traceback.walk_stack(top):
+            if frame.f_globals.get("__name__") in compat.TRACING_MODULES:
+                return True
+    return False
 
 
 @dataclasses.dataclass(eq=False)
 class _Watch:
-    depth: int = 0  # A rule may re-enter its trace; only the outermost exit ends it.
+    """A trace whose end is awaited.
+
+    A rule may enter its trace again and leave it, which does not end the trace. `depth` counts
+    those entries, so the exit that takes it below zero is the real one.
+    """
+
+    depth: int = 0
     on_end: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
 
 
 _watches: dict[int, _Watch] = {}  # By the id of the trace.
 
 
-def _watching(original: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
-    setter = core.set_current_trace
+def _wrap_set_trace(original: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+    """JAX does not say when a trace ends, so this wraps the method by which it switches traces.
+
+    JAX also switches traces for each primitive that it binds. Only the calls that come from the
+    `set_current_trace` context manager count as entering or leaving one.
+    """
+    manager = core.set_current_trace
 
     def set_trace(self: Any, trace: Any) -> None:
-        caller, left = sys._getframe(1).f_code, id(self.trace)
+        caller = sys._getframe(1).f_code
+        previous_id = id(self.trace)
         original(self, trace)
-        if caller is setter.__enter__.__code__ and id(trace) in _watches:
+        if caller is manager.__enter__.__code__ and id(trace) in _watches:
             _watches[id(trace)].depth += 1
-        elif caller is setter.__exit__.__code__ and left in _watches:
-            _watches[left].depth -= 1
-            if _watches[left].depth < 0:
-                _watches.pop(left).on_end.close()
+        elif caller is manager.__exit__.__code__ and previous_id in _watches:
+            _watches[previous_id].depth -= 1
+            if _watches[previous_id].depth < 0:
+                _watches.pop(previous_id).on_end.close()
 
     return set_trace
 
 
-_watcher = Patches(lambda patches: compat.set_trace.patch(patches, _watching))
+_watcher = Patches(lambda patches: compat.set_trace.patch(patches, _wrap_set_trace))
 
 
 def on_end(trace: Any, callback: Callable[[], object]) -> None:
     """Calls `callback` when `trace`, which is in progress on this thread, returns or raises."""
     compat.LOCAL_HOOKS.require()
-    watch = _watches.get(id(trace)) or _Watch()
+    watch = _watches.get(id(trace))
+    if watch is None:
+        watch = _Watch()
 
     def start() -> None:
         _watcher.hold(watch)
