@@ -99,11 +99,14 @@ def test_what_would_go_wrong_inside_the_operation_is_refused(library, flag, betw
         forward(1.0)
         if use == "capture":
             forward = capture(forward)
+        elif use == "host":  # The oldest JAX can call the host from a scan, but not count it.
+            net.on("forward", lambda *_: print(jhooks.loop_index(default=-1)), host=True)
         else:
-            net.on("forward", hooks.get(use, print), host=use == "host" or None)
+            net.on("forward", hooks[use])
         for _ in range(2):
             with pytest.raises(HookError, match=f"inside .* {flag}.*narrow `at`"):
                 forward(1.0)
+                jhooks.flush()
 
 
 def test_loop_index_counts_a_while_loop_under_jax_scan3(library):

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.interpreters import mlir
 
-from jhooks._jax import cache_key, compat, loops, trees
+from jhooks._jax import cache_key, coming_flags, compat, loops, trees
 from jhooks._jax.emit import (
     Axis,
     HostEffect,
@@ -148,7 +148,10 @@ def _deliver(sink: Sink, axes: Sequence[Axis], *args: Any) -> None:
             values, indices = values_and_indices(list(map(np.asarray, args)), axes)
             if sink.only_if_any and not any(flags.any() for flags in values):
                 return
-            kinds = [axis.kind for axis in axes if axis.kind != "vmap"]
+            kinds: list[str] = [axis.kind for axis in axes if axis.kind != "vmap"]
+            if coming_flags.SCAN in sink.flags:
+                # That scan runs as a `while_loop`, so the kind of each loop is not known.
+                kinds = [coming_flags.SCAN] * len(kinds)
             iterations: Loops = list(zip(kinds, map(int, indices), strict=True))
             sink.host(values, iterations)
     finally:

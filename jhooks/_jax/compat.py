@@ -82,6 +82,8 @@ HIJAX_CUSTOM_CALLS = frozenset({"custom_vjp3.__call__", "custom_jvp3.__call__"})
 
 # On the oldest supported JAX, an ordered effect there aborts the process inside XLA.
 CAN_ORDER_IN_PARTIAL_SHARD_MAP = jax.__version_info__ >= (0, 12, 1)
+# Later versions drop a scan under `jax_scan3` whose results are unused, even if it has effects.
+SCAN3_KEEPS_EFFECTS = jax.__version_info__ < (0, 11)
 
 _JittedFunction: Any = type(jax.nn.silu)
 

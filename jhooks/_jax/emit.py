@@ -13,7 +13,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching
 
-from jhooks._jax import coming_flags
+from jhooks._jax import coming_flags, compat
 from jhooks._jax.errors import warn
 
 # True during a trace whose program is thrown away, in which nothing is emitted. A user context is
@@ -65,6 +65,7 @@ class Sink:
             `returned` in the backward pass.
         only_if_any: Whether the values are flags, and the host is called only if one is set.
         is_gathered: Whether the values of a `shard_map`'s devices have been stacked.
+        flags: JAX's experimental flags whose operations lie around the emit.
     """
 
     who: str
@@ -73,6 +74,7 @@ class Sink:
     returned: "Sink | None" = None
     only_if_any: bool = False
     is_gathered: bool = False
+    flags: set[str] = dataclasses.field(default_factory=set)
 
 
 collected = weakref.WeakSet[Sink]()  # The sinks whose emits a capture has turned into outputs.
@@ -156,11 +158,15 @@ def _emit_batch(
     return [], []
 
 
-def _refuse_emit(eqn: core.JaxprEqn, flag: str) -> None:
-    raise coming_flags.refusal(eqn.params["sink"].who, flag)
+def _check_under_flag(eqn: core.JaxprEqn, flag: str) -> None:
+    sink = eqn.params["sink"]
+    reaches_host = sink.host and flag == coming_flags.SCAN and compat.SCAN3_KEEPS_EFFECTS
+    if not reaches_host:
+        raise coming_flags.refusal(sink.who, flag)
+    sink.flags.add(flag)
 
 
-coming_flags.checks[emit_p] = _refuse_emit
+coming_flags.checks[emit_p] = _check_under_flag
 ad.primitive_jvps[emit_p] = _emit_jvp
 ad.primitive_transposes[emit_p] = _emit_transpose
 batching.fancy_primitive_batchers[emit_p] = _emit_batch

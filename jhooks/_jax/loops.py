@@ -28,6 +28,7 @@ from jhooks._jax.rewrite import Result
 from jhooks._jax.types import Kwargs, Program, Run
 
 NO_LOOP = -1
+_ASKER = "A hook that calls scan_index(), loop_index() or site_key()"
 _STRIDE = 1_000_003  # A prime, by which the indices of nested loops are combined into one number.
 
 
@@ -69,7 +70,7 @@ def _lower_index(ctx: mlir.LoweringRuleContext, *, question: Question) -> list[A
 
 
 def _refuse_index(eqn: core.JaxprEqn, flag: str) -> None:
-    raise coming_flags.refusal("A hook that calls scan_index(), loop_index() or site_key()", flag)
+    raise coming_flags.refusal(_ASKER, flag)
 
 
 mlir.register_lowering(_index_p, _lower_index)
@@ -104,6 +105,8 @@ def ask(question: Question) -> jax.Array:
 
 def answer(question: Question, loops: Loops) -> int:
     """What `ask` would give inside `loops`, for code that runs on the host or eagerly."""
+    if any(kind == coming_flags.SCAN for kind, _ in loops):
+        raise coming_flags.refusal(_ASKER, coming_flags.SCAN)
     if question.kind == "all":
         combined = np.int64(NO_LOOP)
         for _, index in reversed(loops):
