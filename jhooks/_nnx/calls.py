@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import threading
+import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -10,148 +11,223 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jhooks._core import Call, Hook, Kind, Match, call, diagnostics, matching, registry, stack
+from jhooks._core import Call, Hook, Kind, Match, Site, call, diagnostics, matching, registry, stack
 from jhooks._core.mutable_objects import candidates
-from jhooks._core.site import Pinned, Run
+from jhooks._core.site import Pinned
 from jhooks._jax import Patches, checkpoint, trees
+from jhooks._jax.types import Args, Kwargs, Run
 from jhooks._nnx import classes, compat, graph, marks, parameters
-from jhooks._nnx.marks import mark_of
 from jhooks._nnx.mutation import NnxObjects
-from jhooks._nnx.survey import Known, Model, Placed, position_of
+from jhooks._nnx.survey import Model, Positions, ToMark, position_of
 from jhooks._sites import function_calls, points
 
-_WRITERS = (
-    Kind.FORWARD_PRE,
-    Kind.WRAPPER,
-    Kind.FORWARD,
-    points.VALUE,
-)  # They may change NNX objects.
+# Hooks of these kinds run in the forward pass, and may change the NNX objects that they close over.
+_MUTATING_KINDS = (Kind.FORWARD_PRE, Kind.WRAPPER, Kind.FORWARD, points.VALUE)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class _Call(Call):
+    """One call of an NNX module's method. Its hooks were matched ahead of time."""
+
     model: Model
-    known: Known
+    positions: Positions
 
     def pinned(self) -> dict[int, Pinned]:
-        found = dict(position_of(self.module, self.known).hooks)
-        for hook, pin in mark_of(self.module)[0].items():
-            path = max(self.model.paths.get((hook, pin), ""), pin.path, key=len)
-            found[hook] = Pinned(path, *pin)
+        found = dict(position_of(self.module, self.positions).hooks)
+        for hook_id, pin in marks.pins_of(self.module).items():
+            # A path starts at the outermost module called. But if that is only a part of the hook's
+            # target, the path from the target is the longer one, and says more.
+            path_in_model = self.model.pinned_paths.get((hook_id, pin), "")
+            path = max(path_in_model, pin.path, key=len)
+            found[hook_id] = Pinned(path, pin.path, pin.parts)
         return found
 
     def names(self, hook: Hook) -> Iterable[tuple[str, Any]]:
-        # A hook that a pre-hook has just added is not among those that the survey considered.
-        return () if hook.id in self.model.considered else super().names(hook)
+        if hook.id in self.model.considered:  # The survey has decided, and `pinned` has the answer.
+            return ()
+        # The hook was added after the survey, as by a pre-hook of this call.
+        return super().names(hook)
 
     def continues(self, caller: Call) -> bool:
-        is_copy = type(self.module) is type(caller.module) and self.pinned() == caller.pinned()
-        return self.module is caller.module or (is_copy and bool(self.pinned()))
+        if self.module is caller.module:
+            return True
+        if type(self.module) is not type(caller.module):
+            return False
+        # A transform's copy of a module is known by having the same hooks at the same paths.
+        pinned = self.pinned()
+        return bool(pinned) and pinned == caller.pinned()
 
     def rematerialised(self, body: Run, policy: Any, is_method: bool = True) -> Run:
+        def under_checkpoint(fn: Callable[[], Any]) -> Any:
+            return jax.checkpoint(fn, policy=policy)()
+
         def run(*args: Any, **kwargs: Any) -> Any:
-            hooks = [hook.fn for hook in registry.view().by_id.values() if hook.kind in _WRITERS]
-            objects = NnxObjects(candidates((hooks, args, kwargs), (self.module, args, kwargs)))
+            # `jax.checkpoint` starts a trace, in which NNX would refuse changes to outer objects.
+            # The body may change its module and arguments, and a hook whatever it closes over.
+            enabled = registry.view().by_id.values()
+            hook_fns = [hook.fn for hook in enabled if hook.kind in _MUTATING_KINDS]
+            objects = NnxObjects(candidates((hook_fns, args, kwargs), (self.module, args, kwargs)))
 
             def transform(flat: Run) -> Any:
-                return objects.across(lambda fn: jax.checkpoint(fn, policy=policy)(), flat)
+                return objects.across(under_checkpoint, flat)
 
             return checkpoint.through(transform, lambda: body(*args, **kwargs), (args, kwargs))
 
         return run
 
     def arrays(self) -> list[Any]:
-        held = [x for _, x, _ in graph.walk(self.module) if nnx.Pytree not in type(x).__mro__]
-        return trees.split(held, is_leaf=None)[0]
+        members = graph.walk(self.module)
+        leaves = [x for _, x, _ in members if nnx.Pytree not in type(x).__mro__]
+        arrays, _ = trees.split(leaves, is_leaf=None)
+        return arrays
 
-    def pack(self) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    def pack(self) -> tuple[list[Any], Callable[[Sequence[Any]], nnx.Module]]:
         graphdef, state = nnx.split(self.module, graph=True)
         arrays, skeleton = trees.split(state, is_leaf=None)
+        # A hook should get the user's own module where it can. A module that holds tracers is
+        # of no use once its trace has ended, so that one is always built again.
         is_traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
-        original = (lambda: None) if is_traced else weakref.ref(self.module)
+        original = None if is_traced else weakref.ref(self.module)
 
-        def rebuild(arrays: Sequence[Any]) -> Any:
-            module = original()
-            return nnx.merge(graphdef, skeleton.fill(arrays)) if module is None else module
+        def rebuild(arrays: Sequence[Any]) -> nnx.Module:
+            module = None if original is None else original()
+            if module is not None:
+                return module
+            return nnx.merge(graphdef, skeleton.fill(arrays))
 
         return arrays, rebuild
 
-    def stand_in(self) -> Any:
+    def stand_in(self) -> nnx.Module:
         return graph.stand_in(self.module, self.model.stand_ins)
 
 
-def _intercept(
-    module: nnx.Module, method: str, body: Callable[..., Any], args: Any, kwargs: Any
-) -> Any:
-    view = registry.consult(method == "__call__" or method in registry.view().methods)
+def _intercept(module: nnx.Module, method: str, body: Run, args: Args, kwargs: Kwargs) -> Any:
+    """Runs `body`, a bound method of `module`, with its hooks.
+
+    Each frame under `body` is repeated for every level of a deep model, and counts towards Python's
+    recursion limit. So the helpers return before the body runs.
+    """
+    is_call = method == "__call__" or method in registry.view().methods
+    view = registry.consult(is_call)
     if not view.sees_calls:
         return body(*args, **kwargs)
-    considered, enclosing = view.needing(patches), stack.innermost(_Call)
-    is_inside = enclosing and considered <= enclosing.model.considered
-    model = enclosing.model if enclosing and is_inside else Model(module, considered)
-    known, to_mark = enclosing.known if enclosing else Known(), Placed()
-    position = position_of(module, known)
-    if not considered <= position.considered:
-        sites, hooks = model.sites_in(module), [view.by_id[i] for i in sorted(considered)]
-        hooks = [hook for hook in hooks if any(site.roots(hook.target, True) for site in sites)]
-        to_mark, known = model.survey(sites, hooks, known)
-        position = known[id(module)]
-    elif is_inside and not (position.hooks or mark_of(module)[0] or view.needs_every_call):
+    class_hooks = view.needing(patches)
+    enclosing = stack.innermost(_Call)
+    if enclosing and _needs_no_site(module, enclosing, class_hooks, view):
         return body(*args, **kwargs)
-    site = _Call(position.path, module, module=module, method=method, model=model, known=known)
+
+    site, to_mark = _make_site(module, method, enclosing, class_hooks, view)
+    is_outermost = enclosing is None
     _report_copy_made_while_disabled(site, view)
-    if not enclosing:
-        _report_lost_hooks(site, view, is_reached=bool(to_mark))
+    if is_outermost:
+        _report_lost_hooks(site, view, has_class_target=bool(to_mark))
+
     run = functools.partial(call, site, function_calls.scoped(site, body), args, kwargs)
     if view.parametrizations:
-        run = functools.partial(parameters.during, site, model.labelled, run)
-    output = marks.while_placed(to_mark, run) if to_mark else run()
-    if to_mark and not enclosing:
-        marks.unplace_copies(output)
+        run = functools.partial(parameters.with_labels, site, site.model.labelled, run)
+    if not to_mark:
+        return run()
+    output = marks.with_positions(to_mark, run)
+    if is_outermost:
+        marks.clear_positions_of_copies(output)
     return output
 
 
-def _report_lost_hooks(outermost: _Call, view: registry.View, is_reached: bool) -> None:
-    """`is_reached` is whether a hook on a class has a target in the model."""
-    if is_reached:
-        own = [s for s in outermost.model.sites if type(s.subject) not in classes.NNX_ITSELF]
-        diagnostics.report_misses(view.expected_in(outermost.method), own)
+def _needs_no_site(
+    module: nnx.Module, enclosing: _Call, class_hooks: frozenset[int], view: registry.View
+) -> bool:
+    """Whether it is already known that no hook selects `module`, which `enclosing` calls."""
+    if view.needs_every_call or not class_hooks <= enclosing.model.considered:
+        return False
+    position = position_of(module, enclosing.positions)
+    is_surveyed = class_hooks <= position.considered
+    return is_surveyed and not position.hooks and not marks.pins_of(module)
+
+
+def _make_site(
+    module: nnx.Module,
+    method: str,
+    enclosing: _Call | None,
+    class_hooks: frozenset[int],
+    view: registry.View,
+) -> tuple[_Call, ToMark]:
+    """The site of a call, and the modules to mark while it runs, if it needed a survey."""
+    if enclosing and class_hooks <= enclosing.model.considered:
+        model = enclosing.model
+    else:
+        model = Model(module, class_hooks)
+
+    positions = enclosing.positions if enclosing else Positions()
+    position = position_of(module, positions)
+    to_mark: ToMark = []
+    is_surveyed = class_hooks <= position.considered
+    if not is_surveyed:
+        sites = model.sites_in(module)
+        hooks = [view.by_id[hook_id] for hook_id in sorted(class_hooks)]
+        hooks_with_target = [hook for hook in hooks if _has_target_in(sites, hook)]
+        positions, to_mark = model.survey(sites, hooks_with_target, positions)
+        position = positions[id(module)]
+
+    site = _Call(
+        position.path, module, module=module, method=method, model=model, positions=positions
+    )
+    return site, to_mark
+
+
+def _has_target_in(sites: list[Site], hook: Hook) -> bool:
+    return any(site.roots(hook.target, only_first=True) for site in sites)
+
+
+def _report_lost_hooks(outermost: _Call, view: registry.View, has_class_target: bool) -> None:
+    """Warns of hooks that were meant for this model, and will not fire in it.
+
+    `has_class_target` is whether some hook on a class has its target in the model.
+    """
+    if has_class_target:
+        sites = outermost.model.sites
+        own_sites = [site for site in sites if type(site.subject) not in classes.NNX_OWN_CLASSES]
+        diagnostics.report_misses(view.expected_in(outermost.method), own_sites)
     for hook in view.unpinned:
         diagnostics.report_hidden(hook)
-    if is_reached or len(view.unpinned) < len(view.by_id):
-        _report_bound_methods(outermost, view)
+    has_hooks_on_objects = len(view.unpinned) < len(view.by_id)
+    if has_class_target or has_hooks_on_objects:
+        for site in outermost.model.sites:
+            for bound in classes.stale_methods(site.subject):
+                _report_stale_method(bound, outermost, view)
 
 
 def _report_copy_made_while_disabled(site: _Call, view: registry.View) -> None:
-    for key, (path, _) in mark_of(site.module)[0].items():
+    """Warns if the module still has the pin of a disabled hook, though that hook is enabled."""
+    for key, pin in marks.pins_of(site.module).items():
         hook = view.by_id.get(marks.disabled_key(key))
-        # If another thread enabled it, that may have been in the middle of this call.
+        # Another thread may have enabled the hook in the middle of this call, which is no mistake.
         if hook and diagnostics[hook.selector].switched_by == threading.get_ident():
+            match = Match(hook, pin.path, pin.path)
             diagnostics.warn_once(
                 hook,
                 "lost",
-                f"{Match(hook, path, path)} does not fire in a copy or graphdef that was made "
+                f"{match} does not fire in a copy or graphdef that was made "
                 "while it was disabled. Make that again, or register the hook on the class.",
             )
 
 
-def _report_bound_methods(outermost: _Call, view: registry.View) -> None:
-    """Warns of each hook that is bypassed by a bound method which the model has stored."""
-    sites = outermost.model.sites
-    for bound in (bound for site in sites for bound in classes.stale_methods(site.subject)):
-        # In a transform's copy of the model, it is still bound to the original.
-        alike = [site.subject for site in sites if type(site.subject) is type(bound.__self__)]
-        for module in [m for m in alike if m is bound.__self__] or alike:
-            site = dataclasses.replace(
-                outermost, subject=module, module=module, method=bound.__name__
+def _report_stale_method(bound: types.MethodType, outermost: _Call, view: registry.View) -> None:
+    """Warns of each hook that is bypassed by `bound`, a method which the model has stored."""
+    # In a transform's copy of the model, the method is still bound to the original module. We
+    # cannot tell which module is the copy of that one, so we check all those of its class.
+    modules = [site.subject for site in outermost.model.sites]
+    same_class = [module for module in modules if type(module) is type(bound.__self__)]
+    same_object = [module for module in same_class if module is bound.__self__]
+    for module in same_object or same_class:
+        site = dataclasses.replace(outermost, subject=module, module=module, method=bound.__name__)
+        hooks = [view.by_id[hook_id] for hook_id in site.pinned() if hook_id in view.by_id]
+        for match in matching(site, hooks):
+            diagnostics.warn_once(
+                match.hook,
+                "lost",
+                f"{match} misses calls through the bound method {bound.__name__} that the "
+                "model stored before registration. Call it on the module, or store it again.",
             )
-            for match in matching(site, [view.by_id[i] for i in site.pinned() if i in view.by_id]):
-                diagnostics.warn_once(
-                    match.hook,
-                    "lost",
-                    f"{match} misses calls through the bound method {bound.__name__} that the "
-                    "model stored before registration. Call it on the module, or store it again.",
-                )
 
 
 def _install(patches: Patches) -> None:

@@ -9,36 +9,42 @@ from flax import nnx
 from jhooks._jax.features import Feature
 
 NNX = Feature("hooks on NNX modules")
-# The one attribute that travels with every copy of an NNX module and is not in its state.
+# A module's table of data attributes travels with every copy of it, and is no part of its state.
+# No other attribute does both, so this is where a mark goes.
 NNX.needs("flax.nnx:Module._pytree__nodes._mapping")
 NNX.needs("flax.nnx:Module._pytree__is_pytree")
-# A transform's write-back can overwrite that attribute; it is mended before the next flatten.
+# A transform that writes its copy back to a module can overwrite the mark. We patch flattening to
+# restore the mark before the next graphdef is made.
 graph_flatten = NNX.needs("flax.nnx.graphlib:_graph_flatten")
 
-# These trace in place, so NNX must let objects from outside be mutated in their trace.
+# These features trace the user's own objects rather than copies, so NNX must let an object from
+# outside their trace be changed inside it.
 MUTATION = Feature("capture, remat and the tools on NNX models")
 is_valid = MUTATION.needs("flax.nnx.tracers:TraceState.is_valid")
 MUTATION.needs("flax.nnx:Variable._trace_state")
 MUTATION.needs("flax.nnx:Variable._raw_value")
 MUTATION.needs("flax.nnx.pytreelib:PytreeState._trace_state")  # Held as `_pytree__state`.
 
-# A parameter is labelled during a call, also if it belongs to an outer trace.
+# Parameters are labelled in their metadata during a call. NNX's public setter would refuse one that
+# belongs to an outer trace.
 PARAMETRIZATIONS = Feature("parametrizations on NNX models")
 PARAMETRIZATIONS.needs("flax.nnx:Variable._var_metadata")
 
 FEATURES = NNX, MUTATION, PARAMETRIZATIONS
 
 NodeTable: Any = type(getattr(nnx.Module, "_pytree__nodes", {}))
+Node: TypeAlias = Any  # An `nnx.Pytree`, such as a module, or an `nnx.Variable`.
+Variable: TypeAlias = "nnx.Variable[Any]"
 TraceState: TypeAlias = Any  # Names the JAX trace in which an NNX object may be changed.
 NODE_TABLE = "_pytree__nodes"
 RAW_VALUE = "_raw_value"
 
 
-def metadata(variable: Any) -> dict[str, Any]:
+def metadata(variable: Variable) -> dict[str, Any]:
     return variable._var_metadata
 
 
-def set_metadata(variable: Any, metadata: dict[str, Any]) -> None:
+def set_metadata(variable: Variable, metadata: dict[str, Any]) -> None:
     object.__setattr__(variable, "_var_metadata", metadata)
 
 
@@ -48,34 +54,43 @@ def without_capturing(method: Any) -> Any:
 
 
 def is_internal(name: str) -> bool:
+    """Whether NNX keeps an attribute by that name for its own bookkeeping."""
     return name.startswith(("_pytree", "_graph_node"))
 
 
 def data_attributes(node: nnx.Pytree, names: Iterable[str]) -> list[tuple[str, Any]]:
-    """Those of an NNX object's attributes that may hold modules or arrays."""
-    held = vars(node)
-    if NODE_TABLE in held and node._pytree__is_pytree:
-        is_data = held[NODE_TABLE]._mapping.get
-        return [(k, held[k]) for k in names if is_data(k) and k != "_pytree__state" and k in held]
-    return [(k, held[k]) for k in names if k in held and not is_internal(k)]
+    """Those of the attributes `names` that may hold modules or arrays, with their values."""
+    values = vars(node)
+    if NODE_TABLE in values and node._pytree__is_pytree:
+        is_data = values[NODE_TABLE]._mapping.get
+        return [
+            (name, values[name])
+            for name in names
+            if is_data(name) and name != "_pytree__state" and name in values
+        ]
+    # A class with `pytree=False` does not tell data from static attributes, so any may be data.
+    return [(name, values[name]) for name in names if name in values and not is_internal(name)]
 
 
 def current_trace() -> TraceState:
     return nnx.tracers.TraceState()
 
 
-def trace_state(node: Any) -> Any:
-    return (node._pytree__state if nnx.Pytree in type(node).__mro__ else node)._trace_state
+def trace_state(node: Node) -> TraceState:
+    owner = node._pytree__state if nnx.Pytree in type(node).__mro__ else node
+    return owner._trace_state
 
 
-def set_trace_state(node: Any, state: Any) -> None:
+def set_trace_state(node: Node, state: TraceState) -> None:
     owner = node if isinstance(node, nnx.Variable) else node._pytree__state
     object.__setattr__(owner, "_trace_state", state)
 
 
 def unwrap_annotation(value: Any) -> tuple[Any, Callable[[Any], Any]]:
     """The value inside `nnx.data(value)`, and how to annotate another in the same way."""
-    metadata = getattr(value, "metadata", None) if isinstance(value, dataclasses.Field) else None
-    if metadata and "nnx_value" in metadata:
-        return metadata["nnx_value"], nnx.static if metadata["static"] else nnx.data
+    if isinstance(value, dataclasses.Field):
+        metadata = getattr(value, "metadata", None)
+        if metadata and "nnx_value" in metadata:
+            annotate = nnx.static if metadata["static"] else nnx.data
+            return metadata["nnx_value"], annotate
     return value, lambda value: value

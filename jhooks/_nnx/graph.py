@@ -1,8 +1,10 @@
-"""Walks NNX objects."""
+"""Walks the graph of an NNX model: its modules, its variables and their paths.
 
-import functools
+Flax's metaclasses make `isinstance` slow, so the walks here look in `type(x).__mro__` instead.
+"""
+
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 from flax import nnx
@@ -10,43 +12,61 @@ from flax import nnx
 from jhooks._core import Site
 from jhooks._core.paths import join
 from jhooks._jax import trees
+from jhooks._jax.types import PyTree
 from jhooks._nnx import compat
+from jhooks._nnx.compat import Node
 
-_NODES = frozenset({nnx.Pytree, nnx.Variable})
+_NODE_TYPES = frozenset({nnx.Pytree, nnx.Variable})
+_NO_PARENT = -1
 
 
-def is_node(x: Any) -> bool:
-    return not _NODES.isdisjoint(type(x).__mro__)
+def is_node(x: object) -> bool:
+    """Whether `x` is an NNX object: a variable, a module or another `nnx.Pytree`."""
+    return not _NODE_TYPES.isdisjoint(type(x).__mro__)
+
+
+def is_nnx_module(x: object) -> bool:
+    return nnx.Module in type(x).__mro__
 
 
 def attributes(node: nnx.Pytree) -> list[tuple[str, Any]]:
     """The attributes that may hold modules or arrays, in the order of the parameter tree."""
-    data = compat.data_attributes(node, vars(node))
-    return sorted(data, key=lambda x: (False, int(x[0])) if x[0].isdecimal() else (True, x[0]))
+    return sorted(compat.data_attributes(node, vars(node)), key=_attribute_order)
 
 
-def walk(node: Any, path: str = "") -> list[tuple[str, Any, int]]:
+def _attribute_order(attribute: tuple[str, Any]) -> tuple[int, int | str]:
+    """The items of an `nnx.List` are attributes named by index, and "10" must follow "9"."""
+    name, _ = attribute
+    if name.isdecimal():
+        return 0, int(name)
+    return 1, name
+
+
+def walk(node: Node, path: str = "") -> list[tuple[str, Any, int]]:
     """Lists `node`, and each NNX object or other leaf in it, parents first.
 
-    Each comes with its path and its parent's place in the list. A tied one comes once per path.
+    Each entry holds a path, the object there, and the index of its parent's entry. A tied object
+    is listed once for each of its paths.
     """
-    found, above = list[tuple[str, Any, int]](), set[int]()
+    found: list[tuple[str, Any, int]] = []
+    ancestors: set[int] = set()  # A module may refer back to one that holds it.
 
     def visit(path: str, x: Any, parent: int) -> None:
+        index = len(found)
         found.append((path, x, parent))
         if nnx.Pytree in type(x).__mro__:
-            here = len(found) - 1
-            above.add(id(x))
-            for name, leaf in _members(x):
-                if id(leaf) not in above:
-                    visit(join(path, name), leaf, here)
-            above.remove(id(x))
+            ancestors.add(id(x))
+            for name, member in _members(x):
+                if id(member) not in ancestors:
+                    visit(join(path, name), member, index)
+            ancestors.remove(id(x))
 
-    visit(path, node, -1)
+    visit(path, node, _NO_PARENT)
     return found
 
 
 def _members(node: nnx.Pytree) -> Iterator[tuple[str, Any]]:
+    """The NNX objects and other leaves that `node` holds, directly or in plain containers."""
     for name, value in attributes(node):
         if is_node(value):
             yield name, value
@@ -55,54 +75,97 @@ def _members(node: nnx.Pytree) -> Iterator[tuple[str, Any]]:
                 yield join(name, trees.dotted(keypath)), leaf
 
 
-def modules(node: Any, path: str = "", parent: Site | None = None) -> list[Site]:
-    """A site for each module in `node`."""
-    sites, nearest = [], {-1: parent}
-    for i, (below, x, above) in enumerate(walk(node, path)):
-        nearest[i] = nearest[above]
-        if is_nnx_module(x):
-            sites.append(Site(below, x, nearest[above]))
-            nearest[i] = sites[-1]
-    return sites
+def walk_with_owners(
+    node: Node, path: str = "", parent: Site | None = None
+) -> Iterator[tuple[str, Any, Site | None]]:
+    """Like `walk`, with the site of the nearest module in place of the parent's index.
+
+    The nearest module of a module is that module itself.
+    """
+    owners = {_NO_PARENT: parent}
+    for index, (member_path, member, parent_index) in enumerate(walk(node, path)):
+        owner = owners[parent_index]
+        if is_nnx_module(member):
+            owner = Site(member_path, member, owner)
+        owners[index] = owner
+        yield member_path, member, owner
 
 
-def is_nnx_module(x: Any) -> bool:
-    return nnx.Module in type(x).__mro__
+def modules(node: Node, path: str = "", parent: Site | None = None) -> list[Site]:
+    """A site for each module in `node`, parents first."""
+    members = walk_with_owners(node, path, parent)
+    return [owner for _, member, owner in members if owner and owner.subject is member]
 
 
-def named_modules(model: nnx.Pytree) -> list[tuple[str, Any]]:
-    first: dict[int, tuple[str, Any]] = {}
+def named_modules(model: nnx.Pytree) -> list[tuple[str, nnx.Module]]:
+    """Each module in `model` once. A tied module is listed under its first path."""
+    first: dict[int, tuple[str, nnx.Module]] = {}
     for site in modules(model):
         first.setdefault(id(site.subject), (site.path, site.subject))
     return list(first.values())
 
 
+def members_of_nodes_in(tree: PyTree) -> Iterator[Any]:
+    """Each NNX object among the leaves of `tree`, such as a call's result, and all it holds."""
+    for leaf in jax.tree.leaves(tree, is_node):
+        if is_node(leaf):
+            for _, member, _ in walk(leaf):
+                yield member
+
+
 def find(model: nnx.Module, path: str) -> Any:
-    """What lies at `path`, without a walk. None if that is not plain to see."""
-
-    def child(x: Any, name: str) -> Any:
-        if isinstance(x, list | tuple) and name.isdecimal():
-            return x[int(name)] if int(name) < len(x) else None
-        if isinstance(x, nnx.Pytree):
-            return dict(compat.data_attributes(x, [name])).get(name)
-        return x.get(name) if isinstance(x, dict) else None
-
-    return functools.reduce(child, path.split(".") if path else (), model)
+    """Looks up `path` without walking the model. None means only that a walk is needed to tell."""
+    found = model
+    if path:
+        for name in path.split("."):
+            found = _child(found, name)
+    return found
 
 
-def stand_in(node: Any, made: dict[int, Any]) -> Any:
-    """A copy of `node` without arrays. `made` keeps those of its members for next time."""
+def _child(parent: object, name: str) -> Any:
+    if isinstance(parent, list | tuple) and name.isdecimal():
+        index = int(name)
+        return parent[index] if index < len(parent) else None
+    if isinstance(parent, nnx.Pytree):
+        return dict(compat.data_attributes(parent, [name])).get(name)
+    if isinstance(parent, dict):
+        return parent.get(name)
+    return None
 
-    def strip(x: Any) -> Any:
+
+class _StandIn(NamedTuple):
+    original: Node  # It is held so that no other object can take its id.
+    copy: Node
+
+
+StandIns: TypeAlias = dict[int, _StandIn]  # By the id of the original.
+
+
+def stand_in(node: Node, made: StandIns) -> Node:
+    """A copy of `node` with shapes in place of arrays, which a host hook can keep past the trace.
+
+    The copies of its members are taken from `made` if they are there, and are added to it if not.
+    """
+
+    def without_arrays(x: Any) -> Any:
         if not is_node(x):
             return trees.abstract(x)
-        return made[id(x)][1] if id(x) in made else stand_in(x, made)
+        if id(x) in made:
+            return made[id(x)].copy
+        return stand_in(x, made)
 
     if isinstance(node, nnx.Variable):
-        made[id(node)] = node, jax.tree.map(trees.abstract, node)
-    else:
-        made[id(node)] = node, object.__new__(type(node))
-        (copied := vars(made[id(node)][1])).update(vars(node))
-        for name, x in attributes(node):
-            copied[name] = strip(x) if is_node(x) else jax.tree.map(strip, x, is_leaf=is_node)
-    return made[id(node)][1]
+        copy = jax.tree.map(trees.abstract, node)
+        made[id(node)] = _StandIn(node, copy)
+        return copy
+
+    copy = object.__new__(type(node))
+    made[id(node)] = _StandIn(node, copy)  # A member may refer back to `node`, so this comes first.
+    copied_attributes = vars(copy)
+    copied_attributes.update(vars(node))
+    for name, value in attributes(node):
+        if is_node(value):
+            copied_attributes[name] = without_arrays(value)
+        else:
+            copied_attributes[name] = jax.tree.map(without_arrays, value, is_leaf=is_node)
+    return copy

@@ -1,199 +1,291 @@
 """Marks that let a hook recognise an NNX module in the copies that transforms make of it.
 
-A mark stands in for the module's table of data attributes, which travels in its graphdef and is
-no part of its state. Marks of hooks that have gone compare equal to the plain table, and every
-mark pickles and deep-copies as that table.
+A transform such as `nnx.jit` runs a copy of the module, so a hook cannot go by the module's `id`,
+and an extra attribute would show in its state or its checkpoints. But every module has a table
+that says which of its attributes are data. That table travels in the graphdef and is no part of
+the state, so a `Mark` takes its place. The mark behaves as the table does, and also holds:
+
+- a `Pin` for each hook that was registered on an object and selects this module;
+- during a call, the module's `Position`, with the hooks on classes that select it.
+
+Once its hooks are removed, a mark compares equal to the plain table. Every mark pickles and
+deep-copies as the plain table.
 """
 
 import copy
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-import jax
 from flax import nnx
 
 from jhooks._core import diagnostics, registry
 from jhooks._core.site import Pinned
 from jhooks._jax import Patches, bracket
+from jhooks._jax.types import PyTree, Run
 from jhooks._nnx import compat, graph
 from jhooks._nnx.compat import NODE_TABLE
 
 T = TypeVar("T")
+_Table: TypeAlias = Any  # A `compat.NodeTable`: NNX's plain table, or a `Mark`.
 
 
 class Pin(NamedTuple):
-    """How a hook on an object reaches a module: its path from there, and the parts of `at`."""
+    """How a hook that was registered on an object selects one module in it."""
 
-    path: str
-    parts: frozenset[int]
+    path: str  # From that object to the module.
+    parts: frozenset[int]  # The parts of `at` that select the module.
+
+
+Pins: TypeAlias = dict[int, Pin]  # By the id of the hook.
+
+
+class Selected(NamedTuple):
+    """A module that a hook on an object selects, and the pin to give it."""
+
+    module: nnx.Module
+    pin: Pin
 
 
 class Position(NamedTuple):
-    """Where a module lies in the model being called, and the hooks on classes that reach it."""
+    """Where a module lies in the model being called, and the hooks on classes that select it."""
 
     path: str
-    hooks: tuple[tuple[int, Pinned], ...]  # By id.
-    considered: frozenset[int]  # All the hooks that were considered.
+    hooks: tuple[tuple[int, Pinned], ...]  # The id of each hook, with its match.
+    considered: frozenset[int]  # The ids of all the hooks that were tried, matching or not.
+
+
+class _Comparable(NamedTuple):
+    """What two marks must share for their modules to have the same structure.
+
+    The position's path is left out, so that a model can still stack layers that no hook selects.
+    """
+
+    pins: Pins
+    class_hooks: tuple[tuple[int, Pinned], ...] = ()
+    considered: frozenset[int] = frozenset()
+
+
+_UNMARKED = _Comparable(pins={})
 
 
 class Mark(compat.NodeTable):
-    def __init__(self, plain: Any, pins: dict[int, Pin], position: Position | None) -> None:
+    """A module's table of data attributes, with the hooks that select the module."""
+
+    def __init__(self, plain: _Table, pins: Pins, position: Position | None) -> None:
         self.__dict__ = dict(vars(plain))
         self.plain = plain
-        self.pins = pins  # By the id of the hook.
+        self.pins = pins
         self.position = position
 
-    def live(self) -> tuple[dict[int, Pin], Position | None]:
-        pins = {hook: pin for hook, pin in self.pins.items() if hook in registry.live}
-        considered = self.position.considered if self.position else ()
-        return pins, self.position if any(hook in registry.live for hook in considered) else None
+    def live_pins(self) -> Pins:
+        """The pins of the hooks that are still registered."""
+        return {hook_id: pin for hook_id, pin in self.pins.items() if hook_id in registry.live}
 
-    def _meaning(self) -> tuple[Any, ...]:
-        pins, position = self.live()
-        # Not its path: layers that no hook reaches stay alike, so a model can still stack them.
-        return pins, position and (position.hooks, position.considered)
+    def live_position(self) -> Position | None:
+        """The position, if any hook that it was worked out for is still registered."""
+        if self.position is None:
+            return None
+        is_live = any(hook_id in registry.live for hook_id in self.position.considered)
+        return self.position if is_live else None
+
+    def _comparable(self) -> _Comparable:
+        position = self.live_position()
+        if position is None:
+            return _Comparable(self.live_pins())
+        return _Comparable(self.live_pins(), position.hooks, position.considered)
 
     def __eq__(self, other: Any) -> bool:
         is_mark = isinstance(other, Mark)
-        if self.plain != (other.plain if is_mark else other):
+        their_table = other.plain if is_mark else other
+        if self.plain != their_table:
             return False
-        theirs: tuple[Any, ...] = other._meaning() if is_mark else ({}, None)
-        ours = self._meaning()
-        for hook in filter(None, map(registry.local().internal.get, ours[0].keys() ^ theirs[0])):
-            diagnostics[hook.selector].has_clashed = True
+        theirs = other._comparable() if is_mark else _UNMARKED
+        ours = self._comparable()
+        # If a capture's own pin is what tells two modules apart, JAX may go on to raise an error
+        # that the model alone would not. The note lets the capture know that it was the cause.
+        for hook_id in ours.pins.keys() ^ theirs.pins.keys():
+            hook = registry.local().internal.get(hook_id)
+            if hook:
+                diagnostics[hook.selector].has_clashed = True
         return ours == theirs
 
     def __hash__(self) -> int:
         return hash(self.plain)
 
     def update(self, other: Any) -> "Mark":
+        """NNX replaces the table with this result when an attribute is assigned."""
         return Mark(self.plain.update(other), self.pins, self.position)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return copy.copy, (self.plain,)
 
-    def __repr__(self) -> str:  # JAX quotes this when two structures differ by a mark.
-        if self.live() == ({}, None):
+    def __repr__(self) -> str:
+        """JAX quotes this in its error when two pytree structures differ by a mark."""
+        if self.live_pins():
+            fix = "register the hook on the model's class"
+        elif self.live_position():
+            fix = "combine the modules outside the model's methods, or narrow `at`"
+        else:
             return repr(self.plain)
-        way_out = (
-            "register the hook on the model's class"
-            if self.live()[0]
-            else "combine the modules outside the model's methods, or narrow `at`"
-        )
         return (
             f"<{self.plain!r} hooked by jhooks: a hooked module's structure differs from that of "
-            f"any other. To keep them alike, {way_out}>"
+            f"any other. To keep them alike, {fix}>"
         )
 
 
-class _Original:
-    """The mark that one particular object should have, whatever a transform writes over it."""
+class _Record:
+    """The mark that one particular module should have.
+
+    When a transform ends, it writes its copy's attributes back to the module, and so may replace
+    the mark with an outdated one. This record is kept outside the module to restore the mark from.
+
+    Attributes:
+        pins: All the module's pins, including those that it inherited as a copy of another.
+        own_pins: The ids of the hooks that pinned this very module.
+        position: The position that it inherited as a copy of another module.
+        positions_by_call: The position that each call in progress has given it, oldest first.
+    """
 
     def __init__(self, module: nnx.Module) -> None:
+        self.pins: Pins = {}
+        self.own_pins: set[int] = set()
+        self.position: Position | None = None
+        self.positions_by_call: dict[object, Position] = {}
         table = vars(module).get(NODE_TABLE)
-        self.pins, self.position = table.live() if isinstance(table, Mark) else ({}, None)
-        self.own_pins: set[int] = set()  # The rest, like `position`, came with it as a copy.
-        self.placed: dict[object, Position] = {}  # By each call in progress.
-        key, forget = id(module), _originals.pop  # At exit, the callback may outlive the globals.
+        if isinstance(table, Mark):
+            self.pins = table.live_pins()
+            self.position = table.live_position()
+        key = id(module)
+        forget = _records.pop  # When Python exits, the callback may run after the globals are gone.
         self._ref = weakref.ref(module, lambda _: forget(key, None))
-        _originals[key] = self
 
 
-_originals: dict[int, _Original] = {}  # By the id of the module.
+_records: dict[int, _Record] = {}  # By the id of the module.
 
 
-def _set(module: nnx.Module, pins: dict[int, Pin], position: Position | None) -> None:
+def _record_of(module: nnx.Module) -> _Record:
+    """The module's record, which is made if it has none."""
+    record = _records.get(id(module))
+    if record is None:
+        record = _Record(module)
+        _records[id(module)] = record
+    return record
+
+
+def _set_mark(module: nnx.Module, pins: Pins, position: Position | None) -> None:
     table = vars(module).get(NODE_TABLE)
-    is_mark = isinstance(table, Mark)
-    # It is None while another thread's transform is refilling it.
-    if table is not None and not (is_mark and table.pins is pins and table.position is position):
-        plain = table.plain if is_mark else table
-        vars(module)[NODE_TABLE] = Mark(plain, pins, position) if pins or position else plain
+    if table is None:  # Another thread's transform has emptied the module, and is refilling it.
+        return
+    plain = table
+    if isinstance(table, Mark):
+        if table.pins is pins and table.position is position:
+            return
+        plain = table.plain
+    needs_mark = pins or position
+    vars(module)[NODE_TABLE] = Mark(plain, pins, position) if needs_mark else plain
 
 
-def _mend(module: Any) -> None:
+def _restore_mark(module: nnx.Module) -> None:
+    """Gives `module` the mark that its record has, and drops a record that nothing needs."""
     with registry.lock:
-        if original := _originals.get(id(module)):
-            position = next(reversed(original.placed.values()), original.position)
-            _set(module, original.pins, position)
-            if not (original.own_pins or original.placed):
-                del _originals[id(module)]
+        record = _records.get(id(module))
+        if record is None:
+            return
+        newest_first = reversed(record.positions_by_call.values())
+        _set_mark(module, record.pins, next(newest_first, record.position))
+        if not (record.own_pins or record.positions_by_call):
+            del _records[id(module)]
 
 
-def disabled_key(hook: int) -> int:
-    """The key that stands for a hook among the pins while it is disabled, and the other way round.
+def pins_of(module: nnx.Module) -> Pins:
+    source = _records.get(id(module)) or vars(module).get(NODE_TABLE)
+    return getattr(source, "pins", {})
 
-    No hook has it, so it changes no structure. It only tells on the copies made meanwhile.
+
+def inherited_position(module: nnx.Module) -> Position | None:
+    """If `module` is a transform's copy, the position of the module that was copied."""
+    source = _records.get(id(module)) or vars(module).get(NODE_TABLE)
+    return getattr(source, "position", None)
+
+
+def disabled_key(hook_id: int) -> int:
+    """The key of a disabled hook's pin. Given that key, it returns the hook's id.
+
+    A disabled hook stays in the mark under its negated id. If the module is copied meanwhile, that
+    id lets us warn that the copy will miss the hook. No live hook has a negative id, so the pin
+    does not count when marks are compared.
     """
-    return -hook
+    return -hook_id
 
 
-def pin(module: nnx.Module, hook: int, how: Pin | None) -> None:
-    """Marks `module` as reached by `hook`, or with None unmarks it."""
-    if how is None and hook not in mark_of(module)[0]:
-        return _mend(module)
-    original = _originals.get(id(module)) or _Original(module)
-    original.pins = original.pins.copy()  # Earlier marks keep the old ones.
-    if how is None:
-        original.pins.pop(hook, None)
-        original.own_pins.discard(hook)
+def set_pin(module: nnx.Module, hook_id: int, pin: Pin | None) -> None:
+    """Marks `module` as selected by a hook, or removes that hook's pin if `pin` is None."""
+    if pin is None and hook_id not in pins_of(module):
+        _restore_mark(module)
+        return
+    record = _record_of(module)
+    # The marks in graphdefs that were split earlier share this dict, and must not change.
+    record.pins = record.pins.copy()
+    if pin is None:
+        record.pins.pop(hook_id, None)
+        record.own_pins.discard(hook_id)
     else:
-        original.pins[hook] = how
-        original.own_pins.add(hook)
-    _mend(module)
+        record.pins[hook_id] = pin
+        record.own_pins.add(hook_id)
+    _restore_mark(module)
 
 
-def while_placed(modules: Sequence[tuple[nnx.Module, Position]], fn: Callable[[], T]) -> T:
-    """Marks modules for one call, so that they are still known inside the transforms it runs."""
+def with_positions(positions: Sequence[tuple[nnx.Module, Position]], fn: Callable[[], T]) -> T:
+    """Calls `fn` with the modules marked, so that the copies which it makes know their position."""
 
-    def place(is_placed: bool) -> None:
+    def enter() -> None:
         with registry.lock:
-            for module, position in modules:
-                placed = (_originals.get(id(module)) or _Original(module)).placed
-                placed[fn] = position
-                if not is_placed:
-                    del placed[fn]
-                _mend(module)
+            for module, position in positions:
+                _record_of(module).positions_by_call[fn] = position
+                _restore_mark(module)
 
-    return bracket(lambda: place(True), fn, lambda: place(False))
+    def leave() -> None:
+        with registry.lock:
+            for module, _ in positions:
+                _record_of(module).positions_by_call.pop(fn, None)
+                _restore_mark(module)
 
-
-def unplace_copies(tree: Any) -> None:
-    """Clears the positions of the modules in a call's result, which must not outlive the call."""
-    for root in filter(graph.is_node, jax.tree.leaves(tree, graph.is_node)):
-        for site in graph.modules(root):
-            if id(site.subject) not in _originals:
-                _set(site.subject, mark_of(site.subject)[0], None)
+    return bracket(enter, fn, leave)
 
 
-def mark_of(module: nnx.Module) -> tuple[dict[int, Pin], Position | None]:
-    """A module's pins, and the position of the module that it is a copy of."""
-    source = _originals.get(id(module)) or vars(module).get(NODE_TABLE)
-    return getattr(source, "pins", {}), getattr(source, "position", None)
+def clear_positions_of_copies(output: PyTree) -> None:
+    """A position holds for one call, but a copy in the call's `output` would keep it for good."""
+    for member in graph.members_of_nodes_in(output):
+        if graph.is_nnx_module(member) and id(member) not in _records:
+            _set_mark(member, pins_of(member), None)
 
 
 def _delete_attribute(module: nnx.Module, name: str) -> None:
-    """`del module.name`, which on its own would drop the mark."""
+    """For `del module.name` NNX builds a new plain table, so this puts the mark back."""
     table = vars(module).get(NODE_TABLE)
     super(nnx.Module, module).__delattr__(name)
     if isinstance(table, Mark):
-        _set(module, table.pins, table.position)
+        _set_mark(module, table.pins, table.position)
 
 
-def _mending(flatten: Callable[..., Any]) -> Callable[..., Any]:
-    def mend_and_flatten(*args: Any) -> Any:  # It is on the path of every `nnx.jit`.
-        if id(args[0]) in _originals:
-            _mend(args[0])
+def _restoring_marks(flatten: Run) -> Run:
+    """Wraps NNX's flattening, so that an outdated mark does not get into a graphdef."""
+
+    # Every `nnx.jit` call runs this for each node of its arguments, so it must stay cheap.
+    def restore_and_flatten(*args: Any) -> Any:
+        node = args[0]
+        if id(node) in _records:
+            _restore_mark(node)
         return flatten(*args)
 
-    return mend_and_flatten
+    return restore_and_flatten
 
 
 def _install(patches: Patches) -> None:
     compat.NNX.require()
     patches.set(nnx.Module, "__delattr__", _delete_attribute)
-    compat.graph_flatten.patch(patches, _mending)
+    compat.graph_flatten.patch(patches, _restoring_marks)
 
 
 patches = Patches(_install)

@@ -18,10 +18,9 @@ from jhooks._core.library_protocol import ArrayKey, MutableObjects
 from jhooks._jax import Patches, bracket, trees
 from jhooks._jax.types import PyTree
 from jhooks._nnx import compat, graph
-from jhooks._nnx.compat import TraceState
+from jhooks._nnx.compat import Node, TraceState
 
 T = TypeVar("T")
-_Node = Any  # An `nnx.Pytree`, such as a module, or an `nnx.Variable`.
 _ONE_ARRAY = trees.split(np.zeros(()), is_leaf=None)[1]
 
 
@@ -52,16 +51,16 @@ _patches = Patches(lambda patches: compat.is_valid.patch(patches, _also_if_permi
 class _Attribute(NamedTuple):
     """An attribute that holds arrays, and the rest of its value."""
 
-    node: _Node
+    node: Node
     name: str
     skeleton: trees.Skeleton
 
 
-def _is_variable(node: _Node) -> bool:
+def _is_variable(node: Node) -> bool:
     return nnx.Variable in type(node).__mro__  # Far faster than Flax's `isinstance`.
 
 
-def _nodes(roots: Iterable[_Node]) -> list[_Node]:
+def _nodes(roots: Iterable[Node]) -> list[Node]:
     """Each NNX object in `roots`, once. Unlike `graph.walk` this makes no paths, so it is quick."""
     found = {id(root): root for root in roots}
     nodes = list(found.values())
@@ -77,7 +76,7 @@ def _nodes(roots: Iterable[_Node]) -> list[_Node]:
     return nodes
 
 
-def _contents(nodes: Iterable[_Node]) -> Iterator[tuple[_Attribute, list[Any]]]:
+def _contents(nodes: Iterable[Node]) -> Iterator[tuple[_Attribute, list[Any]]]:
     """Each attribute of `nodes` that holds arrays, with those arrays."""
     for node in nodes:
         if _is_variable(node):

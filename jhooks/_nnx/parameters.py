@@ -1,15 +1,15 @@
-"""Finds the reads of NNX's parameters.
+"""Finds the reads of NNX's parameters, so that parametrizations can run on them.
 
 A variable does not know where it lies, and a scan hands its body a copy with one layer's value. So
 for the length of a call, each parameter carries its paths as metadata, which its copies inherit.
+That metadata is the parameter's *labels*, one for each hook that may select it.
 """
 
 import collections
 import dataclasses
-import itertools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 from flax import nnx
@@ -17,50 +17,76 @@ from flax import nnx
 from jhooks._core import Call, Hook, Selector, Site, diagnostics, registry, stack
 from jhooks._core.paths import join, relative
 from jhooks._jax import HookError, Patches, bracket, trees
-from jhooks._nnx import compat, graph
-from jhooks._nnx.marks import Pin, mark_of
+from jhooks._jax.types import PyTree
+from jhooks._nnx import compat, graph, marks
+from jhooks._nnx.compat import Variable
+from jhooks._nnx.marks import Pin, Selected
+from jhooks._nnx.survey import LabelledModules
 from jhooks._sites import parameter_reads
 from jhooks._sites.parameter_reads import Parameter
 
 T = TypeVar("T")
-_Found = tuple[Site, str, Any]  # The nearest module around a parameter, its name in that, and it.
-_KEY = "jhooks_paths"
-_OF_THE_TYPE = "shape", "ndim", "size", "dtype", "sharding", "aval"  # To ask for these is no read.
+_METADATA_KEY = "jhooks_paths"
+# These describe the array's type rather than its contents, so asking for one is not a read.
+_TYPE_ATTRIBUTES = ("shape", "ndim", "size", "dtype", "sharding", "aval")
+
+
+class _Place(NamedTuple):
+    """One place in a model where a parameter lies. A tied parameter has several."""
+
+    owner: Site  # The nearest module around the parameter.
+    name: str  # The path from that module to the parameter.
+    variable: Variable
+
+    @property
+    def path(self) -> str:
+        return join(self.owner.path, self.name)
 
 
 class _Label(NamedTuple):
-    """How one hook knows a parameter."""
+    """The paths by which one hook knows a parameter."""
 
-    hook: int
+    hook_id: int
     path: str  # From the outermost module.
     paths: tuple[str, ...]  # From the hook's targets.
 
 
+class _NewLabels(NamedTuple):
+    """The labels that one call gives to one parameter."""
+
+    variable: Variable
+    labels: set[_Label]
+
+
 @dataclasses.dataclass
 class _Labelled:
-    """A parameter that calls in progress, on any thread, have labelled."""
+    """The labels of a parameter that calls in progress, on any thread, have labelled."""
 
-    inherited: frozenset[_Label]
+    inherited: frozenset[_Label]  # Those that it already had, as a copy of another parameter.
     by_call: dict[object, set[_Label]] = dataclasses.field(default_factory=dict)
 
 
 _labelled: dict[int, _Labelled] = {}  # By the id of the variable.
-# For each hook on an object: all the paths of each parameter that it may select, by any of them.
-_aliases = weakref.WeakKeyDictionary[Selector, dict[str, tuple[str, ...]]]()
+
+# A hook that selects a tied parameter by one path must apply wherever that parameter is read. So
+# for each hook on an object, this maps each path that it may select to all of that parameter's.
+_TiedPaths: TypeAlias = dict[str, tuple[str, ...]]
+_tied_paths = weakref.WeakKeyDictionary[Selector, _TiedPaths]()
 
 
-def _walk(module: nnx.Module, path: str = "") -> Iterator[_Found]:
-    owners: dict[int, Any] = {-1: None}
-    for i, (below, x, above) in enumerate(graph.walk(module, path)):
-        owner = owners[i] = owners[above]
-        if graph.is_nnx_module(x):
-            owners[i] = Site(below, x, owner)
-        elif nnx.Param in type(x).__mro__:
-            yield owner, relative(below, owner.path), x
+def _places(module: nnx.Module, path: str = "") -> Iterator[_Place]:
+    """Each place of a parameter in `module`, whose own path is `path`."""
+    for member_path, member, owner in graph.walk_with_owners(module, path):
+        if owner and nnx.Param in type(member).__mro__:
+            yield _Place(owner, relative(member_path, owner.path), member)
 
 
-def _may_select(selector: Selector, path: str) -> set[int]:
-    """A predicate is asked only at a read, when the value is that of one layer."""
+def _parts_that_may_select(selector: Selector, path: str) -> set[int]:
+    """The parts of `at` that may select the parameter at `path`.
+
+    A predicate must see one layer's value, which in a scan exists only at a read. So it is not
+    asked here, and always counts.
+    """
     names = [name for name, _ in parameter_reads.names(path, None)]
     return {
         i
@@ -69,88 +95,115 @@ def _may_select(selector: Selector, path: str) -> set[int]:
     }
 
 
-def owners(model: nnx.Module, selector: Selector) -> list[tuple[Any, Pin]]:
-    """The modules that hold what a hook on the object `model` may select."""
-    places, notes = collections.defaultdict(list), diagnostics[selector]
-    for owner, name, variable in _walk(model):
-        places[id(variable)].append((owner, join(owner.path, name)))
-    pinned, _aliases[selector] = dict[int, tuple[Any, Pin]](), {}
-    for tied in places.values():
-        paths = tuple(path for _, path in tied)
-        if hits := set[int]().union(*(_may_select(selector, path) for path in paths)):
-            notes.hits |= hits
-            _aliases[selector] |= dict.fromkeys(paths, paths)
-            for owner, _ in tied:
-                pinned.setdefault(id(owner.subject), (owner.subject, Pin(owner.path, frozenset())))
+def owners(model: nnx.Module, selector: Selector) -> list[Selected]:
+    """The modules to pin for a hook on the object `model`: those whose parameters it may select."""
+    by_variable = collections.defaultdict[int, list[_Place]](list)
+    for place in _places(model):
+        by_variable[id(place.variable)].append(place)
+
+    notes = diagnostics[selector]
+    selected: dict[int, Selected] = {}
+    tied_paths: _TiedPaths = {}
+    for places in by_variable.values():
+        paths = tuple(place.path for place in places)
+        hits = {i for path in paths for i in _parts_that_may_select(selector, path)}
+        if not hits:
+            continue
+        notes.hits |= hits
+        tied_paths |= dict.fromkeys(paths, paths)
+        for place in places:
+            module = place.owner.subject
+            selected.setdefault(id(module), Selected(module, Pin(place.owner.path, frozenset())))
+    _tied_paths[selector] = tied_paths
     if diagnostics.misses(selector):
-        notes.choices = [path for tied in places.values() for _, path in tied]
-    return list(pinned.values())
+        notes.choices = [place.path for places in by_variable.values() for place in places]
+    return list(selected.values())
 
 
-def _paths(hook: Hook, owner: Site, name: str) -> tuple[str, ...]:
-    if pin := mark_of(owner.subject)[0].get(hook.id):
-        return _aliases[hook.selector].get(join(pin.path, name), ())
-    return tuple(join(relative(owner.path, root), name) for root in owner.roots(hook.target))
+def _paths_from_targets(hook: Hook, place: _Place) -> tuple[str, ...]:
+    """The paths to a parameter from each of the hook's targets around it."""
+    owner = place.owner
+    pin = marks.pins_of(owner.subject).get(hook.id)
+    if pin:
+        return _tied_paths[hook.selector].get(join(pin.path, place.name), ())
+    return tuple(join(relative(owner.path, root), place.name) for root in owner.roots(hook.target))
 
 
-def _new_labels(found: list[_Found], hooks: list[Hook]) -> list[tuple[Any, set[_Label]]]:
-    labels: dict[int, tuple[Any, set[_Label]]] = {}
-    for owner, name, variable in found:
-        is_copy = id(variable) not in _labelled  # If it has labels, that is.
-        known = {label.hook for label in _labels(variable) if is_copy}
-        for hook in (hook for hook in hooks if hook.id not in known):
-            paths = _paths(hook, owner, name)
-            if any(_may_select(hook.selector, path) for path in paths):
-                own = labels.setdefault(id(variable), (variable, set()))[1]
-                first = next((label.path for label in own), join(owner.path, name))
-                own.add(_Label(hook.id, first, paths))
-    return list(labels.values())
+def _new_labels(places: list[_Place], hooks: list[Hook]) -> list[_NewLabels]:
+    found: dict[int, _NewLabels] = {}
+    for place in places:
+        variable = place.variable
+        # Labels on a variable that no call has labelled were inherited from the variable that a
+        # transform copied. Those have the paths in the whole model, so they stand.
+        inherited = frozenset() if id(variable) in _labelled else _labels(variable)
+        inherited_hooks = {label.hook_id for label in inherited}
+        for hook in hooks:
+            if hook.id in inherited_hooks:
+                continue
+            paths = _paths_from_targets(hook, place)
+            if any(_parts_that_may_select(hook.selector, path) for path in paths):
+                labels = found.setdefault(id(variable), _NewLabels(variable, set())).labels
+                # All the labels of a tied parameter have the path where it was first selected.
+                first_path = next((label.path for label in labels), place.path)
+                labels.add(_Label(hook.id, first_path, paths))
+    return list(found.values())
 
 
-def during(site: Call, walked: dict[Any, Any], run: Callable[[], T]) -> T:
-    """Runs a call. `walked` has the modules whose parameters the calls around it have labelled."""
-    view, is_outermost = registry.view(), not stack.thread.entries
-    if (id(site.module), view) in walked:
+def with_labels(site: Call, labelled_modules: LabelledModules, run: Callable[[], T]) -> T:
+    """Calls `run`, the call at `site`, with labels on the parameters of its module.
+
+    `labelled_modules` has the modules whose parameters the enclosing calls have already labelled.
+    """
+    view = registry.view()
+    if (id(site.module), view) in labelled_modules:
         return run()
-    hooks, found = view.parametrizations, list(_walk(site.module, site.path))
-    labels = _new_labels(found, hooks)
-    modules = {(id(s.subject), view): s.subject for s in graph.modules(site.module)}
-    new = {key: module for key, module in modules.items() if key not in walked}
-
-    def as_site(owner: Site, name: str, variable: Any) -> Parameter:
-        paths = {hook.id: _paths(hook, owner, name) for hook in hooks}
-        return Parameter(join(owner.path, name), variable.get_raw_value(), paths=paths)
+    is_outermost = not stack.thread.entries
+    hooks = view.parametrizations
+    places = list(_places(site.module, site.path))
+    new_labels = _new_labels(places, hooks)
+    modules = {(id(inner.subject), view): inner.subject for inner in graph.modules(site.module)}
+    new_modules = {key: module for key, module in modules.items() if key not in labelled_modules}
 
     def enter() -> None:
-        walked.update(new)
-        for variable, own in labels:
-            _relabel(variable, run, own)
+        labelled_modules.update(new_modules)
+        for variable, labels in new_labels:
+            _set_labels_of_call(variable, run, labels)
 
     def leave() -> None:
-        for key in new:
-            walked.pop(key, None)
-        for variable, _ in labels:
-            _relabel(variable, run, set())
+        for key in new_modules:
+            labelled_modules.pop(key, None)
+        for variable, _ in new_labels:
+            _set_labels_of_call(variable, run, set())
         if is_outermost:
             parameter_reads.use.end()
 
     output = bracket(enter, run, leave)
     if is_outermost:
-        _unlabel_copies(output)
-        parameter_reads.report_misses(itertools.starmap(as_site, found))
+        _clear_labels_of_copies(output)
+        parameter_reads.report_misses(_as_site(place, hooks) for place in places)
     return output
 
 
-def _labels(variable: Any) -> frozenset[_Label]:
-    return compat.metadata(variable).get(_KEY, frozenset())
+def _as_site(place: _Place, hooks: list[Hook]) -> Parameter:
+    paths = {hook.id: _paths_from_targets(hook, place) for hook in hooks}
+    return Parameter(place.path, place.variable.get_raw_value(), paths=paths)
 
 
-def _set_labels(variable: Any, labels: frozenset[_Label]) -> None:
-    others = {key: x for key, x in compat.metadata(variable).items() if key != _KEY}
-    compat.set_metadata(variable, others | {_KEY: labels} if labels else others)
+def _labels(variable: Variable) -> frozenset[_Label]:
+    return compat.metadata(variable).get(_METADATA_KEY, frozenset())
 
 
-def _relabel(variable: Any, call: object, labels: set[_Label]) -> None:
+def _set_labels(variable: Variable, labels: frozenset[_Label]) -> None:
+    # Copies of the variable may share its dict of metadata, so the dict is replaced, not changed.
+    metadata = dict(compat.metadata(variable))
+    metadata.pop(_METADATA_KEY, None)
+    if labels:
+        metadata[_METADATA_KEY] = labels
+    compat.set_metadata(variable, metadata)
+
+
+def _set_labels_of_call(variable: Variable, call: object, labels: set[_Label]) -> None:
+    """Sets or clears one call's labels. Calls on other threads may share the variable."""
     with registry.lock:
         state = _labelled.setdefault(id(variable), _Labelled(_labels(variable)))
         state.by_call[call] = labels
@@ -161,48 +214,67 @@ def _relabel(variable: Any, call: object, labels: set[_Label]) -> None:
             del _labelled[id(variable)]
 
 
-def _unlabel_copies(tree: Any) -> None:
-    for root in filter(graph.is_node, jax.tree.leaves(tree, graph.is_node)):
-        for _, x, _ in graph.walk(root):
-            if isinstance(x, nnx.Variable) and _labels(x) and id(x) not in _labelled:
-                _set_labels(x, frozenset())
+def _clear_labels_of_copies(output: PyTree) -> None:
+    """Labels hold for one call, but a copy in the call's `output` would keep them for good."""
+    for member in graph.members_of_nodes_in(output):
+        if isinstance(member, nnx.Variable) and _labels(member) and id(member) not in _labelled:
+            _set_labels(member, frozenset())
 
 
-def _is_parametrized(variable: Any) -> bool:
-    """Another thread may have labelled it, while this one reads it outside any call."""
-    if not _labels(variable) or (id(variable) in _labelled and not stack.thread.entries):
+def _is_parametrized(variable: Variable) -> bool:
+    """Whether a read of `variable`, here and now, goes through parametrizations."""
+    if not _labels(variable):
+        return False
+    # A read outside any call gets the stored value, even while another thread is running the model.
+    is_labelled_by_other_thread = id(variable) in _labelled and not stack.thread.entries
+    if is_labelled_by_other_thread:
         return False
     return bool(parameter_reads.hooks())
 
 
-def _read(variable: Any, value: Any) -> Any:
-    labels, paths = sorted(_labels(variable)), collections.defaultdict[int, list[str]](list)
+def _parametrized_value(variable: Variable, stored: PyTree) -> PyTree:
+    """Runs the parametrizations on each array of the variable's `stored` value."""
+    labels = sorted(_labels(variable))
+    paths = collections.defaultdict[int, list[str]](list)
     for label in labels:
-        paths[label.hook] += label.paths
-    leaves, treedef = jax.tree.flatten_with_path(value)
-    sites = (Parameter(join(labels[0].path, trees.dotted(k)), x, paths=paths) for k, x in leaves)
-    return jax.tree.unflatten(treedef, map(parameter_reads.read, sites))
+        paths[label.hook_id] += label.paths
+    leaves, treedef = jax.tree.flatten_with_path(stored)
+    results = []
+    for keypath, leaf in leaves:
+        path = join(labels[0].path, trees.dotted(keypath))
+        results.append(parameter_reads.read(Parameter(path, leaf, paths=paths)))
+    return jax.tree.unflatten(treedef, results)
+
+
+def _is_read(variable: Variable, attribute: str) -> bool:
+    """Whether that attribute of `variable` depends on the contents of its array."""
+    if attribute in _TYPE_ATTRIBUTES or attribute.startswith("_"):
+        return False
+    return attribute not in compat.metadata(variable)
 
 
 def _install(patches: Patches) -> None:
     compat.PARAMETRIZATIONS.require()
-    get_value, get_attribute = nnx.Variable.get_value, nnx.Variable.__getattr__
+    get_value = nnx.Variable.get_value
+    get_attribute = nnx.Variable.__getattr__
     set_value = nnx.Variable.set_value
 
-    def get_parametrized(variable: Any, **index: Any) -> Any:
+    def get_parametrized(variable: Variable, **options: Any) -> Any:
         if not _is_parametrized(variable):
-            return get_value(variable, **index)
-        value = _read(variable, get_value(variable))
-        return value if index.get("index", ...) is ... else value[index["index"]]
+            return get_value(variable, **options)
+        # A parametrization must see the whole array, so `variable[index]` is indexed afterwards.
+        value = _parametrized_value(variable, get_value(variable))
+        index = options.get("index", Ellipsis)
+        return value if index is Ellipsis else value[index]
 
-    def get_parametrized_attribute(variable: Any, name: str) -> Any:
-        """Such as `kernel.T`, which NNX takes from the stored value."""
-        found = get_attribute(variable, name)
-        is_read = not (name in _OF_THE_TYPE or name[0] == "_" or name in compat.metadata(variable))
-        is_read = is_read and _is_parametrized(variable)
-        return getattr(variable.get_value(), name) if is_read else found
+    def get_parametrized_attribute(variable: Variable, name: str) -> Any:
+        """NNX takes an attribute such as `kernel.T` from the stored value, without `get_value`."""
+        from_stored = get_attribute(variable, name)
+        if _is_read(variable, name) and _is_parametrized(variable):
+            return getattr(variable.get_value(), name)
+        return from_stored
 
-    def set_unless_parametrized(variable: Any, *args: Any, **kwargs: Any) -> None:
+    def set_unless_parametrized(variable: Variable, *args: Any, **kwargs: Any) -> None:
         if _is_parametrized(variable) and parameter_reads.has_read(variable.get_raw_value()):
             raise HookError(
                 f"The model writes to the parameter {min(_labels(variable)).path!r} after reading "
@@ -211,10 +283,14 @@ def _install(patches: Patches) -> None:
             )
         set_value(variable, *args, **kwargs)
 
+    def stored_shape(variable: Variable) -> tuple[int, ...]:
+        """NNX's own `shape` calls `get_value`, which would run the parametrizations."""
+        return get_value(variable).shape
+
     patches.set(nnx.Variable, "set_value", set_unless_parametrized)
     patches.set(nnx.Variable, "get_value", get_parametrized)
     patches.set(nnx.Variable, "__getattr__", get_parametrized_attribute)
-    patches.set(nnx.Variable, "shape", property(lambda variable: get_value(variable).shape))
+    patches.set(nnx.Variable, "shape", property(stored_shape))
 
 
 patches = Patches(_install)

@@ -1,73 +1,109 @@
-"""Finds where an NNX module lies in its model, and which hooks on classes reach it.
+"""Finds where an NNX module lies in its model, and which hooks on classes select it.
 
 An NNX module knows neither its parent nor its name, and transforms copy it. So the outermost call
-surveys the model, matches the hooks of each module in advance, and marks it with the result.
+surveys the model: it walks every module, matches the hooks in advance, and marks the module with
+the result. Here "hooks on classes" covers all that are not on one object, such as global hooks.
 """
 
 import collections
 import dataclasses
 import functools
-from typing import Any
+from typing import NamedTuple, TypeAlias
 
 from flax import nnx
 
-from jhooks._core import Hook, Site, matching
+from jhooks._core import Hook, Site, matching, registry
 from jhooks._core.site import Pinned
-from jhooks._nnx import classes, graph
-from jhooks._nnx.marks import Pin, Position, mark_of
+from jhooks._nnx import classes, graph, marks
+from jhooks._nnx.marks import Pin, Position
 
-NOWHERE = Position("", (), frozenset())
-Known = collections.ChainMap[int, Position]  # By the id of each module surveyed.
-Placed = list[tuple[nnx.Module, Position]]
+_NOT_SURVEYED = Position(path="", hooks=(), considered=frozenset())
+Positions: TypeAlias = collections.ChainMap[int, Position]  # By the id of each module surveyed.
+ToMark: TypeAlias = list[tuple[nnx.Module, Position]]
+# By the id of the module and the hooks then enabled. The module is held to keep its id in use.
+LabelledModules: TypeAlias = dict[tuple[int, registry.View], nnx.Module]
+
+
+class Survey(NamedTuple):
+    positions: Positions  # The new ones, in front of those that were already known.
+    to_mark: ToMark  # It is empty if no hook has its target among the modules.
 
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """The outermost module called, since the last hook on a class was added."""
+    """The outermost module being called, and what the calls inside it share.
+
+    If a hook on a class is added in the middle of a call, the next module called starts a new one.
+
+    Attributes:
+        considered: The ids of the hooks on classes that were enabled when the call began.
+        stand_ins: The copies without arrays that have been made for host hooks.
+        labelled: The modules whose parameters `parameters.with_labels` has labelled.
+    """
 
     module: nnx.Module
-    considered: frozenset[int]  # The ids of the hooks on classes.
-    stand_ins: dict[int, Any] = dataclasses.field(default_factory=dict)
-    labelled: dict[Any, Any] = dataclasses.field(default_factory=dict)  # See `parameters`.
+    considered: frozenset[int]
+    stand_ins: graph.StandIns = dataclasses.field(default_factory=dict)
+    labelled: LabelledModules = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def sites(self) -> list[Site]:
         return graph.modules(self.module)
 
     @functools.cached_property
-    def paths(self) -> dict[tuple[int, Pin], str]:
-        """The full path of each module that a hook on an object has pinned."""
-        sites = reversed(self.sites)  # A tied module goes by its first path.
-        return {pin: site.path for site in sites for pin in mark_of(site.subject)[0].items()}
+    def pinned_paths(self) -> dict[tuple[int, Pin], str]:
+        """The path in this model of each pinned module, by the hook's id and the pin."""
+        paths: dict[tuple[int, Pin], str] = {}
+        for site in self.sites:
+            for hook_id, pin in marks.pins_of(site.subject).items():
+                paths.setdefault((hook_id, pin), site.path)  # A tied module keeps its first path.
+        return paths
 
     def sites_in(self, module: nnx.Module) -> list[Site]:
+        """The sites to survey when `module` is called and has no position yet."""
         if module is self.module:
             return self.sites
-        # No part of the model: an argument, or made in the call.
-        return graph.modules(module, f"<{type(module).__name__}>", self.sites[0])
+        # The module is no part of the model: it is an argument, or was made during the call. It
+        # has no path, so it goes by its class, as a child of the model's root.
+        return graph.modules(module, f"<{type(module).__name__}>", parent=self.sites[0])
 
-    def survey(self, sites: list[Site], hooks: list[Hook], known: Known) -> tuple[Placed, Known]:
-        """Decides which of `hooks` reach each module. Earlier decisions stand."""
-        found: dict[int, tuple[nnx.Module, Position]] = {}
-        for site in sites if hooks else ():
+    def survey(self, sites: list[Site], hooks: list[Hook], known: Positions) -> Survey:
+        """Decides which of `hooks` select each module. What is already `known` of a hook stands."""
+        unselected = Position(path="", hooks=(), considered=self.considered)
+        positions = known.new_child({id(site.subject): unselected for site in sites})
+        if not hooks:
+            return Survey(positions, to_mark=[])
+
+        modules: dict[int, nnx.Module] = {}
+        for site in sites:
             module = site.subject
-            old = position_of(module, known)
-            so_far = found[id(module)][1] if id(module) in found else old._replace(path=site.path)
-            reaching = dict(so_far.hooks)
-            for match in matching(site, [h for h in hooks if _can_reach(h, module, old)]):
-                first = reaching.get(match.hook.id, Pinned(match.path, match.relative, frozenset()))
-                reaching[match.hook.id] = first._replace(parts=first.parts.union(match.parts))
-            found[id(module)] = module, Position(so_far.path, (*reaching.items(),), self.considered)
-        unreached = Position("", (), self.considered)
-        known = known.new_child({id(site.subject): unreached for site in sites})
-        known.update({key: position for key, (_, position) in found.items()})
-        return list(found.values()), known
+            earlier = position_of(module, known)
+            if id(module) in modules:  # A tied module gathers the matches of all its paths.
+                so_far = positions[id(module)]
+            else:
+                so_far = earlier._replace(path=site.path)
+            untried = [hook for hook in hooks if hook.id not in earlier.considered]
+            matches = _add_matches(dict(so_far.hooks), site, untried)
+            positions[id(module)] = Position(so_far.path, tuple(matches.items()), self.considered)
+            modules[id(module)] = module
+        return Survey(positions, [(module, positions[key]) for key, module in modules.items()])
 
 
-def _can_reach(hook: Hook, module: nnx.Module, old: Position) -> bool:
-    has_method = hook.method and classes.has_method(type(module), hook.method)
-    return hook.id not in old.considered and bool(has_method or hook.selector.functions)
+def _add_matches(matches: dict[int, Pinned], site: Site, hooks: list[Hook]) -> dict[int, Pinned]:
+    """Adds those of `hooks` that select `site`. A hook keeps the path of its first match."""
+    for match in matching(site, [hook for hook in hooks if _can_fire(hook, site.subject)]):
+        first = matches.get(match.hook.id, Pinned(match.path, match.relative, frozenset()))
+        matches[match.hook.id] = first._replace(parts=first.parts.union(match.parts))
+    return matches
 
 
-def position_of(module: nnx.Module, known: Known) -> Position:
-    return known.get(id(module)) or mark_of(module)[1] or NOWHERE
+def _can_fire(hook: Hook, module: nnx.Module) -> bool:
+    """Whether `module` has the hook's method, or the hook is on functions that it might call."""
+    if hook.method and classes.has_method(type(module), hook.method):
+        return True
+    return bool(hook.selector.functions)
+
+
+def position_of(module: nnx.Module, known: Positions) -> Position:
+    """Looks among the modules that were surveyed, and then in the mark that a copy inherits."""
+    return known.get(id(module)) or marks.inherited_position(module) or _NOT_SURVEYED

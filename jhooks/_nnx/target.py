@@ -1,75 +1,113 @@
 """An NNX object as a target: its modules are selected once, and pinned while the hook lives."""
 
 import weakref
-from typing import Any
 
 from flax import nnx
 
 from jhooks._core import Hook, Selector, Site, State, Target, diagnostics, registry
-from jhooks._core.selector import Part
 from jhooks._nnx import calls, classes, graph, marks
-from jhooks._nnx.marks import Pin
+from jhooks._nnx.marks import Pin, Selected
+
+_WHY_UNMATCHED = (
+    "An NNX target reaches that object and the copies made of it after registration. It "
+    "misses a graphdef split earlier and nnx.cached_partial (register on the class, or split "
+    "again), and a bound method taken earlier (call the module itself)."
+)
 
 
-def selected_modules(
-    model: nnx.Module, selector: Selector, method: str | None
-) -> list[tuple[Any, Pin]]:
-    def has_method(x: Any) -> bool:
-        return isinstance(x, nnx.Module) and (not method or classes.has_method(type(x), method))
+def _is_hookable(x: object, method: str | None) -> bool:
+    """Whether `x` is a module with that method. A state-dict hook has none, and needs none."""
+    if not isinstance(x, nnx.Module):
+        return False
+    return not method or classes.has_method(type(x), method)
 
-    def at_once(part: Part) -> list[Site]:
-        found = (Site(path, graph.find(model, path)) for path in part.spellings)
-        return [site for site in found if has_method(site.subject)]
 
-    named = list(map(at_once, selector.parts))  # For a hook on each path, no walk for each.
-    sites = [site for found in named for site in found] if all(named) else graph.modules(model)
-    # Any method of a module may call a function.
-    of_any = {i for i, part in enumerate(selector.parts) if part.function and method == "__call__"}
-    sites = [site for site in sites if of_any or has_method(site.subject)]
-    # By this pin its calls tell that the whole model has run.
-    selected = {id(model): (model, Pin("", frozenset()))} if selector.functions else {}
+def _candidate_sites(model: nnx.Module, selector: Selector, method: str | None) -> list[Site]:
+    """The sites that `selector` must be tried on.
+
+    To register a hook on each layer in turn would walk the model once for every layer. So if each
+    part of `at` is a plain path to a module, those are looked up directly.
+    """
+    sites = []
+    for part in selector.parts:
+        looked_up = [Site(path, graph.find(model, path)) for path in part.spellings]
+        found = [site for site in looked_up if _is_hookable(site.subject, method)]
+        if not found:
+            return graph.modules(model)
+        sites += found
+    return sites
+
+
+def selected_modules(model: nnx.Module, selector: Selector, method: str | None) -> list[Selected]:
+    """The modules in `model` that `selector` selects, each with the pin to give it."""
+    sites = _candidate_sites(model, selector, method)
+    # Any method of a module may call a function, so a part that selects a function's calls also
+    # applies to modules without `__call__`, unless the hook names another method.
+    parts_for_any_method = set()
+    if method == "__call__":
+        parts_for_any_method = {i for i, part in enumerate(selector.parts) if part.function}
+    if not parts_for_any_method:
+        sites = [site for site in sites if _is_hookable(site.subject, method)]
+
+    selected: dict[int, Selected] = {}
+    if selector.functions:
+        # We can warn that a function is never called only after the whole model has run. This pin
+        # selects nothing, but lets the model's own call be recognised.
+        selected[id(model)] = Selected(model, Pin("", frozenset()))
     for site in sites:
-        hits = selector.hits(site.path, site.subject)
-        if hits := hits if has_method(site.subject) else hits & of_any:
-            _, first = selected.get(id(site.subject), (None, Pin(site.path, frozenset())))
-            selected[id(site.subject)] = site.subject, Pin(first.path, first.parts | hits)
-            diagnostics[selector].hits |= hits
+        module = site.subject
+        hits = selector.hits(site.path, module)
+        if not _is_hookable(module, method):
+            hits &= parts_for_any_method
+        if not hits:
+            continue
+        if id(module) in selected:  # A tied module keeps its first path.
+            first = selected[id(module)].pin
+            pin = Pin(first.path, first.parts | hits)
+        else:
+            pin = Pin(site.path, frozenset(hits))
+        selected[id(module)] = Selected(module, pin)
+        diagnostics[selector].hits |= hits
     if diagnostics.misses(selector):
         diagnostics[selector].choices = [site.path for site in sites]
     return list(selected.values())
 
 
-def of_object(model: nnx.Module, selector: Selector, modules: list[tuple[Any, Pin]]) -> Target:
-    """Some `modules` of one NNX object, and the copies that are made of them while marked."""
+def of_object(model: nnx.Module, selector: Selector, modules: list[Selected]) -> Target:
+    """The target for some `modules` of `model`, and for the copies made while they are pinned."""
     notes = diagnostics[selector]
     selected = [(weakref.ref(module), pin) for module, pin in modules]
-    unmarked: set[str] = set()
+    # The paths of the modules that were unpinned when the hook was disabled, until they are pinned
+    # again. One that stays here has been freed meanwhile.
+    unpinned_paths: set[str] = set()
 
     def follow(hook: Hook, state: State) -> str | None:
-        # Unmarked, the model finds its unhooked programs again. But a hook disabled before its
-        # first use stays marked: a step that returns a new model would otherwise lose it for good.
-        is_unmarked = state is State.DISABLED and notes.has_matched
-        is_on = hook.id in registry.live and not is_unmarked
+        # A pin changes the model's structure, so a disabled hook is unpinned to let the model find
+        # its unhooked programs again. But a hook that is disabled before its first use stays
+        # pinned: a step that returns a new model would otherwise lose it for good.
+        is_suspended = state is State.DISABLED and notes.has_matched
+        is_pinned = hook.id in registry.live and not is_suspended
         for ref, pin in selected:
-            if (module := ref()) is not None:
-                marks.pin(module, hook.id, pin if is_on else None)
-                marks.pin(module, marks.disabled_key(hook.id), pin if is_unmarked else None)
-                (unmarked.add if is_unmarked else unmarked.discard)(pin.path)
-        if state is not State.ENABLED or not unmarked:
+            module = ref()
+            if module is None:
+                continue
+            marks.set_pin(module, hook.id, pin if is_pinned else None)
+            marks.set_pin(module, marks.disabled_key(hook.id), pin if is_suspended else None)
+            if is_suspended:
+                unpinned_paths.add(pin.path)
+            else:
+                unpinned_paths.discard(pin.path)
+        if state is not State.ENABLED or not unpinned_paths:
             return None
+        lost = min(unpinned_paths)
         return (
-            f"has lost {min(unmarked)!r}: while it was disabled, that object was replaced by "
+            f"has lost {lost!r}: while it was disabled, that object was replaced by "
             "copies, as when a jitted step returns the model. Register it again, or on the class."
         )
 
-    why_unmatched = (
-        "An NNX target reaches that object and the copies made of it after registration. It "
-        "misses a graphdef split earlier and nnx.cached_partial (register on the class, or split "
-        "again), and a bound method taken earlier (call the module itself)."
-    )
     return Target(
         label=type(model).__name__,
-        why_unmatched=why_unmatched,
+        why_unmatched=_WHY_UNMATCHED,
         accepts=None,
         needs=(calls.patches, marks.patches),
         recognised_by=(marks.patches,),

@@ -12,12 +12,12 @@ from jhooks._core.site import Pinned
 from jhooks._core.variable_tree import Node, Slot, slots_of
 from jhooks._jax import trees
 from jhooks._nnx import graph
-from jhooks._nnx.marks import mark_of
+from jhooks._nnx.marks import pins_of
 
 
 class _MarkedSite(Site):
     def pinned(self) -> dict[int, Pinned]:
-        pins, _ = mark_of(self.subject)
+        pins = pins_of(self.subject)
         return {hook: Pinned(self.path, *pin) for hook, pin in pins.items()}
 
 
