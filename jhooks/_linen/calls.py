@@ -1,43 +1,67 @@
-"""Makes a site of each call of a Linen module."""
+"""Makes a site of each call of a Linen module, by means of a method interceptor."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import jax
+from flax import linen as nn
 
 from jhooks._core import Call, Hook, Kind, Site, call, diagnostics, matching, registry, stack
-from jhooks._core.site import Run
 from jhooks._jax import Patches, emit, layers, trees
+from jhooks._jax.types import Args, Kwargs, PyTree, Run
 from jhooks._linen import compat, modules, parameters, wrapped_methods
-from jhooks._linen.places import CallInModel, Model, Surroundings, lift
-from jhooks._linen.wrapped_methods import STANDS_FOR
+from jhooks._linen.places import CallInModel, CloneAncestors, Model, get_scopes_with_origin
+from jhooks._linen.wrapped_methods import ORIGINAL_METHOD
 from jhooks._sites import function_calls
+
+if TYPE_CHECKING:  # `flax.linen` does not export it.
+    from flax.linen.module import InterceptorContext
 
 T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class LinenCall(CallInModel):
-    fn: Callable[..., Any]
+    """One call of a method of a Linen module."""
+
+    fn: Run  # The function that Linen runs for the method.
 
     @classmethod
-    def of(cls, context: Any, model: Model) -> "LinenCall":
-        module, fn, at = context.module, context.orig_method.func, model.site(context.module)
-        method, fn = getattr(fn, STANDS_FOR, (context.method_name, fn))
-        return cls(at.path, at.subject, at.parent, module=module, method=method, fn=fn, model=model)
+    def of(cls, context: "InterceptorContext", model: Model) -> "LinenCall":
+        fn = _function_of(context)
+        method = context.method_name
+        if hasattr(fn, ORIGINAL_METHOD):
+            method, fn = getattr(fn, ORIGINAL_METHOD)
+        place = model.place_of(context.module)
+        return cls(
+            place.path,
+            place.subject,
+            place.parent,
+            module=context.module,
+            method=method,
+            fn=fn,
+            model=model,
+        )
 
     def runs(self, method: str | None) -> bool:
-        """True for the class's own version of the method, and so not for one of `super()`."""
-        cls, name = type(self.subject), method or ""
+        """Whether this calls the class's own version of `method`, and not that of `super()`."""
+        cls = type(self.subject)
+        name = method or ""
         if self.fn in layers(getattr(cls, name, None)):
             return True
-        # Autoreload, or a wrapper assigned to the class, hides the function that Linen runs.
+        if self.method != name:
+            return False
+        # After an autoreload, or once a wrapper is assigned to the class, the function that Linen
+        # runs cannot be found on the class. So the name is trusted, unless the function turns out
+        # to be a base class's version.
         versions = (vars(base).get(name) for base in cls.__mro__)
-        return self.method == name and not any(self.fn in layers(fn) for fn in versions)
+        return not any(self.fn in layers(version) for version in versions)
 
     def is_open_to(self, hook: Hook) -> bool:
+        # Wrappers may create parameters, so they alone also run during `init`.
         return hook.kind is Kind.WRAPPER or not modules.in_init(self.module)
 
     def wrapped(self, chain: Callable[[Run], Run], body: Run) -> Run:
@@ -45,12 +69,15 @@ class LinenCall(CallInModel):
 
     def rematerialised(self, body: Run, policy: Any, is_method: bool = True) -> Run:
         if is_method and self.module.scope:
-            return wrapped_methods.lifted(self.module, self.method, self.fn, policy)
-        return wrapped_methods.checkpointed(self.module, body, policy)
+            return wrapped_methods.under_nn_remat(self.module, self.method, self.fn, policy)
+        return wrapped_methods.under_checkpoint(self.module, body, policy)
 
     def continues(self, caller: Call) -> bool:
-        is_clone = isinstance(self.parent, Surroundings) and isinstance(caller, LinenCall)
-        return self.module is caller.module or (is_clone and self.path == caller.path)
+        if self.module is caller.module:
+            return True
+        # A method under a lifted transform runs on a clone, which has the path of its original.
+        is_clone = isinstance(self.parent, CloneAncestors)
+        return is_clone and isinstance(caller, LinenCall) and self.path == caller.path
 
     def aside(self, fn: Callable[..., T], *args: Any) -> T:
         return modules.as_parent(None, fn, *args)
@@ -64,7 +91,7 @@ class LinenCall(CallInModel):
             "intercept. Override it in a subclass."
         )
 
-    def _variables(self) -> Any:
+    def _variables(self) -> PyTree:
         return self.module.scope.variables() if self.module.scope else {}
 
     def arrays(self) -> list[Any]:
@@ -72,84 +99,128 @@ class LinenCall(CallInModel):
         held = jax.tree.leaves((self._variables(), rngs, modules.fields(self.module)))
         return [x for x in held if trees.is_array(x)]
 
-    def pack(self) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
-        (arrays, skeleton), unbound = trees.split(self._variables()), self.stand_in()
+    def pack(self) -> tuple[list[Any], Callable[[Sequence[Any]], nn.Module]]:
+        arrays, skeleton = trees.split(self._variables())
+        unbound = self.stand_in()
         return arrays, lambda arrays: unbound.bind(skeleton.fill(arrays))
 
-    def stand_in(self) -> Any:
+    def stand_in(self) -> nn.Module:
         return modules.stand_in(self.module, self.model.stand_ins)
 
 
-def _cloned_from(module: Any) -> LinenCall | None:
-    """The call in progress, if a lifted transform in it has made `module` of its module."""
-    outer = stack.innermost(LinenCall)
-    if outer is None or type(outer.module) is not type(module):
-        return None
-    return outer if modules.path_of(outer.module) == modules.path_of(module) else None
+def _function_of(context: "InterceptorContext") -> Run:
+    """The function behind the intercepted method, to which Linen has bound the module."""
+    return cast("functools.partial[Any]", context.orig_method).func
 
 
-def _intercept(body: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-    module, method = context.module, context.method_name
+def _intercept(body: Run, args: Args, kwargs: Kwargs, context: "InterceptorContext") -> Any:
+    """The interceptor to which Linen hands each method call. It runs `body` with its hooks.
+
+    JAX records every Python frame for each operation, so helpers return before `body` runs.
+    """
+    module = context.module
+    is_setup = context.method_name == "setup"
     is_init = modules.in_init(module)
-    view = registry.consult(is_call=method != "setup" and not is_init)
-    if method == "setup" or not (view.wrappers if is_init else view.sees_calls):
+    view = registry.consult(is_call=not is_setup and not is_init)
+    may_have_hooks = bool(view.wrappers) if is_init else view.sees_calls
+
+    if is_setup or not may_have_hooks:
         run = functools.partial(body, *args, **kwargs)
-        if method == "setup" and view.remats and (outer := _cloned_from(module)):
-            remats = matching(outer, view.remats)
-            run = functools.partial(wrapped_methods.setup_again, module, run, remats)
-        return stack.within(Site(""), run) if view.functions else run()  # Not its caller's calls.
+        if is_setup and view.remats:
+            run = _checked_if_repeated(run, module, view.remats)
+        if view.functions:
+            # The functions called in here must not count as calls of the module that called this
+            # one. An empty site on top of the stack hides that module.
+            return stack.within(Site(""), run)
+        return run()
+
     model = Model.current()
-    site, is_outermost = LinenCall.of(context, model), not model.called
-    model.called.append(model.site(module))
+    site = LinenCall.of(context, model)
+    is_outermost = not model.called
+    model.called.append(model.place_of(module))
     body = function_calls.scoped(site, body)
-    if hasattr(context.orig_method.func, STANDS_FOR):  # Its hooks have run outside the remat.
+
+    if hasattr(_function_of(context), ORIGINAL_METHOD):
+        # A remat hook is running the method on a clone. The hooks of this call run outside the
+        # remat, on the original module.
         return stack.within(site, lambda: body(*args, **kwargs))
-    if is_outermost and view.parametrizations and not is_init:
+
+    is_whole_apply = is_outermost and not is_init
+    if is_whole_apply and view.parametrizations:
         output = parameters.during(site, lambda: call(site, body, args, kwargs))
     else:
         output = call(site, body, args, kwargs)
-    # If the hooks have changed, some saw only part of the model.
-    if is_outermost and not is_init and registry.view() is view:
-        diagnostics.report_misses(view.expected_in(method), model.called)
+
+    # A hook that was added during the call has seen only part of the model, and may seem to match
+    # nothing. So misses are reported only if the hooks have stayed the same.
+    if is_whole_apply and registry.view() is view:
+        diagnostics.report_misses(view.expected_in(context.method_name), model.called)
         for hook in view.unpinned:
             diagnostics.report_hidden(hook)
     return output
 
 
+def _checked_if_repeated(
+    setup: "functools.partial[Any]", module: nn.Module, remats: list[Hook]
+) -> "functools.partial[Any]":
+    """`setup`, with a check for side effects if `module` is a clone of the running module."""
+    original = stack.innermost(LinenCall)
+    if original is None or not _is_clone(module, original.module):
+        return setup
+    matches = matching(original, remats)
+    return functools.partial(wrapped_methods.setup_again, module, setup, matches)
+
+
+def _is_clone(module: nn.Module, original: nn.Module) -> bool:
+    is_same_class = type(module) is type(original)
+    return is_same_class and modules.path_of(module) == modules.path_of(original)
+
+
 class _Interceptors:
-    """Flax's thread-local stack of interceptors, with ours innermost on every thread."""
+    """Replaces Flax's thread-local stack of interceptors, to add ours innermost on every thread."""
 
-    def __init__(self, theirs: Any) -> None:
-        self._theirs, self.push, self.pop = theirs, theirs.push, theirs.pop
+    def __init__(self, original: Any) -> None:
+        self._original = original
+        self.push = original.push
+        self.pop = original.pop
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter([_intercept, *self._theirs])
+    def __iter__(self) -> Iterator[Run]:
+        return iter([_intercept, *self._original])
 
     def __len__(self) -> int:
-        return len(self._theirs) + 1
+        return len(self._original) + 1
 
 
-class _ScanTrial:
-    """JAX's partial evaluator, as `nn.scan` sees it: what it traces there is thrown away."""
+class _DiscardingPartialEval:
+    """Replaces JAX's `partial_eval` module where `nn.scan` uses it.
 
-    def __init__(self, theirs: Any) -> None:
-        self._theirs = theirs
+    `nn.scan` traces its body an extra time, to find the outputs that are constant. Hooks must not
+    emit values from that trace, so every function of the module is run with emits discarded.
+    """
+
+    def __init__(self, original: ModuleType) -> None:
+        self._original = original
 
     def __getattr__(self, name: str) -> Any:
-        found = getattr(self._theirs, name)
+        attribute = getattr(self._original, name)
+        is_function = callable(attribute) and not isinstance(attribute, type)
+        if not is_function:
+            return attribute
 
-        def discarded(*args: Any, **kwargs: Any) -> Any:
+        def discarding(*args: Any, **kwargs: Any) -> Any:
             with emit.discarding(True):
-                return found(*args, **kwargs)
+                return attribute(*args, **kwargs)
 
-        return discarded if callable(found) and not isinstance(found, type) else found
+        return discarding
 
 
 def _install(patches: Patches) -> None:
     compat.LINEN.require()
     compat.interceptors.patch(patches, _Interceptors)
-    compat.scan_partial_eval.patch(patches, _ScanTrial)
-    compat.get_module_scopes.patch(patches, lambda theirs: functools.partial(lift, theirs))
+    compat.scan_partial_eval.patch(patches, _DiscardingPartialEval)
+    compat.get_module_scopes.patch(
+        patches, lambda original: functools.partial(get_scopes_with_origin, original)
+    )
 
 
 patches = Patches(_install)

@@ -1,17 +1,19 @@
 """Lists the modules of a Linen model, which exist only while it runs."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 from flax import linen as nn
 
 from jhooks._core import Hook, Kind, Site, Target, registry, stack
 from jhooks._jax import HookError, trees
-from jhooks._jax.types import Args, Kwargs
+from jhooks._jax.types import Args, Kwargs, Run
 from jhooks._linen import calls, modules
 from jhooks._linen.calls import LinenCall
-from jhooks._linen.places import Model, Surroundings
+from jhooks._linen.places import CloneAncestors, Model
+
+if TYPE_CHECKING:  # `flax.linen` does not export it.
+    from flax.linen.module import InterceptorContext
 
 
 def named_modules(model: nn.Module, args: Args, kwargs: Kwargs) -> list[tuple[str, nn.Module]]:
@@ -26,22 +28,26 @@ def named_modules(model: nn.Module, args: Args, kwargs: Kwargs) -> list[tuple[st
         ) from error
 
 
-def _run_init(model: nn.Module, args: Any, kwargs: Any) -> list[tuple[str, nn.Module]]:
-    """Runs `init` abstractly, and lists the modules that took part."""
-    found, seen = {"": model}, Model()
+def _run_init(model: nn.Module, args: Args, kwargs: Kwargs) -> list[tuple[str, nn.Module]]:
+    """Runs `init` under `jax.eval_shape`, and lists the modules that took part."""
+    found = {"": model}
+    this_run = Model()
 
-    def note(site: Site | None) -> None:
-        if site and site.path not in found and not isinstance(site, Surroundings):
-            note(site.parent)
-            found[site.path] = modules.stand_in(site.subject, seen.stand_ins)
+    def add(site: Site | None) -> None:
+        """Lists the module of `site`, after those of its ancestors that are still missing."""
+        if site is None or site.path in found or isinstance(site, CloneAncestors):
+            return
+        add(site.parent)
+        found[site.path] = modules.stand_in(site.subject, this_run.stand_ins)
 
-    def intercept(body: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        if context.method_name == "setup":  # Until it has run, `nn.share_scope` may move it.
+    def intercept(body: Run, args: Args, kwargs: Kwargs, context: "InterceptorContext") -> Any:
+        if context.method_name == "setup":
+            # `nn.share_scope` in `setup` changes the module's path, so it is listed afterwards.
             result = body(*args, **kwargs)
-            note(seen.site(context.module))
+            add(this_run.place_of(context.module))
             return result
-        note(seen.site(context.module))
-        return stack.within(LinenCall.of(context, seen), lambda: body(*args, **kwargs))
+        add(this_run.place_of(context.module))
+        return stack.within(LinenCall.of(context, this_run), lambda: body(*args, **kwargs))
 
     def init(arrays: list[Any]) -> None:
         args, kwargs = skeleton.fill(arrays)
@@ -49,7 +55,9 @@ def _run_init(model: nn.Module, args: Any, kwargs: Any) -> list[tuple[str, nn.Mo
             model.init(jax.random.key(0), *args, **kwargs)
 
     arrays, skeleton = trees.split((args, kwargs), trees.is_shaped)
-    # This hook reaches nothing. It brings a fresh key, so that no cached trace hides a module.
-    idle = Hook(Kind.CAPTURE, note, Target("", None, None, (calls.patches,)))
-    registry.using([idle], lambda: jax.eval_shape(init, arrays))
+    # A cached trace, as of `nn.jit`, would skip the Python of the modules inside it. A hook that
+    # matches nothing gives JAX a fresh cache key, and installs the patches that place clones.
+    nothing = Target("", why_unmatched=None, accepts=None, needs=(calls.patches,))
+    idle_hook = Hook(Kind.CAPTURE, add, nothing)
+    registry.using([idle_hook], lambda: jax.eval_shape(init, arrays))
     return list(found.items())

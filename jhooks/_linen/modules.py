@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -12,14 +12,18 @@ from flax import linen as nn
 from jhooks._jax import trees
 from jhooks._linen import compat
 
+T = TypeVar("T")
+
 
 def unlifted(cls: type) -> type:
+    """The user's class, if a transform such as `nn.scan` has made `cls` from it. Else `cls`."""
     while compat.is_lifted(cls):
         cls = cls.__bases__[0]
     return cls
 
 
 def fields(module: nn.Module) -> dict[str, Any]:
+    """The arguments of the module's constructor, without the two that Linen adds."""
     return {
         field.name: getattr(module, field.name)
         for field in dataclasses.fields(module)
@@ -35,8 +39,8 @@ def path_of(module: nn.Module) -> str:
     return ".".join(module.path) if module.scope else ""
 
 
-def as_parent(parent: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls `fn` such that the modules it builds are adopted by `parent`, or by none."""
+def as_parent(parent: nn.Module | None, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Calls `fn` such that `parent` adopts the modules that it builds. None leaves them unbound."""
     parents = compat.module_stack()
     depth = len(parents)
     try:
@@ -46,46 +50,63 @@ def as_parent(parent: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any)
         del parents[depth:]
 
 
-def _opened(x: Any) -> Any:
-    return [unlifted(type(x)), fields(x)] if isinstance(x, nn.Module) else x
+def _class_and_fields(module: nn.Module) -> list[Any]:
+    return [unlifted(type(module)), fields(module)]
 
 
 def snapshot(x: Any) -> Any:
-    """A copy of `x` for `equal`, which does not keep its modules alive."""
-    x = _opened(x)
+    """A copy of `x` for `equal`, made of lists and dicts so that it keeps no module alive."""
+    if isinstance(x, nn.Module):
+        x = _class_and_fields(x)
     if isinstance(x, Mapping):
         return {key: snapshot(item) for key, item in x.items()}
-    return [snapshot(item) for item in x] if isinstance(x, list | tuple) else x
+    if isinstance(x, list | tuple):
+        return [snapshot(item) for item in x]
+    return x
 
 
-def equal(a: Any, b: Any) -> bool:
-    """Whether `b` is like the snapshot `a`, before or after Linen binds and freezes it."""
-    b = _opened(b)
-    if a is b:
+def equal(expected: Any, x: Any) -> bool:
+    """Whether `x` is like the snapshot `expected`.
+
+    Binding a module turns its lists into tuples and its dicts into `FrozenDict`s, so the types of
+    containers are not compared.
+    """
+    if isinstance(x, nn.Module):
+        x = _class_and_fields(x)
+    if expected is x:
         return True
-    if isinstance(a, dict) and isinstance(b, Mapping):
-        return a.keys() == set(b) and all(equal(a[key], b[key]) for key in a)
-    if isinstance(a, list) and isinstance(b, list | tuple):
-        return len(a) == len(b) and all(map(equal, a, b))
-    if trees.is_array(a) or trees.is_array(b):
-        traced = isinstance(a, jax.core.Tracer) or isinstance(b, jax.core.Tracer)
-        return not traced and np.array_equal(a, b)
-    with contextlib.suppress(TypeError, ValueError):  # A config that holds arrays.
-        return bool(a == b)
+    if isinstance(expected, dict) and isinstance(x, Mapping):
+        return expected.keys() == set(x) and all(equal(expected[key], x[key]) for key in expected)
+    if isinstance(expected, list) and isinstance(x, list | tuple):
+        return len(expected) == len(x) and all(map(equal, expected, x))
+    if trees.is_array(expected) or trees.is_array(x):
+        is_traced = isinstance(expected, jax.core.Tracer) or isinstance(x, jax.core.Tracer)
+        return not is_traced and np.array_equal(expected, x)
+    # `==` raises on a config object that holds arrays, which then counts as different.
+    with contextlib.suppress(TypeError, ValueError):
+        return bool(expected == x)
     return False
 
 
-def stand_in(module: nn.Module, made: dict[int, Any]) -> nn.Module:
-    """An unbound `module` without arrays. `made` keeps those of its submodules for next time."""
+class CachedStandIn(NamedTuple):
+    original: nn.Module  # Held so that no other module can take its id.
+    stand_in: nn.Module
+
+
+def stand_in(module: nn.Module, cache: dict[int, CachedStandIn]) -> nn.Module:
+    """An unbound copy of `module`, in which each JAX array is replaced by its shape and dtype.
+
+    The copies of `module` and of its submodules are kept in `cache`, by the original's id.
+    """
 
     def strip(x: Any) -> Any:
-        return stand_in(x, made) if isinstance(x, nn.Module) else trees.abstract(x)
+        return stand_in(x, cache) if isinstance(x, nn.Module) else trees.abstract(x)
 
-    if id(module) not in made:
+    if id(module) not in cache:
         stripped = {
             name: jax.tree.map(strip, value)
             for name, value in fields(module).items()
             if any(isinstance(x, nn.Module | jax.Array) for x in jax.tree.leaves(value))
         }
-        made[id(module)] = module, module.clone(parent=None, **stripped)
-    return made[id(module)][1]
+        cache[id(module)] = CachedStandIn(module, module.clone(parent=None, **stripped))
+    return cache[id(module)].stand_in

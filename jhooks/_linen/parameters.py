@@ -1,20 +1,24 @@
-"""Finds the reads of Linen's parameters.
+"""Finds the reads of Linen's parameters, so that parametrizations can run on them.
 
-Lifted transforms pass the stored values on, so each layer of a scan is read alone, inside it.
+Under `nn.scan` a stored parameter is a stack of all layers, but a hook should see one layer's.
+So the stored values are never replaced. Lifted transforms pass them on as they are, and the hooks
+run when a module reads one, inside the transform.
 """
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import flax
 import jax
 from flax import linen as nn
+from flax.core import Scope
 
 from jhooks._core import Hook, State, diagnostics, matching, registry, stack
 from jhooks._core.paths import is_under, join, relative
 from jhooks._core.variable_tree import named_leaves
 from jhooks._jax import Patches, bracket, frames
+from jhooks._jax.types import PyTree
 from jhooks._linen import compat
 from jhooks._linen.modules import in_init
 from jhooks._linen.places import CallInModel, Model, Place
@@ -26,73 +30,92 @@ T = TypeVar("T")
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.readers: dict[int, nn.Module] = {}  # Those that may hold the result of a read.
+        # The modules whose attributes may hold a parametrized value, by id.
+        self.readers: dict[int, nn.Module] = {}
 
 
 _thread = _Thread()
 
 
-def _below(place: Place, name: str) -> Place:
-    """The place of a submodule, which does not exist yet if `nn.compact` has still to build it."""
-    child = place.subject and compat.children(place.subject).get(name)
+def _child_place(place: Place, name: str) -> Place:
+    """The place of a submodule. Its subject is None if a compact method has yet to build it."""
+    child = compat.children(place.subject).get(name) if place.subject else None
     module = child if isinstance(child, nn.Module) else None
     return Place(join(place.path, str(name)), module, place, base=place.base)
 
 
-def _place_of(scope: Any) -> Place | None:
-    """Finds a scope from the modules that are running. Outside them, nothing is parametrized."""
-    for module in filter(None, reversed(compat.module_stack())):
-        own = module.scope
-        if own and own.root is scope.root and scope.path[: len(own.path)] == own.path:
-            place = Model.current().site(module)
-            for name in scope.path[len(own.path) :]:
-                place = _below(place, name)
-            return None if in_init(module) else place
+def _place_of(scope: Scope) -> Place | None:
+    """The place of `scope`, or None if its parameters are to be read as they are stored.
+
+    A scope does not know its module, so the search starts from the innermost running module that
+    contains it. Nothing is parametrized outside such a module, or during `init`.
+    """
+    for module in reversed(compat.module_stack()):
+        if not module or not _contains(module.scope, scope):
+            continue
+        place = Model.current().place_of(module)
+        for name in scope.path[len(module.scope.path) :]:
+            place = _child_place(place, name)
+        return None if in_init(module) else place
     return None
+
+
+def _contains(outer: Scope | None, inner: Scope) -> bool:
+    if outer is None or outer.root is not inner.root:
+        return False
+    return inner.path[: len(outer.path)] == outer.path
 
 
 def _site(place: Place, name: str, value: Any) -> Parameter:
     path = join(place.path, name)
-    paths = {
-        # What a model passes to a child's own `apply` is not a parameter that the model stores.
-        hook.id: [relative(path, r) for r in place.roots(hook.target) if is_under(r, place.base)]
-        for hook in registry.view().parametrizations
-    }
+    paths = {}
+    for hook in registry.view().parametrizations:
+        # When a model calls a child's own `apply`, the variables that it passes are not parameters
+        # that the model stores. So targets above that `apply` do not count.
+        roots = [root for root in place.roots(hook.target) if is_under(root, place.base)]
+        paths[hook.id] = [relative(path, root) for root in roots]
     return Parameter(path, value, paths=paths)
 
 
-def _sites(place: Place, name: Any, value: Any) -> list[Parameter]:
-    """One for each array in the entry `name` of a module's parameters."""
+def _sites(place: Place, name: str, value: PyTree) -> list[Parameter]:
+    """A site for each array in `value`, which is the entry `name` of a module's parameters."""
     if isinstance(value, Mapping):
-        below = _below(place, name)
-        return [site for key, x in value.items() for site in _sites(below, key, x)]
+        child = _child_place(place, name)
+        return [site for key, entry in value.items() for site in _sites(child, key, entry)]
     return [_site(place, path, leaf) for path, leaf in named_leaves(str(name), value)]
 
 
-def _read(place: Place, name: Any, value: Any) -> Any:
+def _read(place: Place, name: str, value: PyTree) -> PyTree:
+    """What the model gets for `value`, which is the entry `name` of a module's parameters."""
     if isinstance(value, Mapping):
-        return _level(_below(place, name), value)
+        return _read_mapping(_child_place(place, name), value)
     if place.subject:
         _thread.readers[id(place.subject)] = place.subject
     sites = _sites(place, name, value)
-    leaves = list(map(parameter_reads.read, sites))
-    changed = [site for site, x in zip(sites, leaves, strict=True) if x is not site.subject]
+    leaves = [parameter_reads.read(site) for site in sites]
+    changed = [site for site, leaf in zip(sites, leaves, strict=True) if leaf is not site.subject]
     if changed and frames.is_inside(flax.core.lift.map_variables):
         problem = "gets what nn.map_variables has made of the stored value, as in nn.WeightNorm"
         _warn(changed[0], f"{problem}. Leave it out of `at`, or do that work in the hook.")
     return jax.tree.unflatten(jax.tree.structure(value), leaves)
 
 
-def _level(place: Place, stored: Mapping[Any, Any]) -> Mapping[Any, Any]:
-    if any(isinstance(x, Mapping) for x in stored.values()):
-        return _Lazy(place, stored)
-    level = {name: _read(place, name, x) for name, x in stored.items()}
-    return flax.core.freeze(level) if isinstance(stored, flax.core.FrozenDict) else level
+def _read_mapping(place: Place, stored: Mapping[str, PyTree]) -> Mapping[str, PyTree]:
+    """What the model gets for `stored`, which has all the parameters of the module at `place`."""
+    has_submodules = any(isinstance(entry, Mapping) for entry in stored.values())
+    if has_submodules:
+        return _LazyParameters(place, stored)
+    entries = {name: _read(place, name, entry) for name, entry in stored.items()}
+    return flax.core.freeze(entries) if isinstance(stored, flax.core.FrozenDict) else entries
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class _Lazy(dict[Any, Any]):
-    """Parameters that are read only when asked for, since some may be a whole stack of layers."""
+class _LazyParameters(dict[Any, Any]):
+    """A dict of parameters that runs the hooks on an entry only when that entry is asked for.
+
+    A submodule's entry may be the stacked parameters of a scan. Hooks written for one layer should
+    not run on the stack merely because the model looks up another entry.
+    """
 
     def __init__(self, place: Place, stored: Mapping[Any, Any]) -> None:
         super().__init__(stored)
@@ -101,7 +124,8 @@ class _Lazy(dict[Any, Any]):
     def __getitem__(self, name: Any) -> Any:
         return _read(self._place, name, super().__getitem__(name))
 
-    def __iter__(self) -> Iterator[Any]:  # With this, `dict(self)` goes through `__getitem__`.
+    def __iter__(self) -> Iterator[Any]:
+        # Unless `__iter__` is overridden, `dict(self)` copies the entries without `__getitem__`.
         return iter(self.keys())
 
     def get(self, name: Any, default: Any = None) -> Any:
@@ -125,32 +149,47 @@ class _Lazy(dict[Any, Any]):
 
 
 def during(outermost: CallInModel, run: Callable[[], T]) -> T:
-    """Runs one use of a model."""
-    scope, place = outermost.module.scope, outermost.model.site(outermost.module)
+    """Calls `run`, which is the `outermost` call of a model, as one use of its parameters."""
+    scope = outermost.module.scope
+    place = outermost.model.place_of(outermost.module)
     if scope is None:
         return run()
-    output = bracket(lambda: _read_again(place), run, end_use)
-    stored = scope.variables().get("params", {}).items()
-    parameter_reads.report_misses(site for name, x in stored for site in _sites(place, name, x))
+    output = bracket(lambda: _parametrize_attributes(place), run, end_use)
+    stored = scope.variables().get("params", {})
+    sites = (site for name, entry in stored.items() for site in _sites(place, name, entry))
+    parameter_reads.report_misses(sites)
     return output
 
 
-def _read_again(place: Place) -> None:
-    """A bound module keeps what `setup` has read, so each use parametrizes its attributes."""
-    module, children = place.subject, compat.children(place.subject)
+def _parametrize_attributes(place: Place) -> None:
+    """Parametrizes the attributes of the module at `place`, and those of its submodules.
+
+    A bound module runs `setup` once and keeps the parameters as attributes, so later calls do not
+    read them from the scope. Those attributes are replaced here, and `end_use` restores them.
+    """
+    module = place.subject
+    children = compat.children(module)
     stored = module.scope.variables().get("params", {})
-    own = [name for name in module.scope.reservations if children.get(name) == "params"]
-    for site in (s for name in own if name in stored for s in _sites(place, name, stored[name])):
-        held = [name for name, x in vars(module).items() if x is site.subject]
-        if held:
-            vars(module).update(dict.fromkeys(held, parameter_reads.read(site)))
-        elif id(module) not in _thread.readers:
-            problem = "cannot follow what `setup` has computed from it, which a bound module keeps"
-            _warn(site, f"{problem}. Use `apply`, which runs `setup` each time.")
+    declared = [name for name in module.scope.reservations if children.get(name) == "params"]
+    for name in declared:
+        if name in stored:
+            for site in _sites(place, name, stored[name]):
+                _replace_in_attributes(module, site)
     _thread.readers[id(module)] = module
     for name, child in children.items():
         if isinstance(child, nn.Module) and child.scope and child.parent is module:
-            _read_again(_below(place, name))
+            _parametrize_attributes(_child_place(place, name))
+
+
+def _replace_in_attributes(module: nn.Module, site: Parameter) -> None:
+    """Replaces the parameter of `site` in each attribute of `module` that is that parameter."""
+    attributes = [name for name, value in vars(module).items() if value is site.subject]
+    if attributes:
+        vars(module).update(dict.fromkeys(attributes, parameter_reads.read(site)))
+    elif id(module) not in _thread.readers:
+        # `setup` ran before this use, and kept something other than the parameter itself.
+        problem = "cannot follow what `setup` has computed from it, which a bound module keeps"
+        _warn(site, f"{problem}. Use `apply`, which runs `setup` each time.")
 
 
 def _warn(site: Parameter, problem: str) -> None:
@@ -159,40 +198,49 @@ def _warn(site: Parameter, problem: str) -> None:
 
 
 def end_use() -> None:
-    """Leaves each module with the stored values, in case it is bound and outlives the hooks."""
+    """Puts the stored values back into attributes, since a bound module may outlive the hooks."""
     stored = parameter_reads.use.stored
     for module in _thread.readers.values():
-        vars(module).update({k: stored[id(x)] for k, x in vars(module).items() if id(x) in stored})
+        attributes = vars(module)
+        restored = {name: stored[id(x)] for name, x in attributes.items() if id(x) in stored}
+        attributes.update(restored)
     _thread.readers = {}
     if not stack.thread.entries:
         parameter_reads.use.end()
 
 
 def follow(hook: Hook, state: State) -> None:
-    """Ends a use that never got beyond `setup`."""
+    """Ends any use that is still open when a parametrization is added, switched or removed.
+
+    Looking up an attribute of a bound module runs `setup`, which reads parameters. If no call
+    follows, `during` never gets to end that use.
+    """
     if not stack.thread.entries:
         end_use()
 
 
 def _install(patches: Patches) -> None:
-    get_variable, variables = flax.core.Scope.get_variable, vars(nn.Module)["variables"].fget
+    get_variable = Scope.get_variable
+    get_variables = vars(nn.Module)["variables"].fget
 
-    def get_parametrized(scope: Any, col: str, name: str, default: Any = None) -> Any:
+    def get_parametrized(scope: Scope, col: str, name: str, default: Any = None) -> PyTree:
         value = get_variable(scope, col, name, default)
-        place = (
-            col == "params"
-            and value is not default
-            and parameter_reads.hooks()
-            and _place_of(scope)
-        )
+        is_parameter = col == "params" and value is not default
+        if not is_parameter or not parameter_reads.hooks():
+            return value
+        place = _place_of(scope)
         return _read(place, name, value) if place else value
 
-    def parametrized_variables(module: nn.Module) -> Any:
-        stored = variables(module)
-        place = "params" in stored and parameter_reads.hooks() and _place_of(module.scope)
-        return {**stored, "params": _level(place, stored["params"])} if place else stored
+    def parametrized_variables(module: nn.Module) -> Mapping[str, PyTree]:
+        stored = get_variables(module)
+        if "params" not in stored or not parameter_reads.hooks():
+            return stored
+        place = _place_of(cast(Scope, module.scope))
+        if place is None:
+            return stored
+        return {**stored, "params": _read_mapping(place, stored["params"])}
 
-    patches.set(flax.core.Scope, "get_variable", get_parametrized)
+    patches.set(Scope, "get_variable", get_parametrized)
     patches.set(nn.Module, "variables", property(parametrized_variables))
 
 

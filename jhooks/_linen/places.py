@@ -2,78 +2,112 @@
 
 import dataclasses
 import weakref
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from flax import linen as nn
 
 from jhooks._core import Call, Site, Target, registry, stack
 from jhooks._core.paths import is_under, join
+from jhooks._jax.types import Run
 from jhooks._linen import compat
-from jhooks._linen.modules import equal, path_of, snapshot
+from jhooks._linen.modules import CachedStandIn, equal, path_of, snapshot
 
-_ORIGIN = "jhooks_origin"
-
-
-@dataclasses.dataclass
-class Model:
-    """What has been found out during one outermost call. The dicts are by the id of a module."""
-
-    sites: dict[int, tuple[nn.Module, "Place"]] = dataclasses.field(default_factory=dict)
-    stand_ins: dict[int, Any] = dataclasses.field(default_factory=dict)
-    called: list[Site] = dataclasses.field(default_factory=list)
-
-    @staticmethod
-    def current() -> "Model":
-        enclosing = stack.innermost(CallInModel)
-        return enclosing.model if enclosing else Model()
-
-    def site(self, module: nn.Module) -> "Place":
-        if id(module) not in self.sites:
-            self.sites[id(module)] = module, self._find(module)
-        return self.sites[id(module)][1]
-
-    def _find(self, module: nn.Module) -> "Place":
-        if isinstance(module.parent, nn.Module):
-            parent = self.site(module.parent)
-            return Place.of(module, parent, parent.base)
-        if module.scope and (origin := module.scope.flags.get(_ORIGIN)):
-            return origin.site_of(module)
-        caller = stack.innermost(CallInModel)
-        child = caller and compat.children(caller.module).get(module.name)
-        if isinstance(child, nn.Module) and equal(snapshot(child), module):
-            own = self.site(child)  # Its parent has called it through its own `apply`.
-            return Place.of(module, own.parent, own.path)
-        return Place.of(module, None, "")
-
-
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class CallInModel(Call):
-    model: Model
+_ORIGIN_FLAG = "jhooks_origin"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Place(Site):
-    base: str  # The path of the module on which `apply` was called, from which Linen counts.
+    """Where a module lies in its model.
+
+    Attributes:
+        base: The path of the module on which `apply` was called. Linen's own paths start there.
+            It is empty unless the model runs a submodule through that submodule's own `apply`.
+    """
+
+    base: str
 
     @classmethod
     def of(cls, module: nn.Module, parent: Site | None, base: str) -> "Place":
         return cls(join(base, path_of(module)), module, parent, base=base)
 
 
-class _Origin:
-    """Where a module lay that a lifted transform has cloned. The clone has no parent to tell.
+class _CachedPlace(NamedTuple):
+    module: nn.Module  # Held so that no other module can take its id.
+    place: Place
 
-    It travels as a flag of the scope, because the transform may run after the model has returned,
-    as the rule of `nn.custom_vjp` does. It thereby joins `nn.jit`'s cache key, which would
-    otherwise mistake equal modules at different paths for each other.
+
+@dataclasses.dataclass
+class Model:
+    """What has been found out about a model during one call of its outermost module.
+
+    Attributes:
+        places: The place of each module, by the module's id.
+        stand_ins: The cache of `modules.stand_in`.
+        called: The place of each call so far, in order.
     """
 
-    def __init__(self, site: Place, view: registry.View) -> None:
-        self._roots = {hook.target: site.roots(hook.target) for hook in view.unpinned}
-        self._key = site.path, tuple(self._roots.values())
-        self._base = site.base
-        self._site, self._module = weakref.ref(site), weakref.ref(site.subject)
+    places: dict[int, _CachedPlace] = dataclasses.field(default_factory=dict)
+    stand_ins: dict[int, CachedStandIn] = dataclasses.field(default_factory=dict)
+    called: list[Site] = dataclasses.field(default_factory=list)
+
+    @staticmethod
+    def current() -> "Model":
+        """The model of the call in progress, or a new one outside any call."""
+        enclosing = stack.innermost(CallInModel)
+        return enclosing.model if enclosing else Model()
+
+    def place_of(self, module: nn.Module) -> Place:
+        if id(module) not in self.places:
+            self.places[id(module)] = _CachedPlace(module, self._find(module))
+        return self.places[id(module)].place
+
+    def _find(self, module: nn.Module) -> Place:
+        if isinstance(module.parent, nn.Module):
+            parent = self.place_of(module.parent)
+            return Place.of(module, parent, parent.base)
+
+        # A lifted transform runs a clone that has no parent module, but its scope has our flag.
+        origin = module.scope.flags.get(_ORIGIN_FLAG) if module.scope else None
+        if origin is not None:
+            return origin.place_of(module)
+
+        # `self.child.apply(...)` also runs a clone without a parent. That clone is recognised by
+        # being equal to the caller's child of the same name.
+        caller = stack.innermost(CallInModel)
+        child = compat.children(caller.module).get(module.name) if caller else None
+        if isinstance(child, nn.Module) and equal(snapshot(child), module):
+            child_place = self.place_of(child)
+            return Place.of(module, child_place.parent, base=child_place.path)
+
+        return Place.of(module, parent=None, base="")
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class CallInModel(Call):
+    """A call of a Linen module, through which the calls inside it find their `Model`."""
+
+    model: Model
+
+
+class _Origin:
+    """The place of a module that a lifted transform has cloned.
+
+    The clone has no parent module from which to find its place. The stack of calls is no help
+    either, since a transform may run the clone after the model has returned, as the backward rule
+    of `nn.custom_vjp` does. So the origin travels with the clone, as a flag of its scope.
+
+    Flags are part of `nn.jit`'s cache key. That keeps `nn.jit` from sharing one trace between equal
+    modules at different paths, which may have different hooks.
+    """
+
+    def __init__(self, place: Place, view: registry.View) -> None:
+        self._roots = {hook.target: place.roots(hook.target) for hook in view.unpinned}
+        self._path = place.path
+        self._base = place.base
+        self._key = place.path, tuple(self._roots.values())
+        # `nn.jit`'s cache outlives the trace, and must not keep a module and its tracers alive.
+        self._place = weakref.ref(place)
+        self._module = weakref.ref(place.subject)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Origin) and self._key == other._key
@@ -82,33 +116,41 @@ class _Origin:
         return hash(self._key)
 
     def roots(self, target: Target) -> tuple[str, ...]:
-        site = self._site()  # For a hook added inside the transform.
-        return site.roots(target) if site else self._roots.get(target, ())
+        # The saved roots lack the hooks that were added inside the transform, so the place itself
+        # is asked for as long as it is alive.
+        place = self._place()
+        return place.roots(target) if place else self._roots.get(target, ())
 
-    def site_of(self, clone: nn.Module) -> Place:
-        path, original = join(self._base, path_of(clone)), self._module()
-        is_subclass = path == self._key[0] and _extends_lifted(type(original), type(clone))
-        subject = original if is_subclass else clone
-        return Place(path, subject, Surroundings(path, self), base=self._base)
+    def place_of(self, clone: nn.Module) -> Place:
+        path = join(self._base, path_of(clone))
+        original = self._module()
+        # Given `class Sub(nn.scan(Base))`, the clone of a `Sub` is a plain `Base`. Targets and
+        # selectors are then shown the original, so that a hook on `Sub` matches.
+        has_lost_class = path == self._path and _extends_lifted(type(original), type(clone))
+        subject = original if has_lost_class else clone
+        return Place(path, subject, CloneAncestors(path, self), base=self._base)
 
 
-class Surroundings(Site):
-    """Stands for the ancestors of a clone. Its subject is an `_Origin`."""
+class CloneAncestors(Site):
+    """The parent site of a clone, which stands for all its ancestors. Its subject is the origin."""
 
     def roots(self, target: Target, only_first: bool = False) -> tuple[str, ...]:
-        above = [r for r in self.subject.roots(target) if r != self.path and is_under(self.path, r)]
+        roots = self.subject.roots(target)
+        above = [root for root in roots if root != self.path and is_under(self.path, root)]
         return tuple(above[:1] if only_first else above)
 
 
-def lift(theirs: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    lifted = scopes, _, _ = theirs(module, *args, **kwargs)
-    origin = _Origin(Model.current().site(module), registry.consult())
+def get_scopes_with_origin(original: Run, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Wraps Linen's `get_module_scopes`, which a lifted transform calls before it clones."""
+    result = original(module, *args, **kwargs)
+    scopes, _, _ = result
+    origin = _Origin(Model.current().place_of(module), registry.consult())
     for scope in scopes:
-        scope.flags = scope.flags.copy({_ORIGIN: origin})
-    return lifted
+        scope.flags = scope.flags.copy({_ORIGIN_FLAG: origin})
+    return result
 
 
 def _extends_lifted(cls: type, base: type) -> bool:
-    """Whether `cls` is a user's subclass of a lifted `base`, whose clones forget the subclass."""
-    is_users = cls is not base and not compat.is_lifted(cls)
-    return is_users and issubclass(cls, base) and any(map(compat.is_lifted, cls.__mro__))
+    """Whether `cls` is a user's subclass of a class that a lifted transform made from `base`."""
+    is_users_class = cls is not base and not compat.is_lifted(cls)
+    return is_users_class and issubclass(cls, base) and any(map(compat.is_lifted, cls.__mro__))

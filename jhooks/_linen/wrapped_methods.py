@@ -1,49 +1,63 @@
-"""Lets a wrapper, or remat, run a Linen method. Linen expects each call to run it once, as is."""
+"""Lets a wrapper or a remat hook run a Linen method.
+
+Linen expects a call to run its method once, and nothing else. But a wrapper may create members of
+its own and run the method several times, and a remat runs it inside a transform.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import flax
 import jax
 from flax import linen as nn
+from flax.core import Scope
 
 from jhooks._core import Match, diagnostics
-from jhooks._core.site import Run
 from jhooks._jax import HookError, checkpoint, trees
+from jhooks._jax.types import Run
 from jhooks._linen import compat
 from jhooks._linen.modules import path_of
 
-STANDS_FOR = "jhooks_stands_for"  # On what remat runs: the name and function of the real method.
+# `nn.remat` is given a function of ours, which the interceptor sees as one more method. That
+# function has this attribute, with the name and the function of the method that it runs.
+ORIGINAL_METHOD = "jhooks_stands_for"
 
 
 def wrapped(module: nn.Module, chain: Callable[[Run], Run], body: Run) -> Run:
-    """`chain(body)`. The wrappers may create members, and each run of `body` finds its own."""
+    """Returns `chain(body)`, where `chain` puts the wrappers around the method `body`.
+
+    Linen lets only a compact method create members, so the module is in that mode while the
+    wrappers run. A second run of `body` would fail on the names that the first one took, or number
+    its submodules `Dense_1` instead of `Dense_0`. So each run starts with those names free and the
+    counters rewound, and thereby finds the same variables.
+    """
     if module.scope is None:
         return chain(body)
     compat.WRAPPERS.require()
     state = compat.state(module)
-
-    def reserved() -> Any:  # The names in use. A compact method leaves the module a new scope.
-        return module.scope and module.scope.reservations
-
-    is_compact, counts, before = state.in_compact_method, dict(state.autoname_cursor), {*reserved()}
-    taken: set[str] = set()  # By the last run of `body`.
+    was_compact = state.in_compact_method
+    counters_before = dict(state.autoname_cursor)
+    names_before = set(_reservations(module))
+    body_names: set[str] = set()  # The names that the runs of `body` have taken so far.
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        for name in taken:
-            reserved().pop(name, None)
-        others, own_counts = {*reserved()}, state.autoname_cursor
-        state.in_compact_method, state.autoname_cursor = is_compact, dict(counts)
+        for name in body_names:
+            _reservations(module).pop(name, None)
+        other_names = set(_reservations(module))
+        wrapper_counters = state.autoname_cursor
+        state.in_compact_method = was_compact
+        state.autoname_cursor = dict(counters_before)
         try:
             return body(*args, **kwargs)
         except flax.errors.NameInUseError as error:
-            if others != before:
+            if other_names != names_before:
                 error.add_note("A wrapper may have taken that name. Give its modules a `name`.")
             raise
         finally:
-            taken.update(reserved().keys() - others)
-            for prefix, count in own_counts.items():
+            body_names.update(_reservations(module).keys() - other_names)
+            # A module that a wrapper builds next is numbered after all that exist by then.
+            for prefix, count in wrapper_counters.items():
                 state.autoname_cursor[prefix] = max(count, state.autoname_cursor.get(prefix, 0))
             state.in_compact_method = True
 
@@ -52,23 +66,36 @@ def wrapped(module: nn.Module, chain: Callable[[Run], Run], body: Run) -> Run:
         try:
             return chain(forward)(*args, **kwargs)
         finally:
-            if not is_compact:  # Else Linen does this.
-                state.in_compact_method, state.autoname_cursor = False, counts
-                for name in reserved().keys() - before:
-                    del reserved()[name]
+            if not was_compact:  # After a compact method, Linen resets all this itself.
+                state.in_compact_method = False
+                state.autoname_cursor = counters_before
+                for name in _reservations(module).keys() - names_before:
+                    del _reservations(module)[name]
 
     return run
 
 
-def _state(scope: Any) -> list[Any]:
+def _reservations(module: nn.Module) -> dict[str, Any]:
+    """The names in use in a bound module.
+
+    Linen gives the module a new scope after each compact method, so the result must not be kept.
+    """
+    return cast(Scope, module.scope).reservations
+
+
+def _mutable_leaves(scope: Scope | None) -> list[Any]:
     return jax.tree.leaves(scope.mutable_variables()) if scope else []
 
 
-def _sealed(module: nn.Module, fn: Callable[[], Any]) -> Any:
-    """Calls `fn` inside a remat, which cannot hand on a change to the state of `module`'s model."""
-    root = module.scope and module.scope.root
-    before, output = _state(root), fn()
-    if not trees.same(_state(root), before):
+def _forbidding_updates(module: nn.Module, fn: Callable[[], Any]) -> Any:
+    """Calls `fn` inside a remat, and raises if it changes the variables outside the remat.
+
+    The new value of such a variable would be a tracer that has leaked out of the remat.
+    """
+    root = module.scope.root if module.scope else None
+    before = _mutable_leaves(root)
+    output = fn()
+    if not trees.same(_mutable_leaves(root), before):
         raise HookError(
             f"The remat in {path_of(module)!r} has a function, or a closure among its arguments, "
             "that changes Linen variables. Put the remat on the module that holds them."
@@ -76,24 +103,37 @@ def _sealed(module: nn.Module, fn: Callable[[], Any]) -> Any:
     return output
 
 
-def checkpointed(module: nn.Module, body: Run, policy: Any) -> Run:
-    """`body`, which `module` calls, under `jax.checkpoint`."""
+def under_checkpoint(module: nn.Module, body: Run, policy: Any) -> Run:
+    """Returns `body` under `jax.checkpoint`, for a call that has no Linen scope to lift.
+
+    That is a function that `module` calls, or a method of an unbound `module`.
+    """
+
+    def transform(flat: Run) -> Any:
+        return jax.checkpoint(flat, policy=policy)()
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        sealed = functools.partial(_sealed, module, lambda: body(*args, **kwargs))
-        return checkpoint.through(
-            lambda flat: jax.checkpoint(flat, policy=policy)(), sealed, (args, kwargs)
-        )
+        checked = functools.partial(_forbidding_updates, module, lambda: body(*args, **kwargs))
+        return checkpoint.through(transform, checked, (args, kwargs))
 
     return run
 
 
-def setup_again(clone: Any, setup: Callable[[], None], remats: list[Match]) -> None:
-    """`nn.remat` runs `setup` on a clone, though the module's own has run already."""
-    state, counters = _state(clone.scope), dict(clone.scope.rng_counters)
+def setup_again(clone: nn.Module, setup: Callable[[], None], remats: list[Match]) -> None:
+    """Runs the `setup` of a clone, and warns if that has side effects.
+
+    `nn.remat` runs `setup` on its clone although the original's has run already, so any side
+    effect happens twice.
+    """
+    scope = cast(Scope, clone.scope)
+    leaves_before = _mutable_leaves(scope)
+    counters_before = dict(scope.rng_counters)
     setup()
-    has_drawn = any(clone.scope.rng_counters[key] != count for key, count in counters.items())
-    for match in remats if has_drawn or not trees.same(_state(clone.scope), state) else ():
+    scope = cast(Scope, clone.scope)  # `nn.share_scope` may have replaced it.
+    has_drawn = any(scope.rng_counters[name] != count for name, count in counters_before.items())
+    if not has_drawn and trees.same(_mutable_leaves(scope), leaves_before):
+        return
+    for match in remats:
         diagnostics.warn_once(
             match.hook,
             "setup",
@@ -102,20 +142,28 @@ def setup_again(clone: Any, setup: Callable[[], None], remats: list[Match]) -> N
         )
 
 
-def lifted(module: nn.Module, method: str, fn: Run, policy: Any) -> Run:
-    """`fn`, which is the module's `method`, under `nn.remat`."""
+def under_nn_remat(module: nn.Module, method: str, fn: Run, policy: Any) -> Run:
+    """Returns `fn`, which is the `method` of the bound `module`, under `nn.remat`."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
+        # Modules among the arguments go through `nn.remat`, so that it lifts their variables too.
+        # The other arguments are closed over.
         modules, skeleton = trees.split((args, kwargs), lambda x: isinstance(x, nn.Module))
 
-        def body(clone: nn.Module, *clones: nn.Module) -> Any:
-            its_args, its_kwargs = skeleton.fill(clones) if clones else (args, kwargs)
-            return _sealed(module, lambda: fn(clone, *its_args, **its_kwargs))
+        def body(clone: nn.Module, *cloned_arguments: nn.Module) -> Any:
+            if cloned_arguments:
+                inner_args, inner_kwargs = skeleton.fill(cloned_arguments)
+            else:
+                inner_args = args
+                inner_kwargs = kwargs
+            return _forbidding_updates(module, lambda: fn(clone, *inner_args, **inner_kwargs))
 
         def transform(flat: Run) -> Any:
-            vars(flat)[STANDS_FOR] = method, fn
-            remat = nn.remat(nn.compact(flat) if hasattr(fn, "compact") else flat, policy=policy)
-            return remat(module, *modules)
+            vars(flat)[ORIGINAL_METHOD] = method, fn
+            if hasattr(fn, "compact"):
+                flat = nn.compact(flat)
+            rematerialised = nn.remat(flat, policy=policy)
+            return rematerialised(module, *modules)
 
         return checkpoint.through(transform, body, (args, kwargs))
 

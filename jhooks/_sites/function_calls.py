@@ -6,44 +6,65 @@ import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from jhooks._core import Call, Hook, Kind, Match, Site, call, diagnostics, matching, registry, stack
 from jhooks._core.site import Pinned, Recorder
 from jhooks._jax import cache_key, emit, frames, functions
-from jhooks._jax.functions import Function, Run
+from jhooks._jax.functions import Function
+from jhooks._jax.types import Args, Kwargs, Run
 
 T = TypeVar("T")
 
 
-class _Log:
-    """The calls of watched functions during one module call, in order."""
+class _LoopTrace(NamedTuple):
+    """One tracing of the body of a `scan` or `while_loop`."""
+
+    instruction: int  # The bytecode offset, in the loop's frame, of the call that traces the body.
+    log_length: int  # The number of calls that were logged before it.
+
+
+class _CallLog:
+    """The calls of hooked functions during one call of a module.
+
+    Attributes:
+        frame: The id of the Python frame that runs the module.
+        calls: The function of each call, in order.
+        loops: For the frame of each loop that has such a call, the latest tracing of its body.
+        running: The functions that are in progress. A function's derivative rule may call that
+            function again, which must not count as another call by the module.
+    """
 
     def __init__(self, frame: int) -> None:
-        self.frame = frame  # The id of the frame that runs the module.
+        self.frame = frame
         self.calls: list[Function] = []
-        self.loops: dict[FrameType, tuple[int, int]] = {}  # Its instruction, and `len(calls)`.
-        self.running: frozenset[Function] = frozenset()  # Their derivative rules call them again.
+        self.loops: dict[FrameType, _LoopTrace] = {}
+        self.running: frozenset[Function] = frozenset()
 
     def while_running(self, function: Function, run: Callable[[], T]) -> T:
-        outer, self.running = self.running, self.running | {function}
+        before = self.running
+        self.running = before | {function}
         try:
             return run()
         finally:
-            self.running = outer
+            self.running = before
 
     def forget_discarded(self, loops: Iterable[FrameType]) -> None:
-        """A loop whose carry changes type traces its body again, and drops the first trace."""
+        """Drops the calls that were logged in a trace that one of `loops` has thrown away.
+
+        A loop whose carry changes type traces its body a second time, which would count each call
+        twice. JAX starts that trace from another line, so the loop's frame gives it away.
+        """
         for loop in loops:
-            instruction, count = self.loops.setdefault(loop, (loop.f_lasti, len(self.calls)))
-            if instruction != loop.f_lasti:
-                self.loops[loop] = loop.f_lasti, count
-                del self.calls[count:]
+            latest = self.loops.setdefault(loop, _LoopTrace(loop.f_lasti, len(self.calls)))
+            if latest.instruction != loop.f_lasti:
+                self.loops[loop] = _LoopTrace(loop.f_lasti, latest.log_length)
+                del self.calls[latest.log_length :]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class _Within(Site):
-    """A site that hooks reach by way of a module's call."""
+class _InModuleCall(Site):
+    """A site inside the module call `owner`. Hooks match it by the path of that module."""
 
     owner: Call
 
@@ -55,19 +76,22 @@ class _Within(Site):
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Scope(_Within):
-    """A module's own code, running. Its calls are sites while this is on top of the stack.
+class Scope(_InModuleCall):
+    """The body of a module's method, while it runs.
+
+    A call of a hooked function is a site only while a scope is on top of the stack. That leaves out
+    the calls that hooks make, and gives those of a submodule to the submodule.
 
     Attributes:
-        outer: The scope of the same module's method that called this one. They share `log`.
-        start: The length of the log when it began.
-        totals: Once it has ended, how often it called each function, by serial number.
-        recorders: What each capture has made of it, by the id of the hook.
-        targets: The hooks whose targets have run during the outermost scope.
+        outer: If another method of the same module called this one, its scope. They share `log`.
+        start: The length of the log when this scope began.
+        targets: The hooks whose targets have run so far. Nested scopes all share this set.
+        totals: Once the scope has ended, how often it called each function, by serial number.
+        recorders: The recorder that each capture has made for this scope, by the id of its hook.
     """
 
     outer: "Scope | None"
-    log: _Log
+    log: _CallLog
     start: int
     targets: set[Hook]
     totals: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
@@ -79,48 +103,68 @@ class Scope(_Within):
     def narrow(self, found: Match) -> Match | None:
         return found.only(lambda part: part.function is not None)
 
-    def _outwards(self) -> Iterator["Scope"]:
-        yield self
-        yield from self.outer._outwards() if self.outer else ()
+    def _self_and_outer(self) -> Iterator["Scope"]:
+        scope: Scope | None = self
+        while scope is not None:
+            yield scope
+            scope = scope.outer
 
     def counting(self, hook: Hook) -> "Scope | None":
-        """The module call in which `hook` counts: of its method, or by default of any."""
-        scopes = list(self._outwards())
+        """The scope from whose start the calls are numbered for `hook`, or None if it has none.
+
+        That is the innermost scope of the hook's method. A hook with the default method,
+        `__call__`, applies in any method of the module, and counts from the outermost.
+        """
+        scopes = list(self._self_and_outer())
         if hook.method == "__call__":
             return scopes[-1]
         return next((scope for scope in scopes if scope.owner.runs(hook.method)), None)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class FunctionCall(_Within, Call):
+class FunctionCall(_InModuleCall, Call):
+    """One call of a hooked function. Whatever concerns the module is left to the owner."""
+
     function: Function
     scope: Scope
-    position: int  # In the log.
+    position: int  # The index of this call in the scope's log.
 
     @classmethod
     def of(cls, function: Function, scope: Scope) -> "FunctionCall":
-        owner, position = scope.owner, len(scope.log.calls)
-        place: Any = {"owner": owner, "module": owner.module, "method": owner.method}
+        owner = scope.owner
         return cls(
-            owner.path, owner.subject, function=function, scope=scope, position=position, **place
+            owner.path,
+            owner.subject,
+            owner=owner,
+            module=owner.module,
+            method=owner.method,
+            function=function,
+            scope=scope,
+            position=len(scope.log.calls),
         )
 
     def admits(self, hook: Hook) -> bool:
-        is_named = self.function in hook.selector.functions and self.scope.admits(hook)
-        return is_named and self.scope.counting(hook) is not None
+        if self.function not in hook.selector.functions:
+            return False
+        return self.scope.admits(hook) and self.scope.counting(hook) is not None
 
     def number(self, hook: Hook) -> int:
-        """How many calls of the function the module's call has made before."""
-        start = (self.scope.counting(hook) or self.scope).start
-        return self.scope.log.calls[start : self.position].count(self.function)
+        """How often the module has called the function before, during its present call."""
+        scope = self.scope.counting(hook) or self.scope
+        earlier = self.scope.log.calls[scope.start : self.position]
+        return earlier.count(self.function)
 
     def narrow(self, found: Match) -> Match | None:
-        numbers = None, self.number(found.hook)
-        own = found.only(lambda part: part.function is self.function and part.number in numbers)
-        if own is None:
+        """Keeps the parts of `at` that name this call, and adds the function's name to the path."""
+        number = self.number(found.hook)
+        # A part without a number selects every call of its function.
+        kept = found.only(
+            lambda part: part.function is self.function and part.number in (None, number)
+        )
+        if kept is None:
             return None
-        name = own.hook.selector.parts[min(own.parts)].name
-        return own._replace(path=f"{own.path}:{name}", relative=f"{own.relative}:{name}")
+        name = kept.hook.selector.parts[min(kept.parts)].name
+        return kept._replace(path=f"{kept.path}:{name}", relative=f"{kept.relative}:{name}")
 
     def arrays(self) -> list[Any]:
         return self.owner.arrays()
@@ -142,28 +186,32 @@ class FunctionCall(_Within, Call):
 
 
 def scoped(site: Call, body: Run) -> Run:
-    """The `body` of a module's call, with the functions that it calls as sites."""
-    return functools.partial(_run_module, site, body) if registry.view().functions else body
+    """Wraps the `body` of a module's call, so that its calls of hooked functions are sites."""
+    if not registry.view().functions:
+        return body
+    return functools.partial(_run_module, site, body)
 
 
 def _run_module(site: Call, body: Run, /, *args: Any, **kwargs: Any) -> Any:
-    view, enclosing = registry.view(), stack.innermost(Scope)
-    is_helper = enclosing and enclosing in stack.thread.entries[:2]
-    outer = enclosing if enclosing and is_helper and site.continues(enclosing.owner) else None
-    log = outer.log if outer else _Log(id(sys._getframe()))
-    targets = enclosing.targets if enclosing else set()
+    view = registry.view()
+    enclosing = stack.innermost(Scope)
+    outer = enclosing if enclosing and _is_helper_method(site, enclosing) else None
+    log = outer.log if outer else _CallLog(id(sys._getframe()))
     scope = Scope(
-        site.path, owner=site, outer=outer, log=log, start=len(log.calls), targets=targets
+        site.path,
+        owner=site,
+        outer=outer,
+        log=log,
+        start=len(log.calls),
+        targets=enclosing.targets if enclosing else set(),
     )
     matches = matching(scope, view.on_functions)
-    scope.targets.update(
-        hook for hook in view.on_functions if scope.admits(hook) and site.is_target(hook)
-    )
-    for found in matches:
-        if found.hook.kind is Kind.CAPTURE and scope.counting(found.hook) is scope:
-            scope.recorders[found.hook.id] = found.hook.fn(found, scope)
-    entries, watched = stack.thread.entries, functions.watched()
-    try:  # Not `stack.within`: JAX records every frame of the stack for each operation.
+    _begin(scope, view.on_functions, matches)
+
+    entries = stack.thread.entries
+    watched = functions.watched()
+    # `stack.within` would add a Python frame, and JAX records every frame for each operation.
+    try:
         functions.watch(view.functions if matches else (), _intercept)
         stack.thread.entries = (scope, *entries)
         output = body(*args, **kwargs)
@@ -171,40 +219,78 @@ def _run_module(site: Call, body: Run, /, *args: Any, **kwargs: Any) -> Any:
         stack.thread.entries = entries
         functions.watch(watched, _intercept)
         if not outer:
-            log.loops.clear()
-    scope.totals.update(function.serial for function in log.calls[scope.start :])
-    for recorder in scope.recorders.values():
-        recorder.record("output", ())  # By these, a capture numbers the module's calls.
-    if not enclosing and site.runs("__call__") and registry.view() is view:
+            log.loops.clear()  # The frames would keep their tracers alive.
+
+    _end(scope)
+    is_whole_model = not enclosing and site.runs("__call__")
+    # If the hooks have changed meanwhile, some of them have seen only part of the model.
+    if is_whole_model and registry.view() is view:
         diagnostics.report_uncalled(hook for hook in scope.targets if hook.method == "__call__")
     return output
 
 
-def _intercept(function: Function, run: Run, args: Any, kwargs: dict[str, Any]) -> Any:
-    if not (scope := stack.innermost(Scope)):
+def _is_helper_method(site: Call, enclosing: Scope) -> bool:
+    """Whether the body of `enclosing` has itself made the call `site`, on its own module."""
+    # `site` is on top of the stack. A hook or a wrapper in between would have an entry of its own.
+    is_direct = enclosing in stack.thread.entries[:2]
+    return is_direct and site.continues(enclosing.owner)
+
+
+def _begin(scope: Scope, hooks: list[Hook], matches: list[Match]) -> None:
+    """Notes which of `hooks` have their target here, and gives each capture a recorder."""
+    for hook in hooks:
+        if scope.admits(hook) and scope.owner.is_target(hook):
+            scope.targets.add(hook)
+    for found in matches:
+        if found.hook.kind is Kind.CAPTURE and scope.counting(found.hook) is scope:
+            scope.recorders[found.hook.id] = found.hook.fn(found, scope)
+
+
+def _end(scope: Scope) -> None:
+    scope.totals.update(function.serial for function in scope.log.calls[scope.start :])
+    # A capture must know during which call of the module a function was called. It tells the
+    # module's calls apart by this empty record at the end of each.
+    for recorder in scope.recorders.values():
+        recorder.record("output", ())
+
+
+def _intercept(function: Function, run: Run, args: Args, kwargs: Kwargs) -> Any:
+    """Runs one call of a watched function, with its hooks if a module's own code has made it."""
+    scope = stack.innermost(Scope)
+    if scope is None:
         return run(*args, **kwargs)
-    log, route = scope.log, frames.route(scope.log.frame)
-    if route.is_cached:  # The next caller would get this call's hooks, and not be counted.
+    log = scope.log
+    route = frames.route(log.frame)
+    if route.is_cached:
+        # The call is inside a trace that JAX caches, such as a jitted helper's. The next caller of
+        # the helper would get this call's hooks, and would not be counted. So the trace is retired.
         cache_key.renew_inner()
-    is_modules = stack.thread.entries[0] is scope and function not in log.running
-    if not (is_modules and (route.is_own or route.custom)):
+
+    is_in_module_body = stack.thread.entries[0] is scope and function not in log.running
+    is_made_by_jax = not route.is_own and not route.custom
+    if not is_in_module_body or is_made_by_jax:
         return run(*args, **kwargs)
+
     log.forget_discarded(route.loops)
     site = FunctionCall.of(function, scope)
     if route.custom:
         _report_hidden(site, route.custom)
         return run(*args, **kwargs)
-    if not emit.discarding.value:
+    if not emit.discarding.value:  # A trace that is thrown away must not use up a number.
         log.calls.append(function)
 
     def body(*args: Any, **kwargs: Any) -> Any:
+        # With the scope on top again, the hooked functions that this one calls are sites too.
         return stack.within(scope, log.while_running, function, lambda: run(*args, **kwargs))
 
     return call(site, body, args, kwargs)
 
 
 def _report_hidden(site: FunctionCall, custom: str) -> None:
-    """JAX may trace a custom derivative after the module has returned, and hooks would be lost."""
+    """Warns that hooks skip a call inside `custom`, a function with a custom derivative.
+
+    JAX may trace the rule of such a function after the module has returned, without the hooks.
+    """
     for found in matching(site, registry.view().on_functions):
         if not found.hook.selector.is_lenient:
             diagnostics.warn_once(

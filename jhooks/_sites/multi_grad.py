@@ -9,46 +9,59 @@ from jhooks._core import check_observer
 from jhooks._core.stack import current_path
 from jhooks._jax import callbacks
 from jhooks._jax.emit import Sink
+from jhooks._jax.types import PyTree
 
 
 class MultiGrad:
-    """A host hook for points.
+    """A host hook on several points, which calls the user's function once per backward pass.
 
-    Each differentiated point reports once going forward and once going back, whether or not a
-    gradient reached it. A pass is over when the two counts meet.
+    Nothing tells the host that a backward pass is over, and some points may get no gradient. So
+    each differentiated point sends one signal in the forward pass and one in the backward pass,
+    whether or not a gradient reaches it. The backward pass is over when the two counts are equal.
     """
 
     def __init__(self, names: Sequence[str], fn: Callable[[Any], Any], mode: str, who: str) -> None:
-        self.func = fn
-        self._names, self._mode, self._who = names, mode, who
-        self._grads: dict[str, Any] = {}
-        self._expected = self._returned = 0
-        self._going_back = False
+        self.func = fn  # Named as in `functools.partial`, so that `describe` finds it.
+        self._names = names
+        self._mode = mode
+        self._who = who
+        self._grads: dict[str, PyTree] = {}
+        self._forward_count = 0
+        self._backward_count = 0
+        self._is_in_backward = False
 
-    def watch(self, values: Sequence[Any]) -> None:
-        callbacks.send(self._who, values, self._depart, returned=Sink(self._who, host=self._return))
+    def watch(self, values: Sequence[jax.Array]) -> None:
+        """Adds the two signals for a point that has these `values` to the program."""
+        on_backward = Sink(self._who, host=self._on_backward)
+        callbacks.send(self._who, values, self._on_forward, returned=on_backward)
 
-    def __call__(self, grad: Any) -> None:
-        name, is_first = current_path(), not self._grads
-        if name in self._grads:
+    def __call__(self, grad: PyTree) -> None:
+        name = current_path()
+        is_first = not self._grads
+        if name in self._grads:  # A point that was reached several times gets the sum.
             grad = jax.tree.map(lambda a, b: a + b, self._grads[name], grad)
         self._grads[name] = grad
         if self._mode == "any" and is_first:
             check_observer(self._who, self.func(grad))
 
-    def _depart(self, *_: Any) -> None:
-        if self._going_back:
+    def _on_forward(self, *_: Any) -> None:
+        if self._is_in_backward:
+            # A new forward pass has begun, which ends the last backward pass whatever its count.
             self.finish()
-            self._expected, self._going_back = 0, False
-        self._expected += 1
+            self._forward_count = 0
+            self._is_in_backward = False
+        self._forward_count += 1
 
-    def _return(self, *_: Any) -> None:
-        self._going_back = True
-        self._returned += 1
-        if self._returned == self._expected:
+    def _on_backward(self, *_: Any) -> None:
+        self._is_in_backward = True
+        self._backward_count += 1
+        if self._backward_count == self._forward_count:
             self.finish()
 
     def finish(self) -> None:
-        grads, self._grads, self._returned = self._grads, {}, 0
+        """Ends a backward pass. The forward count stays, since a `jax.vjp` may run several."""
+        grads = self._grads
+        self._grads = {}
+        self._backward_count = 0
         if grads and self._mode == "all":
             check_observer(self._who, self.func([grads.get(name) for name in self._names]))

@@ -10,6 +10,7 @@ from jhooks._core import Hook, Kind, Match, Site, Target, diagnostics, dispatch,
 from jhooks._core.gradients import check_array
 from jhooks._core.libraries import is_variable
 from jhooks._jax import HookError, trees
+from jhooks._jax.types import PyTree
 from jhooks._sites import parameter_reads
 
 PARAM_GRAD = Kind("parameter gradient hook", "grad")
@@ -20,78 +21,113 @@ _WHY_UNMATCHED = "Only the result of hooked_optimizer(tx) fires it: make the upd
 EVERY_OPTIMIZER = Target("every optimizer", _WHY_UNMATCHED, is_global=True)
 
 
-def is_optimizer(x: Any) -> bool:
+def is_optimizer(x: object) -> bool:
+    """Whether `x` is an Optax transformation, or holds one as a Flax `TrainState` does."""
     return isinstance(x, optax.GradientTransformation) or hasattr(x, "tx")
 
 
-def target(optimizer: Any) -> Target:
-    identity = getattr(getattr(optimizer, "update", None), "jhooks_identity", None)
+def target(optimizer: object) -> Target:
+    """The target for a result of `hooked`."""
+    update = getattr(optimizer, "update", None)
+    identity = getattr(update, "jhooks_identity", None)
     if identity is None:
         fix = "Pass its `.tx`, which must be one" if hasattr(optimizer, "tx") else "Wrap it first"
         raise HookError(
             f"Expected the result of jhooks.hooked_optimizer(tx), but got "
             f"{type(optimizer).__name__}. {fix}."
         )
-    return Target("an optimizer", _WHY_UNMATCHED, lambda x: x is identity, given=lambda: identity)
+    return Target(
+        "an optimizer", _WHY_UNMATCHED, accepts=lambda x: x is identity, given=lambda: identity
+    )
 
 
-class _Parameter(Site):
+class _ParameterGradient(Site):
+    """The gradient of one parameter. Its parent is the site of the step."""
+
     def names(self, hook: Hook) -> Iterable[tuple[str, Any]]:
-        is_targets = self.parent and self.parent.roots(hook.target)
-        return parameter_reads.names(self.path, self.subject) if is_targets else ()
+        is_hooks_optimizer = self.parent and self.parent.roots(hook.target)
+        return parameter_reads.names(self.path, self.subject) if is_hooks_optimizer else ()
 
 
-def _paths(tree: Any) -> list[str]:
-    """The path of each leaf, without Linen's `params` or the attribute of a variable or box."""
-    found = []
-    for outer, x in jax.tree.leaves_with_path(tree, is_variable):
-        outer = outer[1:] if outer and getattr(outer[0], "key", None) == "params" else outer
-        for inner, _ in jax.tree.leaves_with_path(x):
-            is_whole = all(getattr(key, "name", None) in ("value", "raw_value") for key in inner)
-            found.append(trees.dotted(outer if is_whole else (*outer, *inner)))
-    return found
+def _paths(tree: PyTree) -> list[str]:
+    """The path of each leaf, without Linen's leading `params` or a variable's trailing `value`."""
+    paths = []
+    for keys, variable in jax.tree.leaves_with_path(tree, is_variable):
+        if keys and getattr(keys[0], "key", None) == "params":
+            keys = keys[1:]
+        # A variable usually holds one array, but it may hold a pytree, whose keys are then kept.
+        for inner_keys, _ in jax.tree.leaves_with_path(variable):
+            is_one_array = all(map(_is_value_attribute, inner_keys))
+            paths.append(trees.dotted(keys if is_one_array else (*keys, *inner_keys)))
+    return paths
 
 
-def _on_parameters(step: Site, tree: Any, hooks: list[Hook]) -> Any:
+def _is_value_attribute(key: object) -> bool:
+    return getattr(key, "name", None) in ("value", "raw_value")
+
+
+def _run_parameter_hooks(step: Site, tree: PyTree, hooks: list[Hook]) -> PyTree:
+    """The gradients in `tree`, after the parameter gradient hooks."""
     grads, treedef = jax.tree.flatten(tree)
-    sites = [_Parameter(path, grad, step) for path, grad in zip(_paths(tree), grads, strict=True)]
-    due = [(match, i) for i, site in enumerate(sites) for match in dispatch(site, PARAM_GRAD)]
-    for match, i in sorted(due, key=lambda pair: pair[0].hook.order):
-        if (result := run(match, grads[i])) is not None:
+    paths = _paths(tree)
+    sites = [_ParameterGradient(path, grad, step) for path, grad in zip(paths, grads, strict=True)]
+    matches = [(match, i) for i, site in enumerate(sites) for match in dispatch(site, PARAM_GRAD)]
+
+    def hook_order(indexed_match: tuple[Match, int]) -> tuple[bool, int]:
+        match, _ = indexed_match
+        return match.hook.order
+
+    # Each hook runs on all its parameters before the next hook begins.
+    for match, i in sorted(matches, key=hook_order):
+        result = run(match, grads[i])
+        if result is not None:
             grads[i] = check_array(result, jax.typeof(grads[i]), str(match))
     diagnostics.report_misses(hooks, sites, "parameter")
     return jax.tree.unflatten(treedef, grads)
 
 
-def _on_step(match: Match, first: Any, state: Any, params: Any) -> Any:
-    result, name = run(match, first, state, params), match.hook.kind.parameters[0]
+def _run_step_hook(match: Match, updates: PyTree, state: PyTree, params: PyTree) -> PyTree:
+    """`updates` after one step hook. For a pre-hook they are the gradients."""
+    result = run(match, updates, state, params)
     if result is None:
-        return first
-    structure: Any = jax.tree.structure(result)
-    if structure != jax.tree.structure(first):
+        return updates
+    structure: object = jax.tree.structure(result)
+    if structure != jax.tree.structure(updates):
+        name = match.hook.kind.parameters[0]
         raise HookError(
             f"{match.hook.name} returned {structure}, but expected the structure of "
             f"`{name}`. Return new {name} alone, as from jax.tree.map, or None to keep them."
         )
-    for path, old, new in zip(_paths(first), *map(jax.tree.leaves, (first, result)), strict=True):
+    old_leaves = jax.tree.leaves(updates)
+    new_leaves = jax.tree.leaves(result)
+    for path, old, new in zip(_paths(updates), old_leaves, new_leaves, strict=True):
         if trees.is_array(old):
             check_array(new, jax.typeof(old), f"{match.hook.name} on {path!r}")
     return result
 
 
 def hooked(tx: optax.GradientTransformationExtraArgs) -> optax.GradientTransformationExtraArgs:
+    """A transformation like `tx`, whose `update` runs the hooks."""
     identity = object()
 
-    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
-        view, step = registry.consult(is_call=True), Site("", identity)
-        if hooks := [hook for hook in view.unpinned if hook.kind is PARAM_GRAD]:
-            updates = _on_parameters(step, updates, hooks)
+    def update(
+        updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, PyTree]:
+        view = registry.consult(is_call=True)
+        step = Site("", identity)
+        parameter_hooks = [hook for hook in view.unpinned if hook.kind is PARAM_GRAD]
+        if parameter_hooks:
+            updates = _run_parameter_hooks(step, updates, parameter_hooks)
         for match in dispatch(step, STEP_PRE):
-            updates = _on_step(match, updates, state, params)
+            updates = _run_step_hook(match, updates, state, params)
         updates, state = tx.update(updates, state, params, **extra_args)
-        for match in sorted(dispatch(step, STEP_POST), key=lambda m: m.hook.target.is_global):
-            updates = _on_step(match, updates, state, params)
+        # As in PyTorch, the global post-hooks run after those of this optimizer.
+        post_hooks = sorted(dispatch(step, STEP_POST), key=lambda m: m.hook.target.is_global)
+        for match in post_hooks:
+            updates = _run_step_hook(match, updates, state, params)
         return updates, state
 
+    # A transformation is only a tuple of two functions, which may be copied into another tuple.
+    # So the object by which hooks recognise this optimizer is kept on the function.
     vars(update)["jhooks_identity"] = identity
     return optax.GradientTransformationExtraArgs(tx.init, update)

@@ -1,4 +1,4 @@
-"""Makes a site of each read of a parameter. The two libraries' adapters find the reads."""
+"""Makes a site of each read of a parameter. `_linen` and `_nnx` find the reads."""
 
 import dataclasses
 import threading
@@ -14,61 +14,94 @@ from jhooks._jax import HookError, closures, traces, trees
 
 
 def names(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """What a selector is shown of a parameter: its path, and those of the modules above it."""
+    """The paths by which `at` can select a parameter: its own, and each enclosing module's."""
     yield path, value
     while path:
-        yield (path := path.rpartition(".")[0]), NAME_ONLY
+        path, _, _ = path.rpartition(".")
+        yield path, NAME_ONLY
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Parameter(Site):
-    """Its subject is the stored value."""
+    """A parameter that is being read. The subject is its stored value.
 
-    paths: Mapping[int, Sequence[str]]  # From the targets of each hook, by its id.
+    Attributes:
+        paths: By the id of a hook, the parameter's path from each of that hook's targets.
+    """
+
+    paths: Mapping[int, Sequence[str]]
 
     def names(self, hook: Hook) -> Iterable[tuple[str, Any]]:
-        return (name for path in self.paths.get(hook.id, ()) for name in names(path, self.subject))
+        for path in self.paths.get(hook.id, ()):
+            yield from names(path, self.subject)
 
 
 class _Use(threading.local):
-    """What has been read during one use of a model, by the id of the stored value and the path."""
+    """What has been read during one use of a model, which is one call of its outermost module.
+
+    A model may read a parameter several times, but the hooks should run on it only once.
+
+    Attributes:
+        reads: The stored value and the parametrized value of each read. The key has the id of the
+            stored value, its path, and the ids of the hooks.
+        stored: By the id of a parametrized value, the stored value from which it was made.
+    """
 
     def __init__(self) -> None:
-        self.reads: dict[tuple[Any, ...], tuple[Any, Any]] = {}
-        self.stored: dict[int, Any] = {}  # For the id of each result, what it was made from.
+        self.reads: dict[tuple[object, ...], tuple[Any, Any]] = {}
+        self.stored: dict[int, Any] = {}
 
     def end(self) -> None:
-        self.reads, self.stored = {}, {}
+        self.reads = {}
+        self.stored = {}
 
 
 use = _Use()
 
 
 def hooks() -> list[Hook]:
-    """Those that apply to a read now. A parametrization itself reads what is stored."""
+    """The parametrizations that apply to a read made at this moment.
+
+    None apply while one of them runs, so a parametrization itself reads the stored values.
+    """
     running = stack.innermost(stack.Running)
-    is_inside = running and running.match.hook.kind is Kind.PARAMETRIZATION
-    return [] if is_inside else registry.view().parametrizations
+    if running and running.match.hook.kind is Kind.PARAMETRIZATION:
+        return []
+    return registry.view().parametrizations
 
 
 def read(site: Parameter) -> Any:
-    """What the model computes with in place of the parameter."""
-    value = site.subject
-    if id(value) in use.stored:  # The model has handed it on, as to a tied head.
+    """The value that the model computes with in place of the parameter."""
+    stored = site.subject
+    if id(stored) in use.stored:
+        # The value is parametrized already. The model has passed it on as another module's
+        # parameter, as it does for a tied head.
+        return stored
+
+    key = id(stored), site.path, *site.paths
+    if key in use.reads and _is_usable(use.reads[key]):
+        _, value = use.reads[key]
         return value
-    key = id(value), site.path, *site.paths
-    if key in use.reads and all(map(traces.is_live, closures.tracers_in(use.reads[key]).values())):
-        return use.reads[key][1]
+
+    value = stored
     for match in run_order(site, hooks()):
-        if (result := run_plainly(match, value)) is not None:
+        result = run_plainly(match, value)
+        if result is not None:
             value = _checked(result, value, str(match))
-    if value is not site.subject:
-        use.reads[key], use.stored[id(value)] = (site.subject, value), site.subject
+    if value is not stored:
+        use.reads[key] = stored, value
+        use.stored[id(value)] = stored
     return value
 
 
+def _is_usable(earlier_read: tuple[Any, Any]) -> bool:
+    """False for a read made in an inner trace that has ended, whose tracers would leak."""
+    tracers = closures.tracers_in(earlier_read).values()
+    return all(map(traces.is_live, tracers))
+
+
 def has_read(value: Any) -> bool:
-    """Whether the model has got something else in place of this stored `value`."""
+    """Whether the model has been given a parametrized value for the stored `value` in this use."""
     return any(stored is value for stored in use.stored.values())
 
 
@@ -79,15 +112,26 @@ def _checked(result: Any, value: Any, who: str) -> Any:
             f"{who} returned {got} for a parameter of shape {jnp.shape(value)}. Return an array of "
             "that shape, or None to keep it."
         )
-    return jnp.array(result, copy=True)  # It is known by its identity, so no other may have that.
+    # Parametrized values are recognised by their id, but a hook may return an array that is also in
+    # use elsewhere. The copy has an id of its own.
+    return jnp.array(result, copy=True)
 
 
 def report_misses(sites: Iterable[Parameter]) -> None:
-    """Warns of each `at` that names none of the `sites` of a model, if that may be so."""
-    unreported = (
-        h for h in registry.view().parametrizations if not diagnostics[h.selector].choices
-    )
-    if hooks := [hook for hook in unreported if diagnostics.misses(hook.selector)]:
-        for site in (sites := list(sites)):
-            matching(site, hooks)
-        diagnostics.report_misses(hooks, sites, "parameter")
+    """Warns of each parametrization whose `at` names none of the `sites` of a model.
+
+    Listing every parameter is costly, so `sites` is consumed only if some hook may have missed.
+    """
+    suspects = [hook for hook in registry.view().parametrizations if _has_unreported_miss(hook)]
+    if not suspects:
+        return
+    sites = list(sites)
+    # A parameter that exists is no miss, even if this call has not read it.
+    for site in sites:
+        matching(site, suspects)
+    diagnostics.report_misses(suspects, sites, "parameter")
+
+
+def _has_unreported_miss(hook: Hook) -> bool:
+    is_reported = bool(diagnostics[hook.selector].choices)
+    return not is_reported and bool(diagnostics.misses(hook.selector))

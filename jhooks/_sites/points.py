@@ -12,6 +12,7 @@ from jhooks._core.paths import normalise
 from jhooks._core.selector import NAME_ONLY
 from jhooks._core.site import Recorder
 from jhooks._jax import Grads, closures, taps, traces, trees
+from jhooks._jax.types import PyTree
 from jhooks._sites.multi_grad import MultiGrad
 
 VALUE = Kind("value hook", "value")
@@ -26,55 +27,70 @@ TARGET = Target("points", _WHY_UNMATCHED, is_global=True)
 
 class _Point(Site):
     def names(self, hook: Hook) -> Iterable[tuple[str, Any]]:
-        return [(self.path, NAME_ONLY)]  # Whatever the target: a point belongs to no module.
+        # A point belongs to no module, so its name is the same from every target.
+        return [(self.path, NAME_ONLY)]
 
 
-def visit(x: Any, name: str) -> Any:
-    if not (view := registry.consult(is_call=True)).by_id:
+def visit(x: PyTree, name: str) -> PyTree:
+    """Returns `x` after the hooks of the point `name`."""
+    view = registry.consult(is_call=True)
+    if not view.by_id:
         return x
     site = _Point(normalise(name))
-    captures = [hook for hook in view.by_id.values() if hook.kind in _OBSERVERS]
-    recorders: list[Recorder] = [match.hook.fn(match, site) for match in matching(site, captures)]
+    observers = [hook for hook in view.by_id.values() if hook.kind in _OBSERVERS]
+    recorders: list[Recorder] = [match.hook.fn(match, site) for match in matching(site, observers)]
     for match in dispatch(site, VALUE):
-        x = x if (result := run(match, x)) is None else result
-    tapped = x
-    if traces.current() is not None:
-        matches = dispatch(site, TENSOR, MULTI_GRAD) + dispatch(site, RETAIN)
-        for match in matches:
-            if isinstance(match.hook.fn, MultiGrad):
-                match.hook.fn.watch(trees.split(x, trees.is_float)[0])
-        tapped = tap(x, matches, [recorder for recorder in recorders if recorder.wants_gradients])
+        result = run(match, x)
+        if result is not None:
+            x = result
+    if traces.current() is not None:  # Outside every transform there can be no gradient.
+        x = _hook_gradient(x, site, recorders)
     for recorder in recorders:
-        recorder.record("output", tapped)
-    return tapped
+        recorder.record("output", x)
+    return x
+
+
+def _hook_gradient(x: PyTree, site: _Point, recorders: list[Recorder]) -> PyTree:
+    # As in PyTorch, `retain_grad` sees the gradient that the other hooks leave.
+    matches = dispatch(site, TENSOR, MULTI_GRAD) + dispatch(site, RETAIN)
+    for match in matches:
+        if isinstance(match.hook.fn, MultiGrad):
+            floats, _ = trees.split(x, trees.is_float)
+            match.hook.fn.watch(floats)
+    return tap(x, matches, [recorder for recorder in recorders if recorder.wants_gradients])
 
 
 def tap(
-    x: Any, matches: Sequence[Match], recorders: Sequence[Recorder] = (), is_fixed: bool = False
-) -> Any:
+    x: PyTree, matches: Sequence[Match], recorders: Sequence[Recorder] = (), is_fixed: bool = False
+) -> PyTree:
     """Returns `x`, whose gradient goes through the hooks of `matches` and then to `recorders`.
 
-    Unless `is_fixed`, a hook that has gone by the time of the backward pass is passed over.
+    A hook that is removed or disabled before the backward pass is skipped. `is_fixed` turns that
+    check off, for the hook of `hook_grad`, which is never registered.
     """
     floats, skeleton = trees.split(x, trees.is_float)
     for match in matches:
         diagnostics.report_blind_spot(match, closures.blind_spot(skeleton.rest, "its value"))
     seeded = seed(recorders, "output", floats)
-    if not ((matches or recorders) and closures.tracers_in(seeded)):
+    is_wanted = bool(matches or recorders)
+    if not is_wanted or not closures.tracers_in(seeded):
         return x
-    closed_over = closures.live_tracers([match.hook.fn for match in matches if not match.hook.host])
-    varied, residuals = taps.spread(seeded, closed_over), list[Any]()
-    layout = gradients.Layout(None, skeleton, varied)
+
+    traced_hooks = [match.hook.fn for match in matches if not match.hook.host]
+    closed_over = closures.live_tracers(traced_hooks)
+    values = taps.spread(seeded, closed_over)
+    layout = gradients.Layout(None, skeleton, values)
+    residuals: list[Any] = []
     steps = [gradients.prepare(match, [layout], residuals) for match in matches]
-    tests = [registry.still_applies(match.hook) for match in matches]
+    enabled_checks = [registry.still_applies(match.hook) for match in matches]
 
     def on_example(residuals: list[Any], grads: Grads) -> Grads:
         grads = layout.zeros_for_none(grads)
-        for step in itertools.compress(
-            steps, [is_fixed or still_applies() for still_applies in tests]
-        ):
+        are_enabled = [is_fixed or is_enabled() for is_enabled in enabled_checks]
+        for step in itertools.compress(steps, are_enabled):
             result = step.run(residuals, grads)
-            grads = grads if result is None else layout.zeros_for_none(result)
+            if result is not None:
+                grads = layout.zeros_for_none(result)
         for recorder in recorders:
             recorder.record("grad_output", layout.build(grads))
         return grads
@@ -82,5 +98,8 @@ def tap(
     def rule(arrival: taps.Arrival) -> Grads:
         return arrival.apply(on_example) if arrival.is_reached else arrival.grads
 
-    tapped, _ = taps.tap(varied, rule, closed_over, residuals, gradients.editor(matches))
-    return trees.Refill(x, skeleton, tapped, only_traced=seeded is floats).tree
+    tapped, _ = taps.tap(values, rule, closed_over, residuals, gradients.editor(matches))
+    # Concrete leaves of `x` stay concrete, since code may branch on them. But a leaf that a capture
+    # has seeded must be replaced, or it would get no gradient.
+    is_seeded = seeded is not floats
+    return trees.Refill(x, skeleton, tapped, only_traced=not is_seeded).tree
