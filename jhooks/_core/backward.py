@@ -1,10 +1,15 @@
-"""The backward half of a call."""
+"""Runs the backward hooks of a call.
+
+JAX has no event for a gradient that enters or leaves a module. So the call's inputs and its output
+each pass through a tap: an identity that runs a rule on the gradient that flows back through it.
+The output's rule runs the backward pre-hooks, and then the inputs' rule runs the backward hooks.
+"""
 
 import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 
@@ -13,9 +18,13 @@ from jhooks._core.diagnostics import diagnostics
 from jhooks._core.gradients import Layout, Step
 from jhooks._core.site import Call, Match, Recorder
 from jhooks._jax import Grads, HookError, closures, taps, traces, trees, warn
+from jhooks._jax.types import Args, Kwargs, PyTree
+
+_RebuildModule: TypeAlias = Callable[[Sequence[Any]], Any]
 
 
 def seed(recorders: Sequence[Recorder], kind: str, floats: list[Any]) -> list[Any]:
+    """Lets each capture with `grad=True` make its backward pass reach the arrays `floats`."""
     for recorder in recorders:
         floats = recorder.seed(kind, floats)
     return floats
@@ -25,136 +34,196 @@ class Backward:
     """Taps one call's inputs and output, so that its backward hooks run when gradients pass."""
 
     def __init__(
-        self, site: Call, pre: list[Match], full: list[Match], recorders: list[Recorder]
+        self, site: Call, pre_hooks: list[Match], hooks: list[Match], recorders: list[Recorder]
     ) -> None:
-        self._site, self._pre, self._full = site, pre, full
+        self._site = site
+        self._pre_hooks = pre_hooks
+        self._hooks = hooks
         self._recorders = [recorder for recorder in recorders if recorder.wants_gradients]
-        self._is_needed = (pre or full or self._recorders) and traces.current() is not None
+        wants_gradients = bool(pre_hooks or hooks or self._recorders)
+        # Outside every transform, nothing is being differentiated.
+        self._is_needed = wants_gradients and traces.current() is not None
 
-    def tap_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    def tap_inputs(self, args: Args, kwargs: Kwargs) -> Args:
+        """Returns the positional arguments, tapped. As in PyTorch, keywords get no gradient."""
         if not self._is_needed:
             return args
         floats, skeleton = trees.split(args, trees.is_float)
         data = [x for x in skeleton.rest if not callable(x)]
-        for match in self._full:
+        for match in self._hooks:
             diagnostics.report_blind_spot(match, closures.blind_spot(data, "its arguments"))
-        # A hook local to this trace may bring in a value that is vmapped over.
-        local = registry.local().enabled | registry.local().internal
-        self._closed_over = closures.live_tracers([hook.fn for hook in local.values()])
+
+        # A hook gets one gradient for each example of a vmap only if the tap knows every value
+        # that may be mapped. A hook registered inside this trace may close over such a value.
+        local_hooks = registry.local().enabled | registry.local().internal
+        self._closed_over = closures.live_tracers([hook.fn for hook in local_hooks.values()])
         others = [*jax.tree.leaves((args, kwargs)), *self._site.arrays(), *self._closed_over]
-        self._handover = _Handover()
-        # Not strict: in jvp(grad(f)), the inner gradient may reach the output and not the inputs.
-        options: Any = {"editor": gradients.editor(self._full), "is_strict": False}
+
+        self._input_rule = _InputRule()
+        editor = gradients.editor(self._hooks)
         seeded = seed(self._recorders, "input", floats)
         varied = taps.spread(seeded, others)
-        tapped, self._token = taps.tap(varied, self._handover, others, **options)
+        # In jvp(grad(f)) the inner gradient may reach the output and not the inputs. This tap then
+        # sees only forward mode, which is no mistake, so it leaves refusals to the output's tap.
+        tapped, self._token = taps.tap(
+            varied, self._input_rule, others, editor=editor, is_strict=False
+        )
         self._inputs = Layout("grad_input", skeleton, tapped)
         self._args = trees.Refill(args, skeleton, tapped, only_traced=seeded is floats)
         return self._args.tree
 
-    def tap_output(self, output: Any) -> Any:
+    def tap_output(self, output: PyTree) -> PyTree:
+        """Returns the output, tapped. `tap_inputs` must have been called first."""
         if not self._is_needed:
             return output
-        self._args.write_back()  # The module may have changed a list or dict that it was given.
+        # The module was given copies of the lists and dicts that hold tapped arrays. If it has
+        # changed them, its caller must see that in the originals.
+        self._args.write_back()
+
         is_tuple = isinstance(output, tuple)
-        slots = output if is_tuple else (output,)
-        floats, skeleton = trees.split(slots, trees.is_float)
-        for match in self._pre + self._full:
+        entries = output if is_tuple else (output,)  # `grad_output` is always a tuple.
+        floats, skeleton = trees.split(entries, trees.is_float)
+        matches = self._pre_hooks + self._hooks
+        for match in matches:
             diagnostics.report_blind_spot(match, closures.blind_spot(skeleton.rest, "its output"))
         seeded = seed(self._recorders, "output", floats)
         varied = taps.spread(seeded, self._closed_over)
-        inputs, outputs = self._inputs, Layout("grad_output", skeleton, varied)
-        editor = gradients.editor(self._pre + self._full)
-        residuals, rebuild = self._site.pack() if editor else ([], lambda _: None)
-        count = len(residuals)
+        outputs = Layout("grad_output", skeleton, varied)
 
-        def step(match: Match, *layouts: Layout) -> Step:
-            host = (self._site.stand_in(),) if match.hook.host else None
-            later = lambda saved: host or (rebuild(saved[:count]),)  # noqa: E731
-            return gradients.prepare(match, layouts, residuals, (self._site.module,), later)
-
-        pre = [step(match, outputs) for match in self._pre]
-        full = [step(match, inputs, outputs) for match in self._full]
-        rule = _Rule(pre, full, self._recorders, inputs, outputs, is_tuple, self._handover)
+        editor = gradients.editor(matches)
+        rule, residuals = self._output_rule(outputs, is_tuple, needs_module=bool(editor))
         tapped, _ = taps.tap(varied, rule, self._closed_over, residuals, editor, self._token)
-        slots = trees.Refill(slots, skeleton, tapped, only_traced=seeded is floats).tree
-        return slots if is_tuple else slots[0]
+        entries = trees.Refill(entries, skeleton, tapped, only_traced=seeded is floats).tree
+        return entries if is_tuple else entries[0]
+
+    def _output_rule(
+        self, outputs: Layout, is_tuple: bool, needs_module: bool
+    ) -> tuple["_OutputRule", list[Any]]:
+        """The rule of the output's tap, and the residuals that the forward pass must save for it.
+
+        The module's tracers may be dead when the backward pass runs. So its arrays are the first
+        residuals, and a traced hook is given a module that is rebuilt from them.
+        """
+        residuals: list[Any] = []
+        rebuild: _RebuildModule = _no_module
+        if needs_module:
+            residuals, rebuild = self._site.pack()
+        array_count = len(residuals)
+
+        # Programs keep the next two functions, which must not close over `self` and its tracers.
+        def rebuilt_module(saved: list[Any]) -> Args:
+            return (rebuild(saved[:array_count]),)
+
+        def constant(module: object) -> Callable[[list[Any]], Args]:
+            return lambda saved: (module,)
+
+        def prepare(match: Match, *layouts: Layout) -> Step:
+            module_later = constant(self._site.stand_in()) if match.hook.host else rebuilt_module
+            return gradients.prepare(match, layouts, residuals, (self._site.module,), module_later)
+
+        rule = _OutputRule(
+            pre_hooks=[prepare(match, outputs) for match in self._pre_hooks],
+            hooks=[prepare(match, self._inputs, outputs) for match in self._hooks],
+            recorders=self._recorders,
+            inputs=self._inputs,
+            outputs=outputs,
+            is_tuple=is_tuple,
+            input_rule=self._input_rule,
+        )
+        return rule, residuals
 
 
-class _Handover(threading.local):
-    """The rule of the input tap, which finishes what the output tap has left for it.
+def _no_module(arrays: Sequence[Any]) -> None:
+    return None
 
-    The output's gradient gets here in Python, because the input tap is bound before the output's
-    shape is known. The token between the two taps makes sure that this one runs.
+
+class _InputRule(threading.local):
+    """The rule of the inputs' tap, which runs what the output's rule has left for it.
+
+    A backward hook needs the output's gradient too. JAX cannot carry that to this tap, which is
+    bound before the output's shape is known. So the output's rule leaves a closure in `finish`. The
+    token that links the two taps makes sure that this rule runs afterwards.
     """
 
     finish: Callable[[taps.Arrival], Grads] | None = None
 
     def __call__(self, arrival: taps.Arrival) -> Grads:
-        finish, self.finish = self.finish, None
-        return finish(arrival) if finish and arrival.is_reached else arrival.grads
+        finish = self.finish
+        self.finish = None
+        if finish and arrival.is_reached:
+            return finish(arrival)
+        return arrival.grads
 
 
 @dataclasses.dataclass(frozen=True)
-class _Rule:
-    """The rule of the output tap."""
+class _OutputRule:
+    """The rule of the output's tap. It runs the pre-hooks, and arranges for the hooks to run."""
 
-    pre: list[Step]
-    full: list[Step]
+    pre_hooks: list[Step]
+    hooks: list[Step]
     recorders: list[Recorder]
     inputs: Layout
     outputs: Layout
     is_tuple: bool
-    handover: _Handover
+    input_rule: _InputRule
 
     def __call__(self, arrival: taps.Arrival) -> Grads:
-        self.handover.finish = None
+        self.input_rule.finish = None  # An earlier backward pass may have left one that never ran.
         if not arrival.is_reached:
             return arrival.grads
         grads = arrival.apply(functools.partial(self._at_output, arrival.perturbed))
 
         def finish(at_inputs: taps.Arrival) -> Grads:
-            if self.full and at_inputs.is_summed(since=arrival):
+            if self.hooks and at_inputs.is_summed(since=arrival):
                 warn(
-                    f"{self.full[0].who} gets a grad_input that is summed over a vmap, because the "
-                    "module computes with a mapped value that is neither an argument nor one of "
-                    "its variables. Pass that value as an argument."
+                    f"{self.hooks[0].who} gets a grad_input that is summed over a vmap, because "
+                    "the module computes with a mapped value that is neither an argument nor one "
+                    "of its variables. Pass that value as an argument."
                 )
             rule = functools.partial(self._at_inputs, at_inputs.perturbed)
             return at_inputs.apply(rule, earlier=arrival._replace(grads=grads))
 
         if arrival.has_next:
-            self.handover.finish = finish
-        else:  # A first layer: the input tap will never run.
+            self.input_rule.finish = finish
+        else:
+            # No input is differentiated, as in a model's first layer, so the inputs' rule will
+            # never run. The hooks run here instead, with a `grad_input` that is all None.
             count = len(self.inputs.avals)
             finish(arrival._replace(grads=[None] * count, perturbed=[False] * count))
         return grads
 
     def _at_output(self, perturbed: Sequence[bool], residuals: list[Any], grads: Grads) -> Grads:
-        for step in self.pre:
+        for step in self.pre_hooks:
             result = step.run(residuals, grads)
-            grads = grads if result is None else result
+            if result is not None:
+                grads = result
         for recorder in self.recorders:
-            slots = self.outputs.build(self.outputs.zeros_for_none(grads, perturbed))
-            recorder.record("grad_output", slots if self.is_tuple else slots[0])
+            entries = self.outputs.build(self.outputs.zeros_for_none(grads, perturbed))
+            recorder.record("grad_output", entries if self.is_tuple else entries[0])
         return grads
 
     def _at_inputs(
         self, perturbed: Sequence[bool], residuals: list[Any], grads: Grads, grad_output: Grads
     ) -> Grads:
-        if any(perturbed):
+        is_differentiated = any(perturbed)
+        if is_differentiated:
             grads = self.inputs.zeros_for_none(grads)
-        for step in self.full:
+        for step in self.hooks:
             result = step.run(residuals, grads, grad_output)
-            if result is not None and any(perturbed):
+            if result is None:
+                continue
+            if is_differentiated:
                 grads = result
-            elif result and not step.is_hoisted and any(g is not None for g in result):
+            # A hook that was traced early is given zeros for None, so it cannot know better.
+            elif not step.is_hoisted and any(grad is not None for grad in result):
                 raise HookError(
                     f"{step.who} returned a gradient, but no input of the module is "
                     "differentiated, so grad_input is all None. Return None in that case."
                 )
         for recorder in self.recorders:
-            real = [g if p else None for g, p in zip(grads, perturbed, strict=True)]
-            real = self.inputs.zeros_for_none(real, perturbed)
-            recorder.record("grad_input", self.inputs.build(real))
+            # A capture has None for each input that is not differentiated, whatever hooks saw.
+            pairs = zip(grads, perturbed, strict=True)
+            recorded = [grad if is_perturbed else None for grad, is_perturbed in pairs]
+            recorded = self.inputs.zeros_for_none(recorded, perturbed)
+            recorder.record("grad_input", self.inputs.build(recorded))
         return grads

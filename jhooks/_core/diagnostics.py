@@ -1,4 +1,4 @@
-"""What has matched, and what has been warned about."""
+"""Keeps track of what each hook has matched, and warns about hooks that seem not to work."""
 
 import collections
 import dataclasses
@@ -22,60 +22,93 @@ _BYTES_BEFORE_WARNING = 2**30
 
 @dataclasses.dataclass
 class Notes:
-    """What is known of one hook."""
+    """What is known of one hook.
+
+    Attributes:
+        has_matched: Whether the hook has applied to any site.
+        classes: For each class of site and class of subject that it has matched, the latest path.
+        hits: The indices of the selector's parts that have selected something. A part that names a
+            function counts as soon as a module is selected, whether or not that calls the function.
+        fired: The indices of the parts for which the hook has been due to run.
+        choices: The paths that `at` could have named.
+        warned: The topics of the warnings that have been given.
+        enabled_at: The count of activity when the hook was enabled, or None while it is not.
+        switched_by: The id of the thread that last enabled or disabled it.
+        had_a_chance: Whether anything ran while it was enabled.
+        is_compiled: Whether a program has been built while it was enabled.
+        has_clashed: Whether its mark has made one NNX module's structure differ from another's.
+        traced_calls: How often it has been called other than on the host.
+        has_acted: Whether it has returned a value, changed one, or left an effect in a program.
+        read: The variables that it could read when it was last traced; see `staleness`.
+    """
 
     has_matched: bool = False
-    # For each class of site and of subject that it has matched, one path.
     classes: dict[tuple[type[Site], type], str] = dataclasses.field(default_factory=dict)
-    hits: set[int] = dataclasses.field(default_factory=set)  # The parts of `at` that have.
-    # Of those, a function's part counts here only once its module has made such a call.
+    hits: set[int] = dataclasses.field(default_factory=set)
     fired: set[int] = dataclasses.field(default_factory=set)
-    choices: Sequence[str] = ()  # The paths that `at` could have named.
+    choices: Sequence[str] = ()
     warned: set[str] = dataclasses.field(default_factory=set)
-    enabled_at: int | None = None  # The activity then, while it is enabled.
-    switched_by: int = 0  # The thread that last enabled or disabled it.
+    enabled_at: int | None = None
+    switched_by: int = 0
     had_a_chance: bool = False
     is_compiled: bool = False
-    has_clashed: bool = False  # Its mark has made a module's structure differ from another's.
+    has_clashed: bool = False
     traced_calls: int = 0
-    has_acted: bool = False  # It has returned a value, or left an effect in a program.
-    read: Any = None  # The variables that it read when it was last traced.
+    has_acted: bool = False
+    read: Any = None
 
 
-def _is_redefined(cls: Any) -> TypeGuard[type]:
-    """Whether the module that defined `cls` now has another class of its own by that name."""
-    now = cls and getattr(sys.modules.get(cls.__module__), cls.__qualname__, cls)
-    is_other = now is not cls and isinstance(now, type) and not issubclass(now, cls)
-    return is_other and now.__module__ == cls.__module__
+def _is_redefined(cls: type | None) -> TypeGuard[type]:
+    """Whether the Python module that defined `cls` has since defined another class by that name."""
+    if cls is None:
+        return False
+    current = getattr(sys.modules.get(cls.__module__), cls.__qualname__, cls)
+    if current is cls or not isinstance(current, type):
+        return False
+    # Instances of a subclass still match, and a class that was imported is no new definition.
+    return not issubclass(current, cls) and current.__module__ == cls.__module__
 
 
 class Diagnostics:
+    """The notes on every hook, and the warnings that are drawn from them."""
+
     def __init__(self) -> None:
-        # By selector: each hook has its own, which a capture keeps when it builds its hook anew.
+        # A capture builds a new `Hook` for each trace, and its notes must carry over. So they are
+        # stored by selector: every registration has its own, and a capture keeps the same one.
         self._notes = weakref.WeakKeyDictionary[Selector, Notes]()
-        self.compiles = collections.Counter[Any]()  # By the code of the hook's function.
-        self.calls = 0  # Of modules, points and optimizers, while any hook was registered.
-        self.is_over_limit = False
+        # For the code of each hook function, how many of its registrations have cost a trace.
+        self.compiles = collections.Counter[object]()
+        # How often modules, points and optimizers were called while any hook was registered.
+        self.calls = 0
+        self._is_over_memory_limit = False
 
     def __getitem__(self, selector: Selector) -> Notes:
-        return self._notes.get(selector) or self._notes.setdefault(selector, Notes())
+        notes = self._notes.get(selector)
+        if notes is None:
+            notes = self._notes.setdefault(selector, Notes())
+        return notes
 
     def warn_once(self, hook: Hook, topic: str, message: str) -> None:
-        if topic not in (warned := self[hook.selector].warned):
+        """Warns, unless `hook` has had a warning on that `topic` already."""
+        warned = self[hook.selector].warned
+        if topic not in warned:
             warned.add(topic)
             warn(message)
 
     def matched(self, match: Match, site: Site) -> None:
+        """Notes that a hook is due to run at `site`."""
         notes = self[match.hook.selector]
-        notes.has_matched, notes.classes[type(site), type(site.subject)] = True, match.path
+        notes.has_matched = True
+        notes.classes[type(site), type(site.subject)] = match.path
         notes.fired.update(match.parts)
 
     def report_blind_spot(self, match: Match, problem: str | None) -> None:
+        """Warns of arrays that a hook cannot see, if `closures.blind_spot` has found any."""
         if problem:
             self.warn_once(match.hook, "blind", f"{match} {problem}")
 
     def misses(self, selector: Selector) -> list[Part]:
-        """The parts that have found no module, or other site."""
+        """The parts that have selected no module or other site."""
         return selector.misses(self[selector].hits)
 
     def uncalled(self, selector: Selector) -> list[Part]:
@@ -85,59 +118,79 @@ class Diagnostics:
         return [part for part in selector.misses(hits) if part.function]
 
     def explain_miss(self, selector: Selector, what: str, sites: Sequence[str] = ()) -> str:
-        """`sites` are the paths to offer, if more is known than the modules."""
-        # The last is in case another thread has matched it meanwhile.
-        miss = (self.misses(selector) or self.uncalled(selector) or selector.parts)[0]
-        call = f":{miss.name}" if miss.function else ""
-        choices = sites or [path + call for path in self[selector].choices]
+        """Says which part of `selector` matches no `what`, and suggests the closest paths.
+
+        The suggestions come from `sites` if any are given, and otherwise from the noted choices.
+        """
+        # Another thread may have matched every part meanwhile. The first part is then named.
+        candidates = self.misses(selector) or self.uncalled(selector) or selector.parts
+        miss = candidates[0]
+        suffix = f":{miss.name}" if miss.function else ""
+        choices = sites or [path + suffix for path in self[selector].choices]
         hint = paths.closest(paths.normalise(str(miss)), choices)
-        return " ".join(filter(None, [f"at={miss} matches no {what}.", miss.advice, hint]))
+        sentences = [f"at={miss} matches no {what}.", miss.advice, hint]
+        return " ".join(filter(None, sentences))
 
     def report_uncalled(self, hooks: Iterable[Hook]) -> None:
         """After their targets have run, warns of functions that the selected modules never call."""
         for hook in hooks:
             is_quiet = hook.kind is Kind.CAPTURE or hook.selector.is_lenient
-            if not (is_quiet or self.misses(hook.selector)) and (
-                uncalled := self.uncalled(hook.selector)
-            ):
+            # A selector that finds no module at all is left to `report_misses`.
+            if is_quiet or self.misses(hook.selector):
+                continue
+            uncalled = self.uncalled(hook.selector)
+            if uncalled:
                 problem = f"at={uncalled[0]} matches no call: those modules do not make it."
                 hint = "summary() lists the calls that each module makes."
                 self.warn_once(hook, "unmatched", f"{hook.name} does not fire: {problem} {hint}")
 
     def report_misses(self, hooks: Iterable[Hook], sites: Sequence[Site], what: str = "") -> None:
-        """Given all the sites of a model, warns of each selector that found nothing in it."""
+        """Given all the sites of a model, warns of each selector that found nothing in it.
+
+        `what` is the word for those sites, if they are not modules.
+        """
         for hook in hooks:
             notes = self[hook.selector]
             is_quiet = hook.selector.is_default or hook.selector.is_lenient
-            if is_quiet or notes.choices or not self.misses(hook.selector):
+            is_reported = bool(notes.choices)
+            if is_quiet or is_reported or not self.misses(hook.selector):
                 continue
+            # A site's first name is its path from the outermost target that it lies in.
             notes.choices = [
                 path for site in sites for path, _ in itertools.islice(site.names(hook), 1)
             ]
-            if notes.choices and hook.kind is not Kind.CAPTURE:  # It raises, once it has traced.
+            # A capture needs only the choices: it raises an error itself, once it has traced.
+            if notes.choices and hook.kind is not Kind.CAPTURE:
                 among = f"{what or 'module'} of {hook.target.label}"
                 miss = self.explain_miss(hook.selector, among)
                 hint = "" if what else " named_modules() lists them all."
                 self.warn_once(hook, "unmatched", f"{hook.name} does not fire: {miss}{hint}")
 
-    def switched(self, hook: Hook, on: bool) -> None:
+    def switched(self, hook: Hook, is_enabled: bool) -> None:
         """Keeps track of whether anything ran while `hook` was enabled."""
-        notes, activity = self[hook.selector], self.calls
+        notes = self[hook.selector]
+        activity = self.calls
         if hook.target.why_unmatched and not hook.target.needs:
-            # It patches nothing, so it cannot see models run. JAX tells when it traces.
+            # This hook patches nothing, so models can run without being counted. JAX's own count
+            # of traces and compiles shows that something ran.
             activity += traces.counter().total()
-        notes.had_a_chance |= notes.enabled_at not in (None, activity)
-        notes.enabled_at, notes.switched_by = activity if on else None, threading.get_ident()
+        if notes.enabled_at is not None and notes.enabled_at != activity:
+            notes.had_a_chance = True
+        notes.enabled_at = activity if is_enabled else None
+        notes.switched_by = threading.get_ident()
 
     def report_unmatched(self, hook: Hook) -> None:
-        notes, why = self[hook.selector], hook.target.why_unmatched
+        """As `hook` is removed, warns if it never matched although models ran."""
+        notes = self[hook.selector]
+        why = hook.target.why_unmatched
         if why and notes.had_a_chance and not notes.has_matched:
             at = "" if hook.selector.is_default else f" at {hook.selector}"
             problem = f"{hook.name} on {hook.target.label}{at} never matched while models ran."
             self.warn_once(hook, "unmatched", f"{problem} {why}")
 
     def report_hidden(self, hook: Hook) -> None:
-        """Warns if something that `hook` is meant for can no longer be seen."""
+        """Warns if a class, function or method that `hook` is meant for has been replaced."""
+        # A target without `accepts` was matched ahead of time, so classes no longer matter to it.
         classes = [hook.target.cls, *hook.selector.classes] if hook.target.accepts else []
         for cls in filter(_is_redefined, classes):
             self.warn_once(
@@ -146,22 +199,27 @@ class Diagnostics:
                 f"{hook.name} at {hook.selector} goes by the class {cls.__name__}, which has been "
                 "defined anew, as by autoreload. Register it again to reach the new class.",
             )
-        for function in (f for f in hook.selector.functions if f.is_redefined):
-            problem = f"stopped firing on {describe(function.fn)}, whose code has been replaced"
-            self.warn_once(hook, "lost", f"{hook.name} {problem}. Register it again.")
-        for (site, cls), path in list(self[hook.selector].classes.items()):
-            if why := site.why_hidden(cls, hook):
+        for function in hook.selector.functions:
+            if function.is_redefined:
+                problem = f"stopped firing on {describe(function.fn)}, whose code has been replaced"
+                self.warn_once(hook, "lost", f"{hook.name} {problem}. Register it again.")
+        # The items are copied, because another thread may add to them.
+        for (site_class, cls), path in list(self[hook.selector].classes.items()):
+            if why := site_class.why_hidden(cls, hook):
                 self.warn_once(hook, "lost", f"{hook.name} stopped firing on {path!r}: {why}")
 
     def report_compile(self, hooks: Iterable[Hook]) -> None:
         """Notes that a program is being built for `hooks`, and warns if that keeps happening."""
-        new = {}
+        # A lambda in a loop is a new function each time, so hooks are counted by their code.
+        new_by_code = {}
         for hook in hooks:
-            if not self[hook.selector].is_compiled:
-                self[hook.selector].is_compiled = True
-                new[getattr(hook.fn, "__code__", type(hook.fn))] = hook
-        self.compiles.update(new.keys())
-        for code, hook in new.items():
+            notes = self[hook.selector]
+            if not notes.is_compiled:
+                notes.is_compiled = True
+                code = getattr(hook.fn, "__code__", type(hook.fn))
+                new_by_code[code] = hook
+        self.compiles.update(new_by_code.keys())
+        for code, hook in new_by_code.items():
             if self.compiles[code] == _COMPILES_BEFORE_WARNING:
                 warn(
                     f"{hook.name} has been registered {_COMPILES_BEFORE_WARNING} times, and each "
@@ -172,9 +230,14 @@ class Diagnostics:
                 )
 
     def report_memory(self, held: int) -> None:
-        """JAX cannot free the programs of one set of hooks without those of all the others."""
-        was_over, self.is_over_limit = self.is_over_limit, held > _BYTES_BEFORE_WARNING
-        if self.is_over_limit and not was_over:
+        """Warns when the bytes `held` by the programs of removed hooks come to exceed the limit.
+
+        JAX cannot free the programs of one set of hooks without those of all the others, so that
+        is left to the user.
+        """
+        was_over_limit = self._is_over_memory_limit
+        self._is_over_memory_limit = held > _BYTES_BEFORE_WARNING
+        if self._is_over_memory_limit and not was_over_limit:
             warn(
                 f"The programs compiled for hooks that have been removed hold at least "
                 f"{held / 2**30:.1f} GB, mostly in copies of arrays that a jitted function closes "

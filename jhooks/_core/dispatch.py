@@ -16,11 +16,16 @@ from jhooks._core.kinds import Kind
 from jhooks._core.site import Match, Site, match
 from jhooks._jax import HookError, callbacks, closures, traces, trees
 from jhooks._jax.emit import Loops
+from jhooks._jax.types import Args, PyTree
 
 
 def matching(site: Site, hooks: Iterable[Hook]) -> list[Match]:
     """Those of `hooks` that apply to `site`, whether or not they will get to run."""
-    matches = [found for hook in hooks if (found := match(hook, site))]
+    matches = []
+    for hook in hooks:
+        found = match(hook, site)
+        if found:
+            matches.append(found)
     for found in matches:
         diagnostics[found.hook.selector].hits.update(found.parts)
     return matches
@@ -28,15 +33,16 @@ def matching(site: Site, hooks: Iterable[Hook]) -> list[Match]:
 
 def dispatch(site: Site, *kinds: Kind) -> list[Match]:
     """The enabled hooks of those kinds that apply to `site`, in the order in which they run."""
-    view, pinned = registry.view(), site.pinned()
-    hooks = [view.by_id[i] for i in pinned if i in view.by_id]
+    view = registry.view()
+    pinned = site.pinned()
+    hooks = [view.by_id[hook_id] for hook_id in pinned if hook_id in view.by_id]
     hooks += [hook for hook in view.unpinned if hook.id not in pinned]
     matches = run_order(site, [hook for hook in hooks if hook.kind in kinds])
     return list(map(stack.numbered, matches))
 
 
 def run_order(site: Site, hooks: Iterable[Hook]) -> list[Match]:
-    """Those of `hooks` that apply to `site`, in the order in which they are now to run."""
+    """Those of `hooks` that apply to `site`, in order. Each is noted as having fired."""
     matches = matching(site, hooks)
     for found in matches:
         diagnostics.matched(found, site)
@@ -44,66 +50,99 @@ def run_order(site: Site, hooks: Iterable[Hook]) -> list[Match]:
 
 
 def run_plainly(found: Match, *args: Any, loops: Loops | None = None) -> Any:
-    """Calls the hook here and now."""
+    """Calls the hook's function at once, with no audit and no transfer to the host.
+
+    `loops` is given only for a call on the host, and says where the enclosing loops stand.
+    """
     hook = found.hook
     if hook.host is None:
         staleness.note_run(hook, hook.fn)
     if loops is None:
         staleness.check_refs(hook)
     try:
-        return stack.within(stack.Running(found, loops), found.hook.fn, *args)
+        return stack.within(stack.Running(found, loops), hook.fn, *args)
     except Exception as error:
         if isinstance(error, RecursionError) and stack.is_running(found):
             raise HookError(
                 f"{found} calls its own module, which fires the hook again without end. Use the "
                 "output that it is given, or have it return early when it is already running."
             ) from None
-        how = "was running" if found.hook.kind is Kind.WRAPPER else "raised this"
-        if (note := f"{found} {how}.") not in getattr(error, "__notes__", ()):
-            with contextlib.suppress(AttributeError):  # It is frozen.
-                error.add_note(note)
+        _name_hook_in(error, found)
         raise
 
 
-def run(found: Match, *args: Any, module: Sequence[Any] = (), state: audit.Arrays = list) -> Any:
+def _name_hook_in(error: Exception, found: Match) -> None:
+    # An error that passes through a wrapper may well come from the module inside it.
+    how = "was running" if found.hook.kind is Kind.WRAPPER else "raised this"
+    note = f"{found} {how}."
+    if note not in getattr(error, "__notes__", ()):
+        # An exception that is a frozen dataclass refuses the note.
+        with contextlib.suppress(AttributeError):
+            error.add_note(note)
+
+
+def run(
+    found: Match, *args: Any, module: Sequence[Any] = (), state: audit.ListArrays = list
+) -> Any:
     """Runs `hook(*module, *args)` as part of the program. A host hook gives None.
 
     `state` lists arrays that the hook might replace instead of returning something.
     """
-    if not found.hook.host:
-        return audit.traced(found, functools.partial(run_plainly, found), (*module, *args), state)
-    if found.hook.reduce:
-        staleness.note_run(found.hook, found.hook.reduce)
-        args = stack.within(stack.Running(found), _reduced, found.hook.reduce, args)
+    if found.hook.host:
+        _send_to_host(found, module, args)
+        return None
+    return audit.run_audited(found, functools.partial(run_plainly, found), (*module, *args), state)
+
+
+def _send_to_host(found: Match, module: Sequence[Any], args: Args) -> None:
+    """Adds a callback to the program, which calls the hook each time that it is executed."""
+    hook = found.hook
+    if hook.reduce:
+        staleness.note_run(hook, hook.reduce)
+        args = stack.within(stack.Running(found), _reduced, hook.reduce, args)
     arrays, skeleton = trees.split(args)
     problem = closures.blind_spot(skeleton.rest, "its arguments", constants_too=True)
     diagnostics.report_blind_spot(found, problem)
+    # The program keeps the skeleton, so leaves that might hold a tracer are replaced by None.
     skeleton = skeleton.blank(closures.is_constant)
-    # As in PyTorch, a module's backward hooks are fixed by its call, and a phase by its start.
-    is_fixed = found.hook.kind in (Kind.BACKWARD_PRE, Kind.BACKWARD) or traces.current() is None
+
+    # A host hook can switch off another, which a running program then skips. PyTorch has two
+    # exceptions, and so do we: a module's backward hooks are fixed when it is called, and an eager
+    # call runs every hook that was enabled when that phase of the call began.
+    is_backward = hook.kind in (Kind.BACKWARD_PRE, Kind.BACKWARD)
+    always_runs = is_backward or traces.current() is None
 
     def receive(arrays: list[Any], loops: Loops) -> None:
-        if is_fixed or found.hook not in registry.muted:
-            _observe(found, module, skeleton, arrays, loops)
+        if always_runs or hook not in registry.muted:
+            _run_on_host(found, module, skeleton, arrays, loops)
 
-    return callbacks.send(str(found), arrays, receive)
+    callbacks.send(str(found), arrays, receive)
 
 
-def _reduced(reduce: Callable[[Any], Any], args: Any) -> Any:
+def _reduced(reduce: Callable[[jax.Array], PyTree], args: Args) -> Args:
+    """`args`, with `reduce` applied to each array that is not a random key."""
+
+    def reduce_array(x: Any) -> PyTree:
+        if trees.is_key(x):
+            return x
+        return reduce(jax.lax.stop_gradient(jnp.asarray(x)))
+
     arrays, skeleton = trees.split(args)
-    return skeleton.fill(
-        x if trees.is_key(x) else reduce(jax.lax.stop_gradient(jnp.asarray(x))) for x in arrays
-    )
+    return skeleton.fill(reduce_array(x) for x in arrays)
 
 
-def _observe(
-    found: Match, module: Sequence[Any], skeleton: trees.Skeleton, arrays: list[Any], at: Loops
+def _run_on_host(
+    found: Match, module: Sequence[Any], skeleton: trees.Skeleton, arrays: list[Any], loops: Loops
 ) -> None:
+    # XLA reuses these buffers once the callback returns, and the hook may keep its arguments.
     copies = [x.copy() if isinstance(x, np.ndarray) else x for x in arrays]
     args = skeleton.fill(copies)
-    leaves = jax.tree.leaves(args)
-    check_observer(str(found), run_plainly(found, *module, *args, loops=at))
-    if not (trees.same(leaves, jax.tree.leaves(args)) and all(map(_is_intact, copies, arrays))):
+    leaves_before = jax.tree.leaves(args)
+    result = run_plainly(found, *module, *args, loops=loops)
+    check_observer(str(found), result)
+    has_same_leaves = trees.same(leaves_before, jax.tree.leaves(args))
+    is_unchanged = has_same_leaves and all(map(_is_intact, copies, arrays))
+    if not is_unchanged:
         diagnostics.warn_once(
             found.hook,
             "edit",
@@ -113,11 +152,14 @@ def _observe(
 
 
 def _is_intact(copy: Any, original: Any) -> bool:
-    """Compares bytes, so that NaN equals itself."""
-    return copy is original or np.array_equal(*(x.ravel().view(np.uint8) for x in (copy, original)))
+    """Whether `copy` still equals `original`. It compares bytes, so that NaN equals itself."""
+    if copy is original:
+        return True
+    return np.array_equal(copy.ravel().view(np.uint8), original.ravel().view(np.uint8))
 
 
-def check_observer(who: str, result: Any) -> None:
+def check_observer(who: str, result: object) -> None:
+    """Refuses a value that a host hook has returned."""
     if result is not None:
         raise HookError(
             f"{who} returned {type(result).__name__}, but it runs on the host, where a hook only "

@@ -1,20 +1,26 @@
 """The functions that a selector can name after its colon."""
 
 import difflib
-from typing import Any
+from types import ModuleType
 
 import jax
 
 from jhooks._jax import HookError
 from jhooks._jax.functions import Function
+from jhooks._jax.types import Run
 
 _NAMESPACES = jax.nn, jax.numpy, jax.lax
 
 
-def _functions(*namespaces: Any) -> dict[str, Any]:
-    """By name. Of two with one name, that of the earlier namespace."""
-    members = (member for namespace in namespaces[::-1] for member in vars(namespace).items())
-    return {k: x for k, x in members if callable(x) and not (k[0] == "_" or isinstance(x, type))}
+def _functions(*namespaces: ModuleType) -> dict[str, Run]:
+    """The public functions by name. If two share a name, the earlier namespace wins."""
+    functions = {}
+    for namespace in reversed(namespaces):
+        for name, member in vars(namespace).items():
+            is_function = callable(member) and not isinstance(member, type)
+            if is_function and not name.startswith("_"):
+                functions[name] = member
+    return functions
 
 
 _ALL = _functions(*_NAMESPACES)
@@ -33,18 +39,24 @@ def find(name: str) -> Function:
 
 
 def closest(name: str) -> str | None:
+    """The function that `name` may be a misspelling of. The usual ones are preferred."""
     near = [*difflib.get_close_matches(name, _USUAL), *difflib.get_close_matches(name, _ALL)]
     return next((other for other in near if other != name), None)
 
 
 def is_misspelt(name: str) -> bool:
+    """Whether `name` is very close to that of one of the usual functions."""
     return bool(difflib.get_close_matches(name, _USUAL, cutoff=0.8))
 
 
-def name_of(fn: Any) -> str | None:
+def name_of(fn: object) -> str | None:
     """The name by which a selector finds `fn`, if it has one."""
-    names = [name for name, x in _ALL.items() if x is fn]
-    return min(names, key=lambda name: name != getattr(fn, "__name__", None), default=None)
+    names = [name for name, function in _ALL.items() if function is fn]
+    if not names:
+        return None
+    # A function may have aliases, as `silu` has `swish`. Its own name is preferred.
+    own_name = getattr(fn, "__name__", None)
+    return own_name if own_name in names else names[0]
 
 
 def is_known(name: str) -> bool:

@@ -12,7 +12,7 @@ from jhooks._core.dispatch import run, run_plainly
 from jhooks._core.site import Match
 from jhooks._jax import Grads, HookError, closures, refs, scratch, traces, trees
 from jhooks._jax.staging import Staged
-from jhooks._jax.types import Run
+from jhooks._jax.types import Args, PyTree, Run
 
 
 def check_array(got: Any, want: Any, who: str) -> Any:
@@ -29,39 +29,53 @@ def check_array(got: Any, want: Any, who: str) -> Any:
         raise HookError(
             f"{who} changed the type of value: got {got.dtype}, but expected {want.dtype}. {fix}"
         )
-    # A constant lacks the sharding of the gradient that it replaces.
-    is_typed = jax.typeof(got).update(weak_type=want.weak_type) == want
-    return jnp.asarray(got) if is_typed else trees.zeros(want) + got
+    has_full_type = jax.typeof(got).update(weak_type=want.weak_type) == want
+    if has_full_type:
+        return jnp.asarray(got)
+    # A constant lacks the sharding of the gradient that it replaces. Adding it to zeros of the
+    # full type gives it that sharding.
+    return trees.zeros(want) + got
 
 
 class Layout:
-    """The structure of a value's gradient: its own, with None for leaves that have no gradient."""
+    """Converts between a flat list of gradients and the pytree that a hook sees.
+
+    That pytree has the structure of the value itself, with None for leaves that have no gradient.
+
+    Attributes:
+        name: "grad_input" or "grad_output" for a tuple with one entry for each argument or output.
+            None for the gradient of a single value.
+        avals: The type of each gradient in the flat list.
+        build: Makes the pytree from a flat list.
+    """
 
     def __init__(self, name: str | None, skeleton: trees.Skeleton, arrays: Sequence[Any]) -> None:
-        """With a `name`, it is a tuple that has one entry for each argument or output."""
-        self.name, self.avals = name, [jax.typeof(x) for x in arrays]
+        self.name = name
+        self.avals = [jax.typeof(x) for x in arrays]
         self.build = skeleton.blank().fill
 
     def zeros_for_none(self, grads: Grads, where: Sequence[bool] | None = None) -> Grads:
+        """Replaces each None by zeros, or only those at the positions that `where` selects."""
+        where = where or [True] * len(grads)
         return [
-            trees.zeros(aval) if g is None and wanted else g
-            for g, aval, wanted in zip(grads, self.avals, where or [True] * len(grads), strict=True)
+            trees.zeros(aval) if grad is None and is_selected else grad
+            for grad, aval, is_selected in zip(grads, self.avals, where, strict=True)
         ]
 
-    def parse(self, result: Any, who: str) -> Grads | None:
+    def parse(self, result: PyTree, who: str) -> Grads | None:
         """Flattens what a hook returned. None, at any depth, stands for no gradient."""
         if result is None:
             return None
+        # The template has the expected structure. Each leaf is its own index in the flat list.
         template = self.build(list(range(len(self.avals))))
+        if self.name:
+            self._check_length(result, len(template), who)
+            pairs = list(zip(result, template, strict=True))
+        else:
+            pairs = [(result, template)]
+
+        # The trees are walked a level at a time, since either may have None for a whole subtree.
         grads: Grads = [None] * len(self.avals)
-        is_sequence = isinstance(result, tuple | list)
-        if self.name and not (is_sequence and len(result) == len(template)):
-            count = len(result) if is_sequence else "a bare value"
-            raise HookError(
-                f"{who} returned an invalid number of {self.name}, got {count}, but expected "
-                f"{len(template)}. Return a tuple like {self.name}, or None to keep it."
-            )
-        pairs = list(zip(result, template, strict=True)) if self.name else [(result, template)]
         while pairs:
             got, want = pairs.pop()
             if got is None or want is None:
@@ -80,12 +94,29 @@ class Layout:
                 ) from None
         return grads
 
+    def _check_length(self, result: PyTree, expected: int, who: str) -> None:
+        is_sequence = isinstance(result, tuple | list)
+        if is_sequence and len(result) == expected:
+            return
+        count = len(result) if is_sequence else "a bare value"
+        raise HookError(
+            f"{who} returned an invalid number of {self.name}, got {count}, but expected "
+            f"{expected}. Return a tuple like {self.name}, or None to keep it."
+        )
+
 
 class Step(NamedTuple):
-    """One hook, ready for a backward pass. Programs keep it, so it holds no tracer."""
+    """One hook, ready for a backward pass. Programs keep it, so it holds no tracer.
+
+    Attributes:
+        who: Names the hook and its site in messages.
+        run: Takes the residuals, and a flat list of gradients for each layout. It returns new
+            gradients for the first layout, or None to keep them.
+        is_hoisted: Whether the hook was traced early, during the forward pass.
+    """
 
     who: str
-    run: Callable[..., Grads | None]  # Of the residuals, and the gradients of each layout.
+    run: Callable[..., Grads | None]
     is_hoisted: bool
 
 
@@ -93,33 +124,38 @@ def prepare(
     match: Match,
     layouts: Sequence[Layout],
     residuals: list[Any],
-    module_now: tuple[Any, ...] = (),
-    module_later: Callable[[list[Any]], tuple[Any, ...]] = lambda residuals: (),
+    module_now: Args = (),
+    module_later: Callable[[list[Any]], Args] = lambda residuals: (),
 ) -> Step:
     """Makes a hook ready for the backward pass, in which it gets one gradient for each layout.
 
-    If the hook computes with tracers that it closes over, those may be dead by then. So it is
-    traced now, and they are added to `residuals`.
+    If the hook computes with tracers that it closes over, those may be dead by then. So such a hook
+    is traced at once, and those tracers are appended to `residuals`.
+
+    A module's hook takes the module before its gradients. `module_now` holds that argument for a
+    hook that is traced at once, and `module_later` makes it from the residuals for any other.
     """
     who = str(match)
 
-    def build(grads: Sequence[Grads]) -> list[Any]:
-        return [layout.build(g) for layout, g in zip(layouts, grads, strict=True)]
+    def build(grads: Sequence[Grads]) -> list[PyTree]:
+        return [layout.build(flat) for layout, flat in zip(layouts, grads, strict=True)]
 
     def stage(fn: Run) -> Staged:
-        own = match._replace(hook=dataclasses.replace(match.hook, fn=fn))
+        """Traces `fn`, which is the hook's function or a copy of it."""
+        match_of_fn = match._replace(hook=dataclasses.replace(match.hook, fn=fn))
 
-        def now(*grads: Grads) -> Grads | None:
-            return layouts[0].parse(run_plainly(own, *module_now, *build(grads)), who)
+        def run_now(*grads: Grads) -> Grads | None:
+            result = run_plainly(match_of_fn, *module_now, *build(grads))
+            return layouts[0].parse(result, who)
 
-        return Staged(now, *(layout.avals for layout in layouts))
+        return Staged(run_now, *(layout.avals for layout in layouts))
 
-    def later(residuals: list[Any], *grads: Grads) -> Grads | None:
+    def run_later(residuals: list[Any], *grads: Grads) -> Grads | None:
         module = module_later(residuals)
         watched = () if match.hook.host else module
-        before = jax.tree.leaves(watched)
+        state_before = jax.tree.leaves(watched)
         result = run(match, *build(grads), module=module)
-        if not trees.same(jax.tree.leaves(watched), before):
+        if not trees.same(jax.tree.leaves(watched), state_before):
             raise HookError(
                 f"{who} changed its module's state, but a backward pass cannot hand that to "
                 "the model. Get the gradient out with jhooks.capture, and update from there."
@@ -129,25 +165,32 @@ def prepare(
     held = [] if match.hook.host else closures.reachable(match.hook.fn)
     if refs.any_in(held):
         refs.intercept()
-    if not _computes_with_tracers(match.hook.fn, held, stage):
-        return Step(who, later, is_hoisted=False)
-    staged = stage(match.hook.fn)
+    if _computes_with_tracers(match.hook.fn, held, stage):
+        return _hoisted_step(who, stage(match.hook.fn), layouts, residuals)
+    return Step(who, run_later, is_hoisted=False)
+
+
+def _hoisted_step(
+    who: str, staged: Staged, layouts: Sequence[Layout], residuals: list[Any]
+) -> Step:
+    """A step that evaluates a hook's jaxpr. The jaxpr's constants are moved to `residuals`."""
     span = slice(len(residuals), len(residuals) + len(staged.consts))
-    residuals += staged.consts
+    residuals.extend(staged.consts)
     staged.consts = ()  # Programs keep `staged`, so it must hold no tracer.
 
-    def hoisted(residuals: list[Any], *grads: Grads) -> Grads | None:
+    def evaluate(residuals: list[Any], *grads: Grads) -> Grads | None:
+        # The hook was traced with an array for every gradient, so it cannot take None.
         dense = map(Layout.zeros_for_none, layouts, grads)
         return staged(*itertools.chain(*dense), consts=residuals[span])
 
-    return Step(who, hoisted, is_hoisted=True)
+    return Step(who, evaluate, is_hoisted=True)
 
 
 def _computes_with_tracers(hook: Run, held: list[Any], stage: Callable[[Run], Staged]) -> bool:
-    """Whether a hook, which leads to the objects `held`, has to be traced in the forward pass.
+    """Whether a hook, which can reach the objects `held`, has to be traced in the forward pass.
 
-    It may hold tracers without using them, as in a list that a forward hook has filled. Only a
-    trial can tell, and that runs on a copy so that the hook's variables see one call.
+    A hook may hold tracers without using them, as in a list that a forward hook has filled. Only a
+    trial trace can tell. The trial runs on a copy, so that the hook's side effects happen once.
     """
     tracers = closures.tracers_in(held)
     if not any(map(traces.is_live, tracers.values())):
@@ -155,10 +198,12 @@ def _computes_with_tracers(hook: Run, held: list[Any], stage: Callable[[Run], St
     copy = scratch.copy_of(hook, held)
     trial = stage(copy)
     # A hook that stores its gradient needs the real one, which exists only in the backward pass.
-    stores_gradient = not closures.tracers_in(closures.reachable(copy)).keys() <= tracers.keys()
-    return bool(closures.tracers_in(trial.consts)) and not stores_gradient
+    tracers_after = closures.tracers_in(closures.reachable(copy))
+    stores_gradient = not tracers_after.keys() <= tracers.keys()
+    uses_tracers = bool(closures.tracers_in(trial.consts))
+    return uses_tracers and not stores_gradient
 
 
 def editor(matches: Sequence[Match]) -> str | None:
-    """Names the first of `matches` that can change a gradient."""
+    """Names the first of `matches` that can change a gradient. A host hook cannot."""
     return next((str(match) for match in matches if not match.hook.host), None)

@@ -1,4 +1,4 @@
-"""What users hold of a registration."""
+"""The handle that controls a registration, and the listing and removal of live hooks."""
 
 import dataclasses
 import weakref
@@ -30,11 +30,15 @@ class RemovableHandle:
     def __init__(self, hook: Hook) -> None:
         hook.check()
         self._table = registry.add(hook)
-        self._ref = weakref.ref(hook)  # Once it is removed, its closure is not ours to keep.
+        # A handle may outlive its hook, and must not keep the hook's closure in memory.
+        self._ref = weakref.ref(hook)
 
     def _live(self) -> Hook | None:
+        """The hook, unless it has been removed."""
         hook = self._ref()
-        return hook if hook and hook.id in self._table.hooks else None
+        if hook and hook.id in self._table.hooks:
+            return hook
+        return None
 
     def remove(self) -> None:
         """Removes the hook for good. Removing it again does nothing."""
@@ -49,7 +53,8 @@ class RemovableHandle:
     def enable(self) -> None:
         """Switches a disabled hook back on."""
         with registry.lock:
-            if not (hook := self._live()):
+            hook = self._live()
+            if hook is None:
                 raise HookError(
                     "Cannot enable a hook that has been removed. Register it again, and use "
                     "disable() in place of remove() for a hook that will return."
@@ -57,25 +62,32 @@ class RemovableHandle:
             self._table.put(hook, State.ENABLED)
 
     def _remove(self, quietly: bool) -> None:
-        if hook := self._live():
-            self._table.put(hook, State.REMOVED)
-            if hook.host and self._table is registry.shared:
-                callbacks.flush()
-            if not quietly:
-                diagnostics.report_unmatched(hook)
-                _report_removed([hook])
+        hook = self._live()
+        if hook is None:
+            return
+        self._table.put(hook, State.REMOVED)
+        # A hook that was registered inside a trace has no calls pending: its program has not run.
+        if hook.host and self._table is registry.shared:
+            callbacks.flush()
+        if not quietly:
+            diagnostics.report_unmatched(hook)
+            _report_removed([hook])
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: type | None, *_: object) -> None:
+        # After an error, a warning that the hook never fired would only mislead.
         self._remove(quietly=error_type is not None)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # There is one registration, however its owner is copied.
 
     def __repr__(self) -> str:
-        return f"<{_info(self._table, hook) if (hook := self._live()) else 'removed hook'}>"
+        hook = self._live()
+        if hook is None:
+            return "<removed hook>"
+        return f"<{_info(self._table, hook)}>"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -94,19 +106,28 @@ class HookInfo:
         at = f" at {self.at}" if self.at else ""
         method = "" if self.method in (None, "__call__") else f", method {self.method}"
         state = "matched" if self.matched else "not matched yet"
-        state += "" if self.enabled else ", disabled"
+        if not self.enabled:
+            state += ", disabled"
         return f"{self.kind} {self.function} on {self.target}{at}{method}: {state}"
 
 
 def _info(table: registry.Table, hook: Hook) -> HookInfo:
-    at = None if hook.selector.is_default else str(hook.selector)
-    state = hook.id in table.enabled, diagnostics[hook.selector].has_matched
-    return HookInfo(hook.kind.title, hook.target.label, at, hook.method, describe(hook.fn), *state)
+    return HookInfo(
+        kind=hook.kind.title,
+        target=hook.target.label,
+        at=None if hook.selector.is_default else str(hook.selector),
+        method=hook.method,
+        function=describe(hook.fn),
+        enabled=hook.id in table.enabled,
+        matched=diagnostics[hook.selector].has_matched,
+    )
 
 
 def _registered() -> list[tuple[registry.Table, Hook]]:
+    """The user's hooks that this thread can see, each with the table that holds it."""
     with registry.lock:
-        return [(t, hook) for t in (registry.shared, registry.local()) for hook in t.hooks.values()]
+        tables = [registry.shared, registry.local()]
+        return [(table, hook) for table in tables for hook in table.hooks.values()]
 
 
 def list_hooks() -> list[HookInfo]:
@@ -123,7 +144,7 @@ def list_hooks() -> list[HookInfo]:
 
 
 def remove_where(is_meant: Callable[[Hook], bool]) -> None:
-    """Removes hooks, and flushes the host hooks among them."""
+    """Removes the hooks that pass `is_meant`, and waits for the host hooks among them."""
     registered = [(table, hook) for table, hook in _registered() if is_meant(hook)]
     for table, hook in registered:
         table.put(hook, State.REMOVED)
@@ -137,4 +158,5 @@ def _report_removed(hooks: list[Hook]) -> None:
         diagnostics.report_hidden(hook)
         staleness.check(hook)
     if any(diagnostics[hook.selector].is_compiled for hook in hooks):
-        diagnostics.report_memory(programs.bytes_held(registry.shared.keys.is_retired))
+        held = programs.bytes_held(registry.shared.keys.is_retired)
+        diagnostics.report_memory(held)

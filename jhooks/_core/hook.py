@@ -10,9 +10,15 @@ from typing import Any
 from jhooks._core.kinds import Kind
 from jhooks._core.selector import Selector
 from jhooks._jax import HookError, Patches, accepts, describe
+from jhooks._jax.types import Run
 
 new_id = itertools.count(1).__next__
-State = enum.Enum("State", ["ENABLED", "DISABLED", "REMOVED"])
+
+
+class State(enum.Enum):
+    ENABLED = enum.auto()
+    DISABLED = enum.auto()
+    REMOVED = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -20,16 +26,19 @@ class Target:
     """What a hook is registered on.
 
     Attributes:
+        label: Names the target in messages.
         why_unmatched: Explains a hook that never matched while models ran. None if that is normal.
-        accepts: Whether a site's subject is the target. None if the sites carry the hook's id.
-        needs: The patches without which its sites cannot be seen.
-        recognised_by: Those of them without which the target itself cannot be recognised.
-        outermost: Whether a target inside another is passed over.
-        cls: The class by which it is recognised, if any.
+        accepts: Tells whether a site's subject is the target. It is None if the hook is matched at
+            registration, after which its sites report it in `Site.pinned`.
+        needs: The patches without which the target's sites cannot be seen.
+        recognised_by: Those of the patches without which the target itself cannot be recognised.
+        is_global: Whether its hooks are global ones, which run before all others.
+        outermost: Whether a target that lies inside another is passed over.
+        cls: The class by which the target is recognised, if any.
         is_class: Whether any instance of that class will do.
-        given: Gives what the user passed, if that is still alive.
-        follow: Called, perhaps more than once, with the hook and each state that it is put in.
-            It may return a warning.
+        given: Returns the object that the user passed, if that is still alive.
+        follow: Is called with the hook and its new state at each change, and may return a warning.
+            It must be safe to repeat.
     """
 
     label: str
@@ -47,8 +56,14 @@ class Target:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Hook:
+    """A function, where it applies, and the options that it was registered with.
+
+    `host` has three values. True runs the function on the host. False and None both trace it, but
+    False says that the user means to, which silences the warnings about traced hooks.
+    """
+
     kind: Kind
-    fn: Callable[..., Any]
+    fn: Run
     target: Target
     selector: Selector = dataclasses.field(default_factory=Selector.parse)
     method: str | None = None
@@ -61,18 +76,26 @@ class Hook:
 
     @functools.cached_property
     def name(self) -> str:
-        is_ours = self.kind in (Kind.CAPTURE, Kind.REMAT, Kind.ANOMALY)
+        """Names the hook at the start of a message."""
         title = self.kind.title
-        return f"The {title}" if is_ours else f"{title.capitalize()} {describe(self.fn)}"
+        is_internal = self.kind in (Kind.CAPTURE, Kind.REMAT, Kind.ANOMALY)
+        if is_internal:  # Its function is one of ours, whose name would tell the user nothing.
+            return f"The {title}"
+        return f"{title.capitalize()} {describe(self.fn)}"
 
     @property
     def needs(self) -> list[Patches]:
-        return [*self.target.needs, *(p for f in self.selector.functions for p in f.patches)]
+        """The patches that must be installed while the hook is registered."""
+        needs = list(self.target.needs)
+        for function in self.selector.functions:
+            needs.extend(function.patches)
+        return needs
 
     @property
     def order(self) -> tuple[bool, int]:
-        """Global hooks first; in each group the prepended newest first, then the rest."""
-        return not self.target.is_global, -self.id if self.prepend else self.id
+        """A sort key. Global hooks run first. In each group, prepended hooks lead, newest first."""
+        position = -self.id if self.prepend else self.id
+        return not self.target.is_global, position
 
     def check(self) -> None:
         """Refuses a function that cannot take the arguments that it will be given."""
@@ -84,19 +107,22 @@ class Hook:
         parameters = list(self.kind.parameters)
         if self.with_kwargs:
             parameters.insert(parameters.index("args") + 1, "kwargs")
-        count, signature = len(parameters), f"({', '.join(parameters)})"
+        count = len(parameters)
+        signature = f"({', '.join(parameters)})"
         if not callable(self.fn):
             raise HookError(
                 f"A {self.kind.title} must be a function of {signature}, but got {self.fn!r}."
             )
         if not accepts(self.fn, count):
-            also = "args" in parameters and not self.with_kwargs and accepts(self.fn, count + 1)
+            could_take_kwargs = "args" in parameters and not self.with_kwargs
+            expects_kwargs = could_take_kwargs and accepts(self.fn, count + 1)
+            alternative = ", or pass with_kwargs=True" if expects_kwargs else ""
             raise HookError(
                 f"{self.name} cannot be called with the {count} arguments {signature}. Give "
-                f"it that signature{', or pass with_kwargs=True' if also else ''}."
+                f"it that signature{alternative}."
             )
 
 
-def check_reduce(reduce: Any) -> None:
+def check_reduce(reduce: object) -> None:
     if reduce is not None and not (callable(reduce) and accepts(reduce, 1)):
         raise HookError(f"`reduce` must be a function of one array, but got {reduce!r}.")

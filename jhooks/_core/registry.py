@@ -5,7 +5,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from jhooks._core.diagnostics import diagnostics
 from jhooks._core.hook import Hook, State
@@ -18,100 +18,151 @@ K = TypeVar("K")
 T = TypeVar("T")
 
 lock = threading.RLock()
-live: dict[int, dict["Table", Hook]] = {}  # By id, each hook that is registered on any thread.
-# Host hooks that a host hook has switched off. Programs already under way pass them over.
+# For the id of each hook that is registered on any thread, the tables that hold it.
+live: dict[int, dict["Table", Hook]] = {}
+# A program that is running cannot be traced again. So when a host hook switches a hook off, that
+# hook is listed here, and the program's callbacks skip it.
 muted = weakref.WeakSet[Hook]()
+# The selectors of the hooks that were registered inside a trace, and have ended with it.
 _expired = weakref.WeakSet[Selector]()
 
 
 class View:
-    """The hooks enabled at one moment."""
+    """The hooks enabled at one moment, grouped in advance in the ways that each call asks for."""
 
     def __init__(self, hooks: dict[int, Hook]) -> None:
         self.by_id = hooks
-        # The others are found from the sites that carry their ids.
-        self.unpinned = [hook for hook in self.by_id.values() if hook.target.accepts]
-        self.methods = {hook.method for hook in self.by_id.values() if hook.method}
-        kinds = collections.defaultdict[Kind, list[Hook]](list)
-        for hook in self.by_id.values():
-            kinds[hook.kind].append(hook)
-        self.wrappers, self.parametrizations = kinds[Kind.WRAPPER], kinds[Kind.PARAMETRIZATION]
-        self.remats = kinds[Kind.REMAT]
-        self.sees_calls = bool(self.methods or self.parametrizations)
-        self.on_functions = [hook for hook in self.by_id.values() if hook.selector.functions]
+        # These hooks must be tried on every site. The others were matched at registration, and
+        # their sites report them in `Site.pinned`.
+        self.unpinned = [hook for hook in hooks.values() if hook.target.accepts]
+        self.methods = {hook.method for hook in hooks.values() if hook.method}
+
+        by_kind = collections.defaultdict[Kind, list[Hook]](list)
+        for hook in hooks.values():
+            by_kind[hook.kind].append(hook)
+        self.wrappers = by_kind[Kind.WRAPPER]
+        self.parametrizations = by_kind[Kind.PARAMETRIZATION]
+        self.remats = by_kind[Kind.REMAT]
+
+        self.on_functions = [hook for hook in hooks.values() if hook.selector.functions]
         self.functions = list({f for hook in self.on_functions for f in hook.selector.functions})
-        # Even a module that no hook reaches owns the calls that it makes, and may read parameters.
+        self.sees_calls = bool(self.methods or self.parametrizations)
+        # A module that no hook selects is usually skipped. But its function calls would then seem
+        # to be its caller's, and it may read a parameter that has a parametrization.
         self.needs_every_call = bool(self.functions or self.parametrizations)
 
     def needing(self, patches: Patches) -> frozenset[int]:
-        """The ids of the unpinned hooks whose sites those patches show."""
+        """The ids of the unpinned hooks that need `patches` to see their sites."""
         return frozenset(hook.id for hook in self.unpinned if patches in hook.target.needs)
 
     def expected_in(self, method: str) -> list[Hook]:
-        """The unpinned hooks that a model's `method` should reach. A mere helper need not."""
-        return [h for h in self.unpinned if h.method and method in (h.method, "__call__")]
+        """The unpinned hooks that should match somewhere when a model's `method` is called.
+
+        `__call__` should reach them all. Another method may be a helper that runs only part of the
+        model, so it is expected to reach only the hooks on methods of its own name.
+        """
+        on_calls = (hook for hook in self.unpinned if hook.method)
+        return [hook for hook in on_calls if method in (hook.method, "__call__")]
+
+
+class _CachedView(NamedTuple):
+    base: View | None
+    view: View
 
 
 class Table:
-    """Registered hooks, and the patches and the cache key that follow them."""
+    """Registered hooks, and the patches and the cache key that follow them.
+
+    Attributes:
+        hooks: The user's hooks by id, enabled or not.
+        enabled: Those of them that are enabled.
+        internal: The hooks of jhooks itself, such as a capture's; see `using`.
+        keys: Chooses JAX's cache key for the enabled hooks.
+    """
 
     def __init__(self, keys: type[Keys]) -> None:
         self.hooks: dict[int, Hook] = {}
         self.enabled: dict[int, Hook] = {}
-        self.internal: dict[int, Hook] = {}  # The library's own; see `using`.
+        self.internal: dict[int, Hook] = {}
         self.keys = keys(self.enabled.keys())
-        self._users: dict[Patches, dict[int, Hook]] = {}
-        self._view: tuple[View | None, View] | None = None
+        self._patch_users: dict[Patches, dict[int, Hook]] = {}
+        self._cached_view: _CachedView | None = None
 
     def put(self, hook: Hook, state: State, is_internal: bool = False) -> None:
         """Puts `hook` in `state`. An interrupt is raised only once all of that is done."""
-        is_live, is_on = state is not State.REMOVED, state is State.ENABLED
+        is_live = state is not State.REMOVED
+        is_enabled = state is State.ENABLED
         problems = []
 
+        # Ctrl-C can land on any line, and `completely` then runs this again from its start. So each
+        # step, here and in the methods that it calls, must be safe to repeat.
         def change() -> None:
             self.keys.before_change()
-            self._view = None
-            _keep(self.internal if is_internal else self.hooks, hook.id, hook, is_live)
-            _keep(self.enabled, hook.id, hook, is_on and not is_internal)
-            tables = _keep(live.get(hook.id, {}), self, hook, is_live)
-            _keep(live, hook.id, tables, bool(tables))
-            reuse = [programs.reuse] if self is shared else []  # Other hooks end before a compile.
-            for patches in (*reuse, *hook.needs):
-                users = _keep(self._users.get(patches, {}), hook.id, hook, is_live)
-                _keep(self._users, patches, users, bool(users))
-                (patches.hold if users else patches.release)(self)
-            if is_on or callbacks.is_in_callback():
-                (muted.discard if is_on else muted.add)(hook)
+            self._cached_view = None
+            self._update_entries(hook, state, is_internal)
+            self._update_patches(hook, is_live)
+            if is_enabled:
+                muted.discard(hook)
+            elif callbacks.is_in_callback():
+                muted.add(hook)
             problems.append(hook.target.follow(hook, state))
-            diagnostics.switched(hook, is_on)
+            diagnostics.switched(hook, is_enabled)
             if not is_live:
                 self.keys.forget(hook.id)
+            # A handle may be used on another thread, whose own cache key must stay as it is.
             if self is shared or self is _thread.table:
-                self.keys.after_change(frozenset(self._users), tuple(self.internal))
+                self.keys.after_change(frozenset(self._patch_users), tuple(self.internal))
 
         with lock:
             was_live = self in live.get(hook.id, ())
-            if (was_live, hook.id in self.enabled) != (is_live, is_on):
+            was_enabled = hook.id in self.enabled
+            if was_live != is_live or was_enabled != is_enabled:
                 completely(change)
-        if problem := next(filter(None, problems), None):
+        # A warning may be raised as an error, so it waits until the change is complete.
+        problem = next(filter(None, problems), None)
+        if problem:
             diagnostics.warn_once(hook, "lost", f"{hook.name} {problem}")
 
+    def _update_entries(self, hook: Hook, state: State, is_internal: bool) -> None:
+        is_live = state is not State.REMOVED
+        registered = self.internal if is_internal else self.hooks
+        _set_or_drop(registered, hook.id, hook, is_live)
+        _set_or_drop(self.enabled, hook.id, hook, state is State.ENABLED and not is_internal)
+        tables = live.get(hook.id, {})
+        _set_or_drop(tables, self, hook, is_live)
+        _set_or_drop(live, hook.id, tables, bool(tables))
+
+    def _update_patches(self, hook: Hook, is_live: bool) -> None:
+        """Holds each patch that `hook` needs for as long as any hook of this table needs it."""
+        needs = hook.needs
+        # A hook that is local to a trace ends before that is compiled, so it needs no reuse.
+        if self is shared:
+            needs = [programs.reuse, *needs]
+        for patches in needs:
+            users = self._patch_users.get(patches, {})
+            _set_or_drop(users, hook.id, hook, is_live)
+            _set_or_drop(self._patch_users, patches, users, bool(users))
+            if users:
+                patches.hold(self)
+            else:
+                patches.release(self)
+
     def view(self, base: View | None = None) -> View:
-        cached = self._view
-        if cached is None or cached[0] is not base:
+        """The hooks of `base`, and this table's. It is the same object until either changes."""
+        cached = self._cached_view
+        if cached is None or cached.base is not base:
             with lock:
-                hooks = (base.by_id if base else {}) | self.enabled | self.internal
-                cached = self._view = base, View(hooks)
-        return cached[1]
+                inherited = base.by_id if base else {}
+                cached = _CachedView(base, View(inherited | self.enabled | self.internal))
+                self._cached_view = cached
+        return cached.view
 
 
-def _keep(entries: dict[K, T], key: K, value: T, is_wanted: bool) -> dict[K, T]:
-    """Adds or drops an entry."""
+def _set_or_drop(entries: dict[K, T], key: K, value: T, is_wanted: bool) -> None:
     if is_wanted:
         entries[key] = value
     else:
         entries.pop(key, None)
-    return entries
 
 
 class _Thread(threading.local):
@@ -124,6 +175,7 @@ _thread = _Thread()
 
 
 def local() -> Table:
+    """The table of the hooks that are local to this thread's traces."""
     return _thread.table
 
 
@@ -139,6 +191,7 @@ def add(hook: Hook) -> Table:
         is_unused = hook.id in table.hooks and not diagnostics[hook.selector].has_matched
         table.put(hook, State.REMOVED)
         _expired.add(hook.selector)
+        # If the trace is ending with an error, the hook may not have had its chance.
         if is_unused and not sys.exception():
             where = f"{hook.name} was registered inside a transform such as jit"
             rest = "has ended with it without ever matching. To keep a hook, register it outside."
@@ -155,7 +208,10 @@ def add(hook: Hook) -> Table:
 
 
 def using(hooks: Sequence[Hook], fn: Callable[[], T]) -> T:
-    """Calls `fn` with the library's own `hooks`. The same ids find the same cached traces again."""
+    """Calls `fn` with internal `hooks`, such as a capture's, enabled on this thread.
+
+    Their ids are part of JAX's cache key, so a later call with the same ids reuses the traces.
+    """
     compat.EVERY_HOOK.require()
     new = [hook for hook in hooks if hook.id not in local().internal]
 
@@ -167,26 +223,40 @@ def using(hooks: Sequence[Hook], fn: Callable[[], T]) -> T:
 
 
 def still_applies(hook: Hook) -> Callable[[], bool]:
-    """A test of whether `hook` is enabled, or has ended with its trace and so is part of it."""
-    key, selector = hook.id, hook.selector  # Not the hook, whose closure may hold tracers.
-    return lambda: key in consult().by_id or selector in _expired
+    """Returns a test of whether `hook` should still run in a backward pass that comes later.
+
+    It should if it is enabled. It also should if it has ended with the trace in which it was
+    registered, because it is then part of that trace's program.
+    """
+    # Programs keep the test, so it must not hold the hook, whose closure may have tracers.
+    hook_id = hook.id
+    selector = hook.selector
+    return lambda: hook_id in consult().by_id or selector in _expired
 
 
 def view() -> View:
     """The hooks that are enabled for this thread."""
     table = _thread.table
-    return table.view(shared.view()) if table.hooks or table.internal else shared.view()
+    if table.hooks or table.internal:
+        return table.view(shared.view())
+    return shared.view()
 
 
 def consult(is_call: bool = False) -> View:
-    """Like `view`, for a place where hooks could apply: what is being traced depends on them."""
+    """Like `view`, for a place where hooks could apply.
+
+    A program that is being built here depends on the enabled hooks, so they claim their cache key.
+    With `is_call`, the place counts as a model running, and a host hook's pending error is raised.
+    """
     if is_call:
         callbacks.raise_pending()
     if live:
-        diagnostics.calls += is_call
+        if is_call:
+            diagnostics.calls += 1
         if traces.staging():
             local().keys.claim()
             with lock:
-                claimed = list(shared.enabled.values()) if shared.keys.claim() else []
+                is_first_program = shared.keys.claim()
+                claimed = list(shared.enabled.values()) if is_first_program else []
             diagnostics.report_compile(claimed)
     return view()

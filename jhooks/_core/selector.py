@@ -27,10 +27,13 @@ class Calls:
 Predicate = Callable[[str, Any], object]
 At = str | type | Predicate | Calls | Sequence["At"] | None
 AsClass = Callable[[type], type] | None
-NAME_ONLY = object()  # In place of a module: only a path or glob can select this.
+# Stands in for the module of a site that has none, such as a point. Classes and predicates need a
+# module, so only a path or a glob can select such a site.
+NAME_ONLY = object()
 
 
 def _glob(pattern: str) -> Predicate:
+    """A test of paths, in which `*` stays within one name and `**` crosses dots."""
     if "*" not in pattern:
         return lambda path, _: path == pattern
     if pattern == "**":
@@ -41,21 +44,28 @@ def _glob(pattern: str) -> Predicate:
             return r"(?:\.[^.]+)*"
         return r"\." + re.escape(text).replace(r"\*\*", ".*").replace(r"\*", "[^.]*")
 
+    # `**` may match no name at all, which must not leave a dot over. So each name carries the dot
+    # before it, in the regex and in the path alike.
     regex = re.compile("".join(map(segment, pattern.split("."))))
-    return lambda path, _: regex.fullmatch(path and "." + path)
+    return lambda path, _: regex.fullmatch("." + path if path else "")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Part:
-    """One meaning of an entry of `at`. A string with a colon may have two.
+    """One meaning of an entry of `at`.
+
+    A string with a colon may have two: the calls of a function, and a module or point of that name.
 
     Attributes:
-        spellings: Of a path. A module's own name may have a slash in it.
-        function: If given, it selects the calls of that by the modules that pass `test`.
-        name: What paths call that function.
-        number: If given, only that call of it.
+        given: The entry as the user wrote it. Its meanings share this object.
+        test: Tells whether a module at a path is selected.
+        spellings: For a path or glob, its normalised form and the form that was given. Both are
+            tried, because a module's own name may have a slash in it.
+        function: If given, the part selects that function's calls by the modules that pass `test`.
+        name: The name of that function in paths.
+        number: If given, only the call with this number is selected.
         problem: Why a string with a colon names no function.
-        is_typo: Whether it is beyond doubt that it was meant to.
+        is_typo: Whether that string was clearly meant to name a function.
     """
 
     given: Any
@@ -73,67 +83,94 @@ class Part:
 
     @property
     def advice(self) -> str:
-        """What may be wrong with it, if it selects nothing."""
-        if self.problem or not isinstance(self.given, str):
+        """What may be wrong with this part, for the message when it selects nothing."""
+        if self.problem:
             return self.problem
-        if re.search(r"#\d+:" if self.function else r"#\d+$", self.given):
+        if not isinstance(self.given, str):
+            return ""
+        numbered_module = r"#\d+:" if self.function else r"#\d+$"
+        if re.search(numbered_module, self.given):
             return "Only a function's calls can be selected by number."
         modules, _, name = self.given.rpartition(".")
-        is_function = name in function_names.usual()
-        return f"For a function's calls, write '{modules or '**'}:{name}'." if is_function else ""
+        if name in function_names.usual():
+            return f"For a function's calls, write '{modules or '**'}:{name}'."
+        return ""
 
     def __str__(self) -> str:
-        return repr(self.given) if isinstance(self.given, str | Calls) else describe(self.given)
+        if isinstance(self.given, str | Calls):
+            return repr(self.given)
+        return describe(self.given)
 
 
-def _path(at: str) -> Part:
+def _path_part(at: str) -> Part:
     spellings = tuple(dict.fromkeys([normalise(at), at]))
-    globs = list(map(_glob, spellings))
-    return Part(at, lambda path, _: any(glob(path, _) for glob in globs), spellings)
+    globs = [_glob(spelling) for spelling in spellings]
+    return Part(at, lambda path, module: any(glob(path, module) for glob in globs), spellings)
 
 
-def _with_colon(at: str) -> Iterator[Part]:
-    """The calls of a function, and any module or point that really has this name."""
+def _colon_parts(at: str) -> Iterator[Part]:
+    """Parses "modules:function#number", which may also be the real name of a module or point."""
     modules, _, call = at.rpartition(":")
-    name, is_numbered, number = call.partition("#")
+    name, hash_sign, number = call.partition("#")
     try:
-        if is_numbered and not number.isdecimal():
+        if hash_sign and not number.isdecimal():
             raise HookError("Calls are numbered from 0, as in ':einsum#1'.")
         function = function_names.find(name)
     except HookError as error:
-        near = not function_names.is_known(name) and function_names.closest(name)
-        fix = f" Write {f'{modules}:{near}{is_numbered}{number}'!r}, or" if near else ""
-        problem = f"{error}{fix} {'for' if fix else 'For'} another function use jhooks.calls(fn)."
+        # Something may yet have this name, so the error is kept for when nothing is selected.
+        fix = _fix_for_function(modules, name, suffix=hash_sign + number)
         is_typo = modules in ("", "**") or function_names.is_misspelt(name)
-        yield dataclasses.replace(_path(at), problem=problem, is_typo=is_typo)
+        yield dataclasses.replace(_path_part(at), problem=f"{error} {fix}", is_typo=is_typo)
     else:
-        yield Part(at, _path(modules).test, (), function, name, int(number) if number else None)
-        yield _path(at)
+        yield Part(
+            given=at,
+            test=_path_part(modules).test,
+            function=function,
+            name=name,
+            number=int(number) if number else None,
+        )
+        yield _path_part(at)
+
+
+def _fix_for_function(modules: str, name: str, suffix: str) -> str:
+    near = None if function_names.is_known(name) else function_names.closest(name)
+    if not near:
+        return "For another function use jhooks.calls(fn)."
+    corrected = f"{modules}:{near}{suffix}"
+    return f"Write {corrected!r}, or for another function use jhooks.calls(fn)."
 
 
 def _parts(at: Any, as_class: AsClass, with_functions: bool) -> Iterator[Part]:
     if isinstance(at, str):
-        yield from _with_colon(at) if with_functions and ":" in at else [_path(at)]
+        if with_functions and ":" in at:
+            yield from _colon_parts(at)
+        else:
+            yield _path_part(at)
     elif isinstance(at, list | tuple | set | frozenset):
         for entry in at:
             yield from _parts(entry, as_class, with_functions)
     elif isinstance(at, Calls) and with_functions:
         for part in Selector.parse(at.at, as_class).parts:
-            yield Part(at, part.test, (), at.function, at.name)
+            yield Part(given=at, test=part.test, function=at.function, name=at.name)
     elif isinstance(at, type) and as_class:
         cls = as_class(at)
-        yield Part(cls, lambda _, module: isinstance(module, cls))
-    elif _is_function(at) and accepts(at, 2) and not function_names.name_of(at):
-        yield Part(at, at)
+        yield Part(given=cls, test=lambda _, module: isinstance(module, cls))
+    elif _is_predicate(at):
+        yield Part(given=at, test=at)
     else:
         raise _refusal(at, as_class, with_functions)
 
 
-def _is_function(at: Any) -> bool:
+def _is_function(at: object) -> bool:
     return callable(at) and not isinstance(at, type)
 
 
-def _refusal(at: Any, as_class: AsClass, with_functions: bool) -> HookError:
+def _is_predicate(at: Any) -> bool:
+    # A function of JAX's, such as `jnp.dot`, may take two arguments too, but is never meant as one.
+    return _is_function(at) and accepts(at, 2) and not function_names.name_of(at)
+
+
+def _refusal(at: object, as_class: AsClass, with_functions: bool) -> HookError:
     classes = "a module class, " if as_class else ""
     fix = f"Use a dotted path, a glob, {classes}a predicate (path, module), or a list of these."
     if not (_is_function(at) and with_functions):
@@ -148,7 +185,10 @@ def _refusal(at: Any, as_class: AsClass, with_functions: bool) -> HookError:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Selector:
-    """A parsed `at`. Its parts go by their positions, which hold no reference to a predicate."""
+    """A parsed `at`.
+
+    Other code refers to its parts by index, since a part would keep the user's predicate alive.
+    """
 
     parts: tuple[Part, ...]
     is_default: bool
@@ -156,25 +196,34 @@ class Selector:
 
     @classmethod
     def parse(cls, at: At = None, as_class: AsClass = None, with_functions: bool = False) -> Self:
-        """`as_class` checks and normalises a class; without it, classes are refused."""
+        """Parses `at`, where None selects the target itself.
+
+        `as_class` checks and normalises a class. Without it, classes are refused. Without
+        `with_functions`, so are function calls, and a colon is just part of a name.
+        """
         parts = tuple(_parts("" if at is None else at, as_class, with_functions))
         if not parts:
             raise HookError("`at` is empty, so it selects nothing. Name a path, or leave it out.")
-        return cls(parts, at is None)
+        return cls(parts, is_default=at is None)
 
     def hits(self, path: str, module: Any) -> set[int]:
-        """The parts that select `module` at `path`, or the calls that it makes."""
+        """The indices of the parts that select `module` at `path`, or the calls that it makes."""
+        has_module = module is not NAME_ONLY
         return {
             i
             for i, part in enumerate(self.parts)
-            if (part.is_path or module is not NAME_ONLY) and part.test(path, module)
+            if (has_module or part.is_path) and part.test(path, module)
         }
 
     def misses(self, hits: Set[int]) -> list[Part]:
-        """Every part if there are no `hits`, and otherwise the paths and functions without one."""
+        """The parts to report as selecting nothing, given the indices of those that did select."""
+        if not hits:
+            return list(self.parts)
+        # An entry with two meanings is found if either of them is.
         found = {id(self.parts[i].given) for i in hits}
         missed = [part for part in self.parts if id(part.given) not in found]
-        return [part for part in missed if not hits or part.is_path or part.function]
+        # Once anything is selected, a class or predicate that adds nothing is no mistake.
+        return [part for part in missed if part.is_path or part.function]
 
     @functools.cached_property
     def functions(self) -> frozenset[Function]:
@@ -185,5 +234,7 @@ class Selector:
         return [part.given for part in self.parts if isinstance(part.given, type)]
 
     def __str__(self) -> str:
-        entries = {id(part.given): str(part) for part in self.parts}.values()
-        return ", ".join(entries) if len(entries) == 1 else f"[{', '.join(entries)}]"
+        # An entry with two meanings is shown once.
+        entries = {id(part.given): str(part) for part in self.parts}
+        text = ", ".join(entries.values())
+        return text if len(entries) == 1 else f"[{text}]"

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from jhooks._core.hook import Hook, Target
 from jhooks._core.paths import relative
 from jhooks._core.selector import Part
+from jhooks._jax.types import PyTree, Run as Run
 
 T = TypeVar("T")
-Run = Callable[..., Any]
 
 
 class Pinned(NamedTuple):
@@ -22,9 +22,10 @@ class Pinned(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Site:
-    """A place in a model. An adapter may subclass it, to change what hooks see of it.
+    """A place in a model. A library may subclass it, to change what hooks see of it.
 
     Attributes:
+        path: The dotted path from the outermost module.
         subject: What targets and selectors are shown, such as the module.
         parent: The site that this one lies in.
     """
@@ -32,7 +33,10 @@ class Site:
     path: str
     subject: Any = None
     parent: "Site | None" = None
-    _roots: dict[Any, tuple[str, ...]] = dataclasses.field(default_factory=dict, init=False)
+    # The results of `roots`. Every site inside this one asks for them again.
+    _roots: dict[tuple[Target, bool], tuple[str, ...]] = dataclasses.field(
+        default_factory=dict, init=False
+    )
 
     def admits(self, hook: Hook) -> bool:
         """Whether `hook` may apply here, whatever its target and selector."""
@@ -40,7 +44,7 @@ class Site:
 
     @staticmethod
     def why_hidden(cls: type, hook: Hook) -> str | None:
-        """Explains it if sites of this kind, with subjects of `cls`, can no longer be seen."""
+        """Why `hook` can no longer see such sites with subjects of `cls`, or None if it can."""
         return None
 
     def pinned(self) -> Mapping[int, Pinned]:
@@ -48,27 +52,35 @@ class Site:
         return {}
 
     def narrow(self, found: "Match") -> "Match | None":
-        """What is left of a match once the site has had its say on the parts of the selector."""
+        """`found`, with only the selector's parts that suit this site, or None if none does."""
         return found
 
     def roots(self, target: Target, only_first: bool = False) -> tuple[str, ...]:
         """The paths of the sites, from the outermost down to this, whose subject is `target`."""
-        key = target, only_first or target.outermost
+        only_first = only_first or target.outermost
+        key = target, only_first
         if key not in self._roots:
-            found = self.parent.roots(*key) if self.parent else ()
-            if target.accepts and not (found and key[1]) and target.accepts(self.subject):
+            found = self.parent.roots(target, only_first) if self.parent else ()
+            is_complete = only_first and bool(found)
+            if not is_complete and target.accepts and target.accepts(self.subject):
                 found += (self.path,)
             self._roots[key] = found
         return self._roots[key]
 
     def names(self, hook: Hook) -> Iterable[tuple[str, Any]]:
         """What to show `hook`'s selector: a path from each of its targets, with the subject."""
-        # Looking for targets inside the first is costly, and most selectors are content before.
-        if first := self.roots(hook.target, only_first=True):
-            yield relative(self.path, first[0]), self.subject
-            inner = self.roots(hook.target)[1:]
-            for root in inner[-1:] if hook.selector.is_default else inner:
-                yield relative(self.path, root), self.subject
+        # Looking for targets inside the outermost one is costly, and most selectors match without
+        # them. So they are looked for only if the caller asks for a second name.
+        outermost = self.roots(hook.target, only_first=True)
+        if not outermost:
+            return
+        yield relative(self.path, outermost[0]), self.subject
+        inner = self.roots(hook.target)[1:]
+        if hook.selector.is_default:
+            # The default selects a target itself, and only the innermost one can be this site.
+            inner = inner[-1:]
+        for root in inner:
+            yield relative(self.path, root), self.subject
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -94,16 +106,20 @@ class Call(Site):
         return self.runs(hook.method) and self.is_open_to(hook)
 
     def narrow(self, found: "Match") -> "Match | None":
-        return (
-            found.only(lambda part: not part.function) if found.hook.selector.functions else found
-        )
+        if not found.hook.selector.functions:
+            return found
+        # A part such as "attn:softmax" selects the calls that a module makes, not the module's own.
+        return found.only(lambda part: not part.function)
 
     def is_target(self, hook: Hook) -> bool:
+        """Whether the module is one that `hook` was registered on, and not only inside one."""
         pinned = self.pinned().get(hook.id)
-        return (pinned and not pinned.relative) or self.path in self.roots(hook.target)
+        if pinned and not pinned.relative:
+            return True
+        return self.path in self.roots(hook.target)
 
     def aside(self, fn: Callable[..., T], *args: Any) -> T:
-        """Calls `fn`, which runs hooks, so that what it builds is no part of the module."""
+        """Calls `fn`, which runs hooks. A module that they create must not become a submodule."""
         return fn(*args)
 
     def wrapped(self, chain: Callable[[Run], Run], body: Run) -> Run:
@@ -111,7 +127,7 @@ class Call(Site):
         return chain(body)
 
     def rematerialised(self, body: Run, policy: Any, is_method: bool = True) -> Run:
-        """`body` under remat. Unless it `is_method`, it is a function that the module calls."""
+        """`body` under remat. It is the module's method, or else a function called by it."""
         raise NotImplementedError
 
     def arrays(self) -> list[Any]:
@@ -133,9 +149,9 @@ class Recorder(Protocol):
     wants_gradients: bool
 
     def seed(self, kind: str, floats: list[Any]) -> list[Any]:
-        """The arrays of an input or output. It may make them ones that have a gradient."""
+        """Returns the arrays of an input or output, made differentiable if `grad=True` asks."""
 
-    def record(self, kind: str, value: Any) -> None: ...
+    def record(self, kind: str, value: PyTree) -> None: ...
 
 
 class Match(NamedTuple):
@@ -144,15 +160,17 @@ class Match(NamedTuple):
     hook: Hook
     path: str  # From the outermost module.
     relative: str  # From the hook's target.
-    parts: Set[int] = frozenset()  # The parts of `at` that selected it.
+    parts: Set[int] = frozenset()  # The indices of the selector's parts that selected it.
     number: int = 0  # How often it has applied there before, during the outermost call.
 
     def only(self, keep: Callable[[Part], bool]) -> "Match | None":
+        """This match with only the parts that pass `keep`, or None if none does."""
         parts = {i for i in self.parts if keep(self.hook.selector.parts[i])}
         return self._replace(parts=parts) if parts else None
 
     def __str__(self) -> str:
-        return f"{self.hook.name} on {repr(self.path) if self.path else 'the root module'}"
+        place = repr(self.path) if self.path else "the root module"
+        return f"{self.hook.name} on {place}"
 
 
 def match(hook: Hook, site: Site) -> Match | None:
@@ -161,10 +179,17 @@ def match(hook: Hook, site: Site) -> Match | None:
         return None
     if pinned := site.pinned().get(hook.id):
         return site.narrow(Match(hook, *pinned))
-    first, parts = None, set[int]()
-    for path, subject in site.names(hook):
-        parts |= hook.selector.hits(path, subject)
-        first = path if parts and first is None else first
+
+    # A site has several names if targets are nested. The match takes the first that is selected,
+    # but the others are tried too, so that no part is wrongly reported as selecting nothing.
+    selected_name = None
+    parts: set[int] = set()
+    for name, subject in site.names(hook):
+        parts |= hook.selector.hits(name, subject)
+        if parts and selected_name is None:
+            selected_name = name
         if len(parts) == len(hook.selector.parts):
             break
-    return None if first is None else site.narrow(Match(hook, site.path, first, parts))
+    if selected_name is None:
+        return None
+    return site.narrow(Match(hook, site.path, selected_name, parts))

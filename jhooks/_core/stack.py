@@ -4,7 +4,7 @@ import collections
 import threading
 import weakref
 from collections.abc import Callable, Container
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from jhooks._core.hook import Hook
 from jhooks._core.site import Match, Site
@@ -18,30 +18,41 @@ class Running(NamedTuple):
     """A hook in progress."""
 
     match: Match
-    loops: Loops | None = None  # In a host hook, where it is known.
+    loops: Loops | None = None  # Where the enclosing loops stand. Only a host hook has this.
+
+
+Entries: TypeAlias = tuple[Site | Running, ...]  # Innermost first.
+# How often each hook has matched at each path, by the hook's id and the path.
+_MatchCounts: TypeAlias = collections.Counter[tuple[int, str]]
 
 
 class _Outermost(NamedTuple):
     """The outermost call in progress."""
 
     depth: int  # How many programs were being built when it began.
-    counts: collections.Counter[tuple[int, str]]  # Of the matches of each hook at each path.
+    counts: _MatchCounts
 
 
 class _Thread(threading.local):
-    entries: tuple[Site | Running, ...] = ()  # Innermost first.
+    entries: Entries = ()
     outermost: _Outermost | None = None
 
 
 thread = _Thread()
-_counting = weakref.WeakValueDictionary[int, Hook]()  # The hooks that depend on their `number`.
-_counts = weakref.WeakKeyDictionary[Any, collections.Counter[tuple[int, str]]]()  # By trace.
+# The hooks whose result depends on `Match.number`, because they have called `site_key()`.
+_counting_hooks = weakref.WeakValueDictionary[int, Hook]()
+_counts_by_trace = weakref.WeakKeyDictionary[Any, _MatchCounts]()
 
 
 def as_outermost(hooks: Container[int], fn: Callable[[], T]) -> T:
+    """Calls `fn` as the outermost call, in which matches are numbered from zero.
+
+    `hooks` holds the ids of the enabled hooks.
+    """
+
     def enter() -> None:
         thread.outermost = _Outermost(len(traces.staging()), collections.Counter())
-        if _counting and any(hook in hooks for hook in list(_counting)):
+        if _counting_hooks and any(hook_id in hooks for hook_id in list(_counting_hooks)):
             cache_key.set_inner(is_counting=True)
 
     def leave() -> None:
@@ -52,35 +63,48 @@ def as_outermost(hooks: Container[int], fn: Callable[[], T]) -> T:
 
 
 def numbered(match: Match) -> Match:
-    """Outside any module's call, as for a point, it is counted within the outermost transform."""
+    """Counts `match`, and returns it with the number of earlier matches of its hook and path.
+
+    Matches are counted within the outermost call. A site outside any module's call, such as a
+    point, is counted within the outermost transform instead.
+    """
     if thread.outermost:
         counts = thread.outermost.counts
-    elif in_progress := list(traces.in_progress()):
-        counts = _counts.setdefault(in_progress[-1], collections.Counter())
     else:
-        return match
+        in_progress = list(traces.in_progress())
+        if not in_progress:
+            return match
+        counts = _counts_by_trace.setdefault(in_progress[-1], collections.Counter())
     key = match.hook.id, match.path
+    number = counts[key]
     counts[key] += 1
-    return match._replace(number=counts[key] - 1)
+    return match._replace(number=number)
 
 
 def keep_counting(hook: Hook) -> None:
-    """Sees to it that no cached trace, as of `nn.jit`, repeats this call's number for the next."""
-    _counting[hook.id] = hook
+    """Notes that `hook` depends on the number of its match.
+
+    A transform inside the model, such as `nn.jit`, caches its trace, and would give the next call
+    this call's number again. So the cache key of such traces is changed.
+    """
+    _counting_hooks[hook.id] = hook
     if thread.outermost and len(traces.staging()) > thread.outermost.depth:
         cache_key.set_inner(is_counting=True)
         cache_key.renew_inner()
 
 
 def innermost(cls: type[T]) -> T | None:
+    """The innermost entry that is an instance of `cls`, if there is one."""
     return next((entry for entry in thread.entries if isinstance(entry, cls)), None)
 
 
 def within(entry: Site | Running, fn: Callable[..., T], /, *args: Any) -> T:
+    """Calls `fn(*args)` with `entry` on top of the stack."""
     return resuming((entry, *thread.entries), fn, *args)
 
 
-def resuming(entries: tuple[Site | Running, ...], fn: Callable[..., T], /, *args: Any) -> T:
+def resuming(entries: Entries, fn: Callable[..., T], /, *args: Any) -> T:
+    """Calls `fn(*args)` with `entries` as the whole stack."""
     outer = thread.entries
     try:
         thread.entries = entries
@@ -90,15 +114,17 @@ def resuming(entries: tuple[Site | Running, ...], fn: Callable[..., T], /, *args
 
 
 def is_running(match: Match) -> bool:
-    running = (entry.match for entry in thread.entries if isinstance(entry, Running))
-    return any((other.hook, other.path) == (match.hook, match.path) for other in running)
+    """Whether the same hook is already in progress at the same path."""
+    matches = (entry.match for entry in thread.entries if isinstance(entry, Running))
+    return any(other.hook is match.hook and other.path == match.path for other in matches)
 
 
-def running(asker: str) -> Running:
-    now = innermost(Running)
-    if now is None:
-        raise HookError(f"{asker}() was called outside a hook. Call it in the hook's body.")
-    return now
+def running(function_name: str) -> Running:
+    """The innermost hook in progress, for a public function that may be called only in a hook."""
+    entry = innermost(Running)
+    if entry is None:
+        raise HookError(f"{function_name}() was called outside a hook. Call it in the hook's body.")
+    return entry
 
 
 def current_path() -> str:

@@ -1,38 +1,44 @@
-"""What may stand between a call's pre-hooks and its forward hooks: wrappers, and remat."""
+"""Puts wrappers and remat around a call's body, between its pre-hooks and its forward hooks."""
 
 import functools
 from typing import Any
 
 from jhooks._core import stack
 from jhooks._core.dispatch import run_plainly
-from jhooks._core.site import Call, Match, Run
+from jhooks._core.site import Call, Match
 from jhooks._jax import HookError, traces
+from jhooks._jax.types import PyTree, Run
 
 
 def wrap(site: Call, body: Run, wrappers: list[Match], remats: list[Match]) -> Run:
     """`body` inside `wrappers`, of which the first is outermost. Remat is innermost."""
-    if remats and traces.current() is not None:  # Else there is no backward pass to save for.
+    # Outside every transform there is no backward pass, so remat would save nothing.
+    if remats and traces.current() is not None:
         body = site.rematerialised(body, policy=remats[0].hook.fn())
 
     def chain(forward: Run) -> Run:
         for match in reversed(wrappers):
-            forward = functools.partial(_run, match, site, stack.thread.entries, forward)
+            forward = functools.partial(_run_wrapper, match, site, stack.thread.entries, forward)
         return forward
 
     return site.wrapped(chain, body) if wrappers else body
 
 
-def _run(match: Match, site: Call, entries: Any, inner: Run, /, *args: Any, **kwargs: Any) -> Any:
-    gave_none = False
+def _run_wrapper(
+    match: Match, site: Call, entries: stack.Entries, inner: Run, /, *args: Any, **kwargs: Any
+) -> PyTree:
+    inner_returned_none = False
 
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        nonlocal gave_none
+    def forward(*args: Any, **kwargs: Any) -> PyTree:
+        nonlocal inner_returned_none
+        # The wrapper is on top of our stack, so the module's body would seem to be a hook's code.
+        # It runs with the stack as it was before the wrapper began.
         output = stack.resuming(entries, lambda: inner(*args, **kwargs))
-        gave_none = output is None
+        inner_returned_none = output is None
         return output
 
     output = run_plainly(match, site.module, forward, args, kwargs)
-    if output is None and not gave_none:
+    if output is None and not inner_returned_none:
         raise HookError(
             f"{match} returned None, but what a wrapper returns is the output. To keep that as it "
             "is, return forward(*args, **kwargs)."
