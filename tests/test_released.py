@@ -28,8 +28,9 @@ def assert_same(got, want):
     assert str(got) == str(want)
 
 
-def test_pickles_of_version_1(fresh):
-    old = pickle.loads((RELEASED / "captured.pickle").read_bytes())
+@pytest.mark.parametrize("name", ["captured.pickle", "captured_version_2.pickle"])
+def test_pickles_of_each_version(fresh, name):
+    old = pickle.loads((RELEASED / name).read_bytes())
     assert_same(old, fresh)
     whole = old["whole"]
     assert isinstance(whole, jhooks.Captured)
