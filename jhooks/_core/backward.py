@@ -60,13 +60,13 @@ class Backward:
         others = [*jax.tree.leaves((args, kwargs)), *self._site.arrays(), *self._closed_over]
 
         self._input_rule = _InputRule()
-        editor = gradients.editor(self._hooks)
+        editing_hook = gradients.first_editing_hook(self._hooks)
         seeded = seed(self._recorders, "input", floats)
         varied = taps.spread(seeded, others)
         # In jvp(grad(f)) the inner gradient may reach the output and not the inputs. This tap then
         # sees only forward mode, which is no mistake, so it leaves refusals to the output's tap.
         tapped, self._token = taps.tap(
-            varied, self._input_rule, others, editor=editor, is_strict=False
+            varied, self._input_rule, others, editing_hook=editing_hook, is_strict=False
         )
         self._inputs = Layout("grad_input", skeleton, tapped)
         self._args = trees.Refill(args, skeleton, tapped, only_traced=seeded is floats)
@@ -90,9 +90,9 @@ class Backward:
         varied = taps.spread(seeded, self._closed_over)
         outputs = Layout("grad_output", skeleton, varied)
 
-        editor = gradients.editor(matches)
-        rule, residuals = self._output_rule(outputs, is_tuple, needs_module=bool(editor))
-        tapped, _ = taps.tap(varied, rule, self._closed_over, residuals, editor, self._token)
+        editing_hook = gradients.first_editing_hook(matches)
+        rule, residuals = self._output_rule(outputs, is_tuple, needs_module=bool(editing_hook))
+        tapped, _ = taps.tap(varied, rule, self._closed_over, residuals, editing_hook, self._token)
         entries = trees.Refill(entries, skeleton, tapped, only_traced=seeded is floats).tree
         return entries if is_tuple else entries[0]
 
@@ -183,7 +183,7 @@ class _OutputRule:
             rule = functools.partial(self._at_inputs, at_inputs.perturbed)
             return at_inputs.apply(rule, earlier=arrival._replace(grads=grads))
 
-        if arrival.has_next:
+        if arrival.linked_tap_runs:
             self.input_rule.finish = finish
         else:
             # No input is differentiated, as in a model's first layer, so the inputs' rule will

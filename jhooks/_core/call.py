@@ -37,14 +37,14 @@ def call(site: Call, body: Run, args: Args, kwargs: Kwargs) -> PyTree:
             return body(*args, **kwargs)
         hooked = _HookedCall(site, matches, args, kwargs)
         try:
-            site.aside(hooked.before)
+            site.without_parent(hooked.before)
             forward = hooked.wrap(body)
             output = forward(*hooked.args, **hooked.kwargs)
-            site.aside(hooked.after, output)
+            site.without_parent(hooked.after, output)
         except Exception:
-            site.aside(hooked.on_error)
+            site.without_parent(hooked.on_error)
             raise
-        return site.aside(hooked.finish)
+        return site.without_parent(hooked.finish)
     finally:
         stack.thread.entries = outer
 

@@ -204,6 +204,6 @@ def _computes_with_tracers(hook: Run, held: list[Any], stage: Callable[[Run], St
     return uses_tracers and not stores_gradient
 
 
-def editor(matches: Sequence[Match]) -> str | None:
+def first_editing_hook(matches: Sequence[Match]) -> str | None:
     """Names the first of `matches` that can change a gradient. A host hook cannot."""
     return next((str(match) for match in matches if not match.hook.host), None)

@@ -37,8 +37,8 @@ class Target:
         cls: The class by which the target is recognised, if any.
         is_class: Whether any instance of that class will do.
         given: Returns the object that the user passed, if that is still alive.
-        follow: Is called with the hook and its new state at each change, and may return a warning.
-            It must be safe to repeat.
+        on_state_change: Is called with the hook and its new state at each change, and may return
+            a warning. It must be safe to repeat.
     """
 
     label: str
@@ -51,7 +51,7 @@ class Target:
     cls: type | None = None
     is_class: bool = False
     given: Callable[[], Any] = lambda: None
-    follow: Callable[["Hook", State], str | None] = lambda hook, state: None
+    on_state_change: Callable[["Hook", State], str | None] = lambda hook, state: None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -18,7 +18,7 @@ K = TypeVar("K")
 T = TypeVar("T")
 
 lock = threading.RLock()
-# For the id of each hook that is registered on any thread, the tables that hold it.
+# By id, each hook that is registered on any thread, enabled or not, with the tables that hold it.
 live: dict[int, dict["Table", Hook]] = {}
 # A program that is running cannot be traced again. So when a host hook switches a hook off, that
 # hook is listed here, and the program's callbacks skip it.
@@ -32,8 +32,9 @@ class View:
 
     def __init__(self, hooks: dict[int, Hook]) -> None:
         self.by_id = hooks
-        # These hooks must be tried on every site. The others were matched at registration, and
-        # their sites report them in `Site.pinned`.
+        # These hooks were not pinned to their modules at registration, as those on an NNX object
+        # are, so they must be tried on every site. NNX tries them once, as a model is called, and
+        # its sites then report them in `Site.pinned` too.
         self.unpinned = [hook for hook in hooks.values() if hook.target.accepts]
         self.methods = {hook.method for hook in hooks.values() if hook.method}
 
@@ -105,7 +106,7 @@ class Table:
                 muted.discard(hook)
             elif callbacks.is_in_callback():
                 muted.add(hook)
-            problems.append(hook.target.follow(hook, state))
+            problems.append(hook.target.on_state_change(hook, state))
             diagnostics.switched(hook, is_enabled)
             if not is_live:
                 self.keys.forget(hook.id)
@@ -223,7 +224,7 @@ def using(hooks: Sequence[Hook], fn: Callable[[], T]) -> T:
 
 
 def still_applies(hook: Hook) -> Callable[[], bool]:
-    """Returns a test of whether `hook` should still run in a backward pass that comes later.
+    """Returns a test of whether a tensor hook should still run when its gradient arrives.
 
     It should if it is enabled. It also should if it has ended with the trace in which it was
     registered, because it is then part of that trace's program.

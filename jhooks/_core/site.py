@@ -118,7 +118,7 @@ class Call(Site):
             return True
         return self.path in self.roots(hook.target)
 
-    def aside(self, fn: Callable[..., T], *args: Any) -> T:
+    def without_parent(self, fn: Callable[..., T], *args: Any) -> T:
         """Calls `fn`, which runs hooks. A module that they create must not become a submodule."""
         return fn(*args)
 

@@ -117,7 +117,7 @@ class Keys:
     def after_change(self, watching: Hashable, recurring: tuple[int, ...]) -> None:
         """Keys this thread's traces by the set, and by `recurring`.
 
-        `recurring` holds the ids of the library's own hooks, which are registered again under the
+        `recurring` holds the ids of jhooks' internal hooks, which are registered again under the
         same ids and should then find their cached traces.
         """
         key = self.choose(watching)

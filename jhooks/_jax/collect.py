@@ -26,7 +26,8 @@ def find(program: Program, owns: Callable[[Any], bool]) -> list[Any]:
     Raises a `HookError` if one of those emits is inside an operation that no value can leave.
     """
     notes = []
-    # Some operations hide the effects of their programs, so every equation has to be searched.
+    # Some operations, such as `lax.composite`, hide the effects of their programs. So every
+    # equation is searched, whatever its `effects` say.
     for eqn, enclosing in jaxprs.walk(program.eqns):
         if eqn.primitive is not emit_p:
             continue
@@ -56,7 +57,7 @@ class Collector(Visitor):
     max_iterations: int | None = None
 
     def wants(self, eqn: core.JaxprEqn) -> bool:
-        if not eqn.effects:
+        if not eqn.effects:  # `find` has refused every emit that this could hide.
             return False
         if eqn.primitive is emit_p:
             return self.owns(eqn.params["sink"].note)

@@ -43,7 +43,7 @@ class Arrival(NamedTuple):
 
     grads: Grads
     perturbed: Sequence[bool]  # Which values are differentiated.
-    has_next: bool  # Whether the tap that gave the token is differentiated, and so has yet to run.
+    linked_tap_runs: bool  # Whether the tap that gave the token is differentiated too.
     residuals: list[Any]
     vmaps: tuple[_Vmap, ...]  # Innermost first.
 
@@ -88,7 +88,7 @@ class _Tap:
     rule: Callable[[Arrival], Grads] = dataclasses.field(repr=False)
     values: int
     residuals: int = 0
-    editor: str | None = None  # Names a hook that can change the gradient, if the rule has one.
+    editing_hook: str | None = None  # Names a hook that may change the gradient, if there is one.
     is_strict: bool = True  # Whether forward mode, which would bypass that hook, is refused.
     is_again: bool = False  # Whether the tap has been differentiated once already.
     vmaps: tuple[_Vmap, ...] = ()
@@ -107,17 +107,19 @@ class _Tap:
         values = list(args[1 : 1 + self.values])
         return [args[0], *values * self.copies]
 
-    def backward(self, cotangents: Sequence[Any], has_next: bool, residuals: list[Any]) -> Grads:
+    def backward(
+        self, cotangents: Sequence[Any], linked_tap_runs: bool, residuals: list[Any]
+    ) -> Grads:
         """Runs the rule. The cotangents, like the results, are those of the perturbed values."""
-        if self.editor and self.is_again and coming_flags.REMAT in self.flags:
+        if self.editing_hook and self.is_again and coming_flags.REMAT in self.flags:
             # The new implementation of remat does not call `_split_for_remat`.
             warn(
-                f"{self.editor} misses part of a second gradient inside jax.checkpoint under the "
-                "experimental jax_remat3. Turn that flag off."
+                f"{self.editing_hook} misses part of a second gradient inside jax.checkpoint "
+                "under the experimental jax_remat3. Turn that flag off."
             )
         given = map(_array_or_none, cotangents)
         grads = [next(given) if is_perturbed else None for is_perturbed in self.perturbed]
-        grads = self.rule(Arrival(grads, self.perturbed, has_next, residuals, self.vmaps))
+        grads = self.rule(Arrival(grads, self.perturbed, linked_tap_runs, residuals, self.vmaps))
         return list(itertools.compress(grads, self.perturbed))
 
 
@@ -132,7 +134,7 @@ def tap(
     rule: Callable[[Arrival], Grads],
     others: Sequence[Any],
     residuals: Sequence[Any] = (),
-    editor: str | None = None,
+    editing_hook: str | None = None,
     token: Any = _NO_TOKEN,
     is_strict: bool = True,
 ) -> tuple[list[Any], Any]:
@@ -145,7 +147,7 @@ def tap(
         return [], token
     _define_linearization()
     coming_flags.guard()
-    params = _Tap(rule, len(xs), len(residuals), editor, is_strict)
+    params = _Tap(rule, len(xs), len(residuals), editing_hook, is_strict)
     token, *tapped = _tap_p.bind(token, *xs, *residuals, *_traced(others), tap=params)
     return tapped, token
 
@@ -163,18 +165,20 @@ def _traced(xs: Sequence[Any]) -> list[Any]:
 # The custom_vjp
 
 
-def _identity(tap: _Tap, has_next: bool, residuals: Any, token: Any, values: Any) -> Any:
+def _identity(tap: _Tap, linked_tap_runs: bool, residuals: Any, token: Any, values: Any) -> Any:
     return token, values
 
 
-def _save_residuals(tap: _Tap, has_next: bool, residuals: Any, token: Any, values: Any) -> Any:
+def _save_residuals(
+    tap: _Tap, linked_tap_runs: bool, residuals: Any, token: Any, values: Any
+) -> Any:
     # With `symbolic_zeros`, which tells a missing gradient from zeros, each argument comes wrapped.
     return (token.value, [x.value for x in values]), [x.value for x in residuals]
 
 
-def _run_rule(tap: _Tap, has_next: bool, residuals: Any, cotangents: Any) -> Any:
+def _run_rule(tap: _Tap, linked_tap_runs: bool, residuals: Any, cotangents: Any) -> Any:
     _, of_values = cotangents
-    return None, None, tap.backward(of_values, has_next, residuals)
+    return None, None, tap.backward(of_values, linked_tap_runs, residuals)
 
 
 # A custom_vjp looks up these signatures at every call, which is slow unless they are stored.
@@ -185,10 +189,10 @@ _edit_gradient = jax.custom_vjp(_identity, nondiff_argnums=(0, 1))
 _edit_gradient.defvjp(_save_residuals, _run_rule, symbolic_zeros=True)
 
 
-def _through_custom_vjp(*args: Any, tap: _Tap, has_next: bool) -> list[Any]:
+def _through_custom_vjp(*args: Any, tap: _Tap, linked_tap_runs: bool) -> list[Any]:
     """Takes tangents through the `custom_vjp`, so that transposing them runs its backward rule."""
     token, tangents, residuals = tap.split(args)
-    edit = functools.partial(_edit_gradient, tap, has_next, residuals)
+    edit = functools.partial(_edit_gradient, tap, linked_tap_runs, residuals)
     # The derivative of an identity is the same everywhere, so the tangents can be the primals too.
     _, (token, tangents) = jax.jvp(edit, (token, tangents), (token, tangents))
     return [token, *tangents]
@@ -199,10 +203,11 @@ def _through_custom_vjp(*args: Any, tap: _Tap, has_next: bool) -> list[Any]:
 
 def _evaluate(*args: Any, tap: _Tap) -> list[Any]:
     is_forward_mode = bool(tap.perturbed)  # These are tangents, and they were not transposed.
-    if is_forward_mode and tap.editor and tap.is_strict:
+    if is_forward_mode and tap.editing_hook and tap.is_strict:
         raise TypeError(
-            f"{tap.editor} may change a gradient, which forward-mode differentiation (jvp, jacfwd) "
-            "cannot apply. Use reverse mode, or pass host=True if the hook only observes."
+            f"{tap.editing_hook} may change a gradient, which forward-mode differentiation "
+            "(jvp, jacfwd) cannot apply. Use reverse mode, or pass host=True if the hook only "
+            "observes."
         )
     return tap(*args)
 
@@ -249,11 +254,15 @@ def _tap_tangents(
     perturbed = tuple(not isinstance(t, ad.Zero) for t in values)
     if not any(perturbed):
         return tap(token, *values)
-    has_next = not isinstance(token, ad.Zero)
-    operands = token if has_next else _NO_TOKEN, *itertools.compress(values, perturbed), *residuals
+    linked_tap_runs = not isinstance(token, ad.Zero)
+    operands = (
+        token if linked_tap_runs else _NO_TOKEN,
+        *itertools.compress(values, perturbed),
+        *residuals,
+    )
     linear = dataclasses.replace(tap, values=sum(perturbed), perturbed=perturbed, copies=1)
-    if is_reverse_mode and tap.editor:
-        token, *tapped = _through_custom_vjp(*operands, tap=linear, has_next=has_next)
+    if is_reverse_mode and tap.editing_hook:
+        token, *tapped = _through_custom_vjp(*operands, tap=linear, linked_tap_runs=linked_tap_runs)
     else:
         token, *tapped = _tangent_p.bind(*operands, tap=linear)
     values = [tapped.pop(0) if p else t for t, p in zip(values, perturbed, strict=True)]
@@ -270,10 +279,10 @@ def _tangent_partial_eval(trace: Any, *args: Any, tap: _Tap) -> list[Any]:
     token, values, residuals = tap.split(args)
     is_reverse_mode = not any(x.is_known() for x in values) and all(x.is_known() for x in residuals)
     # In `linearize(grad(f))` they are unknown too, and then run forward through the outer tap.
-    if not (is_reverse_mode and tap.editor) or tap.is_again:
+    if not (is_reverse_mode and tap.editing_hook) or tap.is_again:
         return trace.default_process_primitive(_tangent_p, args, {"tap": tap})
     with core.set_current_trace(trace):
-        return _through_custom_vjp(*args, tap=tap, has_next=not token.is_known())
+        return _through_custom_vjp(*args, tap=tap, linked_tap_runs=not token.is_known())
 
 
 def _tap_linearize(is_vjp: bool, is_moving: Sequence[bool], *primals: Any, tap: _Tap) -> Any:
@@ -305,7 +314,9 @@ def _tap_transpose(cotangents: Sequence[Any], *args: Any, tap: _Tap) -> Grads:
     """A tap on a linear function that is transposed as it is. That is a backward pass too."""
     token, values, residuals = tap.split(args)
     if any(map(ad.is_undefined_primal, residuals)):
-        raise HookError(f"{tap.editor} reads variables that are being transposed. Use jax.vjp.")
+        raise HookError(
+            f"{tap.editing_hook} reads variables that are being transposed. Use jax.vjp."
+        )
     linear = dataclasses.replace(tap, perturbed=(True,) * len(values))
     grads = _tangent_transpose(cotangents, token, *values, *residuals, tap=linear)
     return grads + [None] * (len(args) - len(grads))

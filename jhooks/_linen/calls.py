@@ -79,7 +79,7 @@ class LinenCall(CallInModel):
         is_clone = isinstance(self.parent, CloneAncestors)
         return is_clone and isinstance(caller, LinenCall) and self.path == caller.path
 
-    def aside(self, fn: Callable[..., T], *args: Any) -> T:
+    def without_parent(self, fn: Callable[..., T], *args: Any) -> T:
         return modules.as_parent(None, fn, *args)
 
     @staticmethod

@@ -48,7 +48,7 @@ class Linen(Library):
         else:
             found = of_module(target)
         needs = (*found.needs, parameters.patches)
-        return dataclasses.replace(found, needs=needs, follow=parameters.follow)
+        return dataclasses.replace(found, needs=needs, on_state_change=parameters.on_state_change)
 
     def is_variable(self, x: object) -> bool:
         return isinstance(x, nn.meta.AxisMetadata)

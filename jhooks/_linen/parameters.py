@@ -209,7 +209,7 @@ def end_use() -> None:
         parameter_reads.use.end()
 
 
-def follow(hook: Hook, state: State) -> None:
+def on_state_change(hook: Hook, state: State) -> None:
     """Ends any use that is still open when a parametrization is added, switched or removed.
 
     Looking up an attribute of a bound module runs `setup`, which reads parameters. If no call

@@ -81,7 +81,7 @@ def of_object(model: nnx.Module, selector: Selector, modules: list[Selected]) ->
     # again. One that stays here has been freed meanwhile.
     unpinned_paths: set[str] = set()
 
-    def follow(hook: Hook, state: State) -> str | None:
+    def on_state_change(hook: Hook, state: State) -> str | None:
         # A pin changes the model's structure, so a disabled hook is unpinned to let the model find
         # its unhooked programs again. But a hook that is disabled before its first use stays
         # pinned: a step that returns a new model would otherwise lose it for good.
@@ -112,5 +112,5 @@ def of_object(model: nnx.Module, selector: Selector, modules: list[Selected]) ->
         needs=(calls.patches, marks.patches),
         recognised_by=(marks.patches,),
         given=weakref.ref(model),
-        follow=follow,
+        on_state_change=on_state_change,
     )

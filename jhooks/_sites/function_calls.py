@@ -181,8 +181,8 @@ class FunctionCall(_InModuleCall, Call):
     def rematerialised(self, body: Run, policy: Any, is_method: bool = True) -> Run:
         return self.owner.rematerialised(body, policy, is_method=False)
 
-    def aside(self, fn: Callable[..., T], *args: Any) -> T:
-        return self.owner.aside(fn, *args)
+    def without_parent(self, fn: Callable[..., T], *args: Any) -> T:
+        return self.owner.without_parent(fn, *args)
 
 
 def scoped(site: Call, body: Run) -> Run:
@@ -223,7 +223,8 @@ def _run_module(site: Call, body: Run, /, *args: Any, **kwargs: Any) -> Any:
 
     _end(scope)
     is_whole_model = not enclosing and site.runs("__call__")
-    # If the hooks have changed meanwhile, some of them have seen only part of the model.
+    # A hook that was added during the call has missed the earlier calls of its function, and must
+    # not be told that there were none. So this warns only if the hooks have stayed the same.
     if is_whole_model and registry.view() is view:
         diagnostics.report_uncalled(hook for hook in scope.targets if hook.method == "__call__")
     return output

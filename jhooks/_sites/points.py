@@ -98,7 +98,9 @@ def tap(
     def rule(arrival: taps.Arrival) -> Grads:
         return arrival.apply(on_example) if arrival.is_reached else arrival.grads
 
-    tapped, _ = taps.tap(values, rule, closed_over, residuals, gradients.editor(matches))
+    tapped, _ = taps.tap(
+        values, rule, closed_over, residuals, gradients.first_editing_hook(matches)
+    )
     # Concrete leaves of `x` stay concrete, since code may branch on them. But a leaf that a capture
     # has seeded must be replaced, or it would get no gradient.
     is_seeded = seeded is not floats
