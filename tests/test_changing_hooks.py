@@ -401,6 +401,31 @@ def test_a_backward_hook_that_holds_tracers_changes_its_variables_once(library):
     assert tracker.calls == 1
 
 
+def test_a_backward_hook_that_uses_tracers_runs_once_on_the_users_own_objects(library):
+    net = Net(library, chain(a=scale(2.0), b=scale(3.0)))
+    saved, gains = collections.namedtuple("Saved", "outputs")([]), iter([10, 100, 7, 7])
+
+    def step(x):
+        net.on("forward", lambda m, args, out: saved.outputs.append(out), at="*", host=False)
+        weigh = lambda m, go: (go[0] * saved.outputs.pop() * next(gains),)  # noqa: E731
+        net.on("full_backward_pre", weigh, at="*")
+        return jax.grad(net)(x)
+
+    assert jax.jit(step)(1.0) == (2 * 2 * 10) * (3 * 6 * 100)
+
+
+def test_a_tool_may_close_over_an_array_on_other_devices_than_its_arguments(library):
+    net = Net(library, scale())
+    gain = jax.device_put(jnp.float32(2), jax.devices()[0])
+    x = jax.device_put(jnp.ones(4), jax.NamedSharding(mesh(), jax.P("d")))
+    fn = lambda x: (gain * net(x)).sum()  # noqa: E731
+    sweep = jhooks.sweep(fn, net.model, lambda out, _: out + 1, at="")
+    assert sweep(x)[""] == jax.jit(sweep)(x)[""] == 4 * 2 * 4
+    assert jhooks.find_nonfinite(fn, net.model)(x) is None
+    with jax.set_mesh(mesh()):
+        assert sweep(np.ones(4, np.float32))[""] == 4 * 2 * 4
+
+
 def test_numpy_keeps_its_own_arithmetic_and_what_is_not_read_costs_nothing(library, compiles):
     net, times, steering = Net(library, scale(1.0)), np.array([1.7e9, 1.7e9 + 30]), Steering()
     edit = lambda out, _: out * steering.alpha + (times[1] - times[0])  # noqa: E731

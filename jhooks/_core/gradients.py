@@ -1,6 +1,5 @@
 """Runs a hook on flat lists of gradients, and checks what it returns."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 
 from jhooks._core.dispatch import run, run_plainly
 from jhooks._core.site import Match
-from jhooks._jax import Grads, HookError, closures, refs, scratch, traces, trees
+from jhooks._jax import Grads, HookError, closures, refs, traces, trees, undo
 from jhooks._jax.staging import Staged
 from jhooks._jax.types import Args, PyTree, Run
 
@@ -140,15 +139,9 @@ def prepare(
     def build(grads: Sequence[Grads]) -> list[PyTree]:
         return [layout.build(flat) for layout, flat in zip(layouts, grads, strict=True)]
 
-    def stage(fn: Run) -> Staged:
-        """Traces `fn`, which is the hook's function or a copy of it."""
-        match_of_fn = match._replace(hook=dataclasses.replace(match.hook, fn=fn))
-
-        def run_now(*grads: Grads) -> Grads | None:
-            result = run_plainly(match_of_fn, *module_now, *build(grads))
-            return layouts[0].parse(result, who)
-
-        return Staged(run_now, *(layout.avals for layout in layouts))
+    def run_now(*grads: Grads) -> Grads | None:
+        result = run_plainly(match, *module_now, *build(grads))
+        return layouts[0].parse(result, who)
 
     def run_later(residuals: list[Any], *grads: Grads) -> Grads | None:
         module = module_later(residuals)
@@ -165,8 +158,10 @@ def prepare(
     held = [] if match.hook.host else closures.reachable(match.hook.fn)
     if refs.any_in(held):
         refs.intercept()
-    if _computes_with_tracers(match.hook.fn, held, stage):
-        return _hoisted_step(who, stage(match.hook.fn), layouts, residuals)
+    avals = [layout.avals for layout in layouts]
+    staged = _stage_if_it_uses_tracers(match.hook.fn, held, lambda: Staged(run_now, *avals))
+    if staged:
+        return _hoisted_step(who, staged, layouts, residuals)
     return Step(who, run_later, is_hoisted=False)
 
 
@@ -186,22 +181,28 @@ def _hoisted_step(
     return Step(who, evaluate, is_hoisted=True)
 
 
-def _computes_with_tracers(hook: Run, held: list[Any], stage: Callable[[Run], Staged]) -> bool:
-    """Whether a hook, which can reach the objects `held`, has to be traced in the forward pass.
+def _stage_if_it_uses_tracers(
+    hook: Run, held: list[Any], stage: Callable[[], Staged]
+) -> Staged | None:
+    """Traces a hook, which can reach the objects `held`, if that must be done in the forward pass.
 
-    A hook may hold tracers without using them, as in a list that a forward hook has filled. Only a
-    trial trace can tell. The trial runs on a copy, so that the hook's side effects happen once.
+    A hook may hold tracers without using them, as in a list that a forward hook has filled. Only
+    tracing it can tell. If it then turns out to belong in the backward pass, what that trace did to
+    its variables is taken back.
     """
     tracers = closures.tracers_in(held)
     if not any(map(traces.is_live, tracers.values())):
-        return False
-    copy = scratch.copy_of(hook, held)
-    trial = stage(copy)
+        return None
+    undo_trace = undo.snapshot(held)
+    staged = stage()
     # A hook that stores its gradient needs the real one, which exists only in the backward pass.
-    tracers_after = closures.tracers_in(closures.reachable(copy))
+    tracers_after = closures.tracers_in(closures.reachable(hook))
     stores_gradient = not tracers_after.keys() <= tracers.keys()
-    uses_tracers = bool(closures.tracers_in(trial.consts))
-    return uses_tracers and not stores_gradient
+    uses_tracers = bool(closures.tracers_in(staged.consts))
+    if uses_tracers and not stores_gradient:
+        return staged
+    undo_trace()
+    return None
 
 
 def first_editing_hook(matches: Sequence[Match]) -> str | None:

@@ -6,7 +6,7 @@ A later trace with other arrays then gives the same program, which is not compil
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -60,6 +60,17 @@ def _with_constants_on_top(program: Program) -> Program:
     )
 
 
+def _have_conflicting_devices(values: Sequence[Any]) -> bool:
+    """Whether arrays among `values` are committed to different devices, or not to the mesh's."""
+    arrays = [x for x in values if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)]
+    placements = {frozenset(x.devices()) for x in arrays if x.committed}
+    # Where a tracer will be placed is not known yet.
+    has_tracers = any(isinstance(x, jax.core.Tracer) for x in values)
+    mesh_size = jax.sharding.get_abstract_mesh().size
+    is_off_mesh = any(mesh_size not in (0, len(devices)) for devices in placements)
+    return len(placements) > 1 or is_off_mesh or (has_tracers and bool(placements))
+
+
 class Compiler:
     """Compiles the programs of one tool, and keeps their executables while the tool lives."""
 
@@ -71,10 +82,14 @@ class Compiler:
         """Traces `fn` now. Returns it compiled, for any arguments that are like the `example`."""
         program, shapes = jax.make_jaxpr(fn, return_shape=True)(*example)
         jaxpr, constants = compat.without_consts(_with_constants_on_top(program))
+        compiled_in: Sequence[Any] = ()
+        if _have_conflicting_devices([*constants, *jax.tree.leaves(example)]):
+            # `jit` moves a constant to the devices of the computation, but refuses an argument.
+            compiled_in, constants = constants, ()
 
         @jax.jit
         def jhooks_tool(*arrays: Any) -> list[Any]:
-            return jax.core.eval_jaxpr(jaxpr, (), *arrays)
+            return jax.core.eval_jaxpr(jaxpr, (), *compiled_in, *arrays)
 
         @jax.disable_jit(False)
         def run(*args: PyTree) -> PyTree:
