@@ -1,15 +1,21 @@
 """Shows captured values: as a table in a terminal, and as a tree in a notebook."""
 
 import io
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Collection, Iterator, Mapping
 from html import escape
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import numpy as np
 
+from jhooks._capture import fillers
+from jhooks._capture.fillers import Runs
 from jhooks._jax import trees
 from jhooks._jax.types import PyTree
+
+if TYPE_CHECKING:
+    from jhooks._capture.results import Values
 
 ROOT = "(root)"  # Shown for the outermost module, whose path is empty.
 _TEXT_COLUMNS = ("kind", "path", "type", "output")  # The other columns hold numbers.
@@ -52,13 +58,25 @@ def _format_number(scalar: _Array) -> str:
     return f"{np.asarray(scalar).item():.4g}"
 
 
-def _rows(name: str, value: PyTree) -> list[_Row]:
+def _real_entries(runs: Runs | None, values: Collection[_Array]) -> np.ndarray | None:
+    """A mask over the leading axes of `values`, if some of their entries are fillers."""
+    if runs is None or not all(map(_is_readable, [*values, runs.counts])):
+        return None
+    mask = fillers.real_entries(runs, list(map(np.asarray, values)))
+    return None if mask is None or mask.all() else mask
+
+
+def _rows(name: str, value: PyTree, runs: Runs | None) -> list[_Row]:
     by_label = dict(arrays(value))
     if not by_label:
         return [{"path": name, "type": "no arrays"}]
+    is_real = _real_entries(runs, by_label.values())
+    if is_real is not None and not is_real.any():
+        return [{"path": name, "type": "did not run"}]
     if isinstance(value, dict) and _are_statistics(by_label):
-        return _statistics_rows(name, by_label)
-    return [_array_row(name, label, array) for label, array in by_label.items()]
+        rows = _statistics_rows(name, by_label)
+        return rows if is_real is None else list(itertools.compress(rows, is_real))
+    return [_array_row(name, label, array, is_real) for label, array in by_label.items()]
 
 
 def _are_statistics(by_label: dict[str, _Array]) -> bool:
@@ -84,13 +102,15 @@ def _statistics_rows(name: str, by_label: dict[str, _Array]) -> list[_Row]:
     return rows
 
 
-def _array_row(name: str, label: str, array: _Array) -> _Row:
+def _array_row(name: str, label: str, array: _Array, is_real: np.ndarray | None) -> _Row:
     path = f"{name} [{label}]" if label else name
     row = {"path": path, "type": array_type(array)}
     if not _is_readable(array) or array.size == 0:
         return row
 
     numbers = np.asarray(array)
+    if is_real is not None:
+        numbers = numbers[is_real]
     is_complex = numbers.dtype.kind == "c"
     numbers = np.abs(numbers) if is_complex else numbers.astype(np.float64)
     if numbers.size == 1:
@@ -103,13 +123,14 @@ def _array_row(name: str, label: str, array: _Array) -> _Row:
     return row
 
 
-def table(kinds: _ByKindAndPath) -> str:
+def table(kinds: Mapping[str, "Values"]) -> str:
     """A table of captured values. Under the kind "", it has no column for the kind."""
     rows: list[_Row] = []
     for kind, values in kinds.items():
         kind_cell = {"kind": kind} if kind else {}
         for name, value in values.items():
-            rows.extend(kind_cell | row for row in _rows(name or ROOT, value))
+            own_rows = _rows(name or ROOT, value, values._runs.get(name))
+            rows.extend(kind_cell | row for row in own_rows)
     return grid(rows)
 
 

@@ -24,6 +24,7 @@ from jhooks._core import (
     stack,
     targets,
 )
+from jhooks._core.dispatch import run_reduce
 from jhooks._core.mutable_objects import AllMutableObjects
 from jhooks._core.selector import Calls
 from jhooks._jax import HookError, closures, collect, describe, jaxprs, rewrite, trees
@@ -72,6 +73,7 @@ class Recording:
         is_lenient: bool = False,
         grad: bool = False,
         max_iterations: int | None = None,
+        is_for_types: bool = False,
     ) -> None:
         if not callable(fn):
             raise HookError(f"Expected the function to run first, but got {type(fn).__name__}.")
@@ -82,6 +84,7 @@ class Recording:
         self.reduce = reduce
         self.grad = grad
         self.max_iterations = max_iterations
+        self.is_for_types = is_for_types
         selector = dataclasses.replace(targets.selector(at), is_lenient=is_lenient)
         # By the id of each hook. Diagnostics go by selector, so each hook has a copy of its own.
         self._selectors = {new_id(): dataclasses.replace(selector) for _ in range(2)}
@@ -212,14 +215,18 @@ class Recording:
 
         def reduce(note: Note, x: jax.Array) -> PyTree:
             assert self.reduce
-            # As a running hook, so that it may call `current_path`.
-            running = stack.Running(Match(hook, note.call.full_path, ""))
-            return stack.within(running, self.reduce, x)
+            found = Match(hook, note.call.full_path, "")
+            return run_reduce(found, self.reduce, x, f"the {note.kind}")
 
         # Under `debug_nans` the fillers are not NaN, so those programs are kept out of the cache.
         cache = {} if jax.debug_nans.value else self._caches[hook.id]
         collector = collect.Collector(
-            self._owns, keeps, reduce if self.reduce else None, cache, self.max_iterations
+            self._owns,
+            keeps,
+            reduce if self.reduce else None,
+            cache,
+            self.max_iterations,
+            self.is_for_types,
         )
         # A module may run this capture. The empty site keeps the functions that are called here
         # from counting as that module's calls.
@@ -282,7 +289,9 @@ def all_sites(
     It only traces `fn`. Arrays may be given as their types, and NNX objects are left as they were.
     """
     at = [more, "**", *(f"**:{name}" for name in function_names.usual())]
-    recording = Recording(fn, target, at, method, ["output"], reduce=None, is_lenient=True)
+    recording = Recording(
+        fn, target, at, method, ["output"], reduce=None, is_lenient=True, is_for_types=True
+    )
     objects = AllMutableObjects(fn, (args, kwargs, target))
     types, skeleton = trees.split((args, kwargs), lambda x: isinstance(x, jax.ShapeDtypeStruct))
     sites = []

@@ -3,6 +3,7 @@
 import dataclasses
 import operator
 import re
+import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
@@ -12,9 +13,10 @@ import numpy as np
 
 from jhooks._capture import display
 from jhooks._capture.events import GRADIENTS, Event, check_distinct
+from jhooks._capture.fillers import Runs
 from jhooks._core.paths import closest, normalise
 from jhooks._core.selector import NAME_ONLY, Selector
-from jhooks._jax import HookError, trees
+from jhooks._jax import HookError, trees, warn
 from jhooks._jax.types import PyTree
 
 _MAX_SCALARS = 1024  # The size of the largest array that `Captured.scalars` takes.
@@ -39,6 +41,9 @@ def _without_call_numbers(key: str) -> set[str]:
 @jax.tree_util.register_pytree_with_keys_class
 class Values(Mapping[str, Any]):
     """Maps paths to values. Unlike a dict, it keeps its order through `jit`."""
+
+    # For display, the runs of the calls under `cond` or `while_loop`. `Captured` sets it.
+    _runs: Mapping[str, Runs] = types.MappingProxyType({})
 
     def __init__(self, entries: Mapping[str, _Entry]) -> None:
         self._entries = dict(entries)
@@ -101,6 +106,15 @@ class _Order:
     keys: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Leading:
+    """With `max_iterations`, the leading axes of each kind and key. It is equal as `_Order` is."""
+
+    shapes: dict[tuple[str, str], tuple[int, ...]] = dataclasses.field(
+        default_factory=dict, compare=False
+    )
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Captured(Mapping[str, Values]):
@@ -119,11 +133,19 @@ class Captured(Mapping[str, Values]):
     # Like `runs`, but it counts the iterations that `max_iterations` left out.
     _dropped: dict[str, Values] = dataclasses.field(default_factory=dict)
     _order: _Order = dataclasses.field(default=_Order(), metadata={"static": True})
+    _leading: _Leading = dataclasses.field(default=_Leading(), metadata={"static": True})
 
     def __getitem__(self, kind: str) -> Values:
         if kind not in self._kinds:
             raise KeyError(f"{kind!r} is not among the `values` captured: {list(self._kinds)}.")
-        return self._values[self._kinds.index(kind)]
+        values = self._values[self._kinds.index(kind)]
+        if self.runs.get(kind) and not values._runs:
+            values._runs = {key: self._runs_of(kind, key) for key in self.runs[kind]}
+        return values
+
+    def _runs_of(self, kind: str, key: str) -> Runs:
+        dropped = self._dropped[kind].get(key) if kind in self._dropped else None
+        return Runs(self.runs[kind][key], dropped, self._leading.shapes.get((kind, key)))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._kinds)
@@ -131,14 +153,22 @@ class Captured(Mapping[str, Values]):
     def __len__(self) -> int:
         return len(self._kinds)
 
-    def stack(self, kind: str, at: str | Sequence[str] = "**") -> PyTree:
+    def stack(self, kind: str, at: str | Sequence[str] | None = None) -> PyTree:
         """The values of the keys that `at` selects, stacked along a new first axis.
 
         They are in the order of the forward pass, for gradients too, which `got[kind]` lists in
-        reverse. `at` is a key, a path or a glob, or a list of these.
+        reverse. `at` is a key, a path or a glob, or a list of these. The default is every module
+        and point, with a warning if that leaves out the calls of functions.
         """
         values = self[kind]
-        keys = _select_keys(self._keys_in_forward_order(kind), at)
+        candidates = self._keys_in_forward_order(kind)
+        keys = _select_keys(candidates, "**" if at is None else at)
+        if at is None and len(keys) < len(candidates):
+            left_out = next(key for key in candidates if key not in keys)
+            warn(
+                f"stack({kind!r}) leaves out the calls of functions, such as {left_out!r}. Say "
+                "what to stack: at='**' for modules and points, or a path or glob with a colon."
+            )
         missing = [key for key in keys if key not in values]
         if missing:
             raise HookError(
@@ -200,12 +230,13 @@ class Captured(Mapping[str, Values]):
             "values": _to_builtins(self),
             "runs": _to_builtins(self.runs),
             "dropped": _to_builtins(self._dropped),
+            "leading": self._leading.shapes,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "format" not in state:
-            # Format 1 is the dict of the fields, and may lack the last two.
-            fields = {"_dropped": {}, "_order": _Order()} | state
+            # Format 1 is the dict of the fields, and may lack the last three.
+            fields = {"_dropped": {}, "_order": _Order(), "_leading": _Leading()} | state
         elif state["format"] == 2:
             values = _from_builtins(state.get("values", {}))
             fields = {
@@ -214,6 +245,7 @@ class Captured(Mapping[str, Values]):
                 "_kinds": tuple(values),
                 "_dropped": _from_builtins(state.get("dropped", {})),
                 "_order": _Order(state.get("order", ())),
+                "_leading": _Leading(state.get("leading", {})),
             }
         else:
             raise HookError("This pickle of captured values is from a newer jhooks. Upgrade.")
@@ -235,6 +267,7 @@ def gathered(events: list[Event], kinds: tuple[str, ...]) -> Captured:
     values = []
     runs = {}
     dropped = {}
+    leading = {}
     for kind in kinds:
         of_kind = [event for event in events if event.kind == kind]
         check_distinct(of_kind)
@@ -248,6 +281,7 @@ def gathered(events: list[Event], kinds: tuple[str, ...]) -> Captured:
                 run_counts[event.name] = _sum_over_while_loops(record.runs, event)
             if record.dropped is not None:
                 drop_counts[event.name] = _sum_over_while_loops(record.dropped, event)
+                leading[kind, event.name] = record.dropped.shape
         values.append(Values(entries))
         runs[kind] = Values.of(run_counts)
         if drop_counts:
@@ -255,7 +289,7 @@ def gathered(events: list[Event], kinds: tuple[str, ...]) -> Captured:
 
     in_forward_order = sorted(events, key=lambda event: event.call_position)
     names = dict.fromkeys(event.name for event in in_forward_order)
-    return Captured(values, runs, kinds, dropped, _Order(tuple(names)))
+    return Captured(values, runs, kinds, dropped, _Order(tuple(names)), _Leading(leading))
 
 
 def _sum_over_while_loops(counts: jax.Array, event: Event) -> jax.Array:

@@ -6,7 +6,7 @@ afterwards, from the finished program.
 """
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Literal, cast
 
 import jax
@@ -77,7 +77,7 @@ class TracedScope(TracedCall):
     """
 
     method: str
-    totals: Mapping[int, int]  # How often it called each function, by the function's serial number.
+    totals: Mapping[Hashable, int]  # How often it called each function, by its serial number.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -52,7 +52,8 @@ def _extras() -> dict[features.Feature, bool]:
     return {
         compat.REUSE: compat.REUSE.is_available,
         compat.FAST_TRACING: compat.can_define_linearization(),
-        compat.IDLE_WARNING: compat.IDLE_WARNING.is_available,
+        compat.LAUNCHING_THREAD: compat.LAUNCHING_THREAD.is_available,
+        compat.HOOK_EFFECTS: compat.HOOK_EFFECTS.is_available,
         compat.COMING_FLAGS: compat.COMING_FLAGS.is_available,
     }
 

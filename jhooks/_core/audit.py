@@ -75,8 +75,9 @@ def run_audited(match: Match, run: Run, args: Args, state: ListArrays) -> Any:
 
 def _watch_effects() -> Callable[[], bool]:
     """Returns a test of whether an effect, such as `jax.debug.print`, has been staged since."""
-    if compat.IDLE_WARNING.is_available and compat.LOCAL_HOOKS.is_available:
-        return traces.watch_effects()
+    if compat.HOOK_EFFECTS.is_available and compat.LOCAL_HOOKS.is_available:
+        new_equations = traces.watch_equations()
+        return lambda: any(getattr(eqn, "effects", None) for eqn in new_equations())
     # This version of JAX gives no way to tell, so the hook is assumed to have had an effect.
     return lambda: True
 

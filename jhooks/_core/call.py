@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from jhooks._core import registry, stack, wrapping
+from jhooks._core import numbering, registry, stack, wrapping
 from jhooks._core.backward import Backward
 from jhooks._core.dispatch import dispatch, run
 from jhooks._core.kinds import Kind
@@ -26,8 +26,9 @@ _KINDS = (
 def call(site: Call, body: Run, args: Args, kwargs: Kwargs) -> PyTree:
     """Runs `body(*args, **kwargs)` with the hooks that apply to `site`."""
     outer = stack.thread.entries
-    if stack.thread.outermost is None:
-        return stack.as_outermost(registry.view().by_id, lambda: call(site, body, args, kwargs))
+    if numbering.thread.call is None:
+        hooks = registry.view().by_id
+        return numbering.as_outermost(hooks, lambda: call(site, body, args, kwargs))
     # A frame that stays on Python's stack while `body` runs is repeated for every level of a deep
     # model. So this function calls `body` itself, and pushes the site without `stack.within`.
     try:

@@ -6,13 +6,13 @@ import itertools
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeGuard
 
 from jhooks._core import paths
 from jhooks._core.hook import Hook
 from jhooks._core.kinds import Kind
-from jhooks._core.selector import Part, Selector
+from jhooks._core.selector import NAME_ONLY, Part, Selector
 from jhooks._core.site import Match, Site
 from jhooks._jax import describe, traces, warn
 
@@ -31,10 +31,13 @@ class Notes:
             function counts as soon as a module is selected, whether or not that calls the function.
         fired: The indices of the parts for which the hook has been due to run.
         choices: The paths that `at` could have named.
+        methods: For some of those paths, the methods by which the module could be reached.
         warned: The topics of the warnings that have been given.
         enabled_at: The count of activity when the hook was enabled, or None while it is not.
+        fixed_programs_at: The same for the count of calls of programs compiled ahead of time.
         switched_by: The id of the thread that last enabled or disabled it.
         had_a_chance: Whether anything ran while it was enabled.
+        met_fixed_program: Whether a program that was compiled ahead of time ran then.
         is_compiled: Whether a program has been built while it was enabled.
         has_clashed: Whether its mark has made one NNX module's structure differ from another's.
         traced_calls: How often it has been called other than on the host.
@@ -47,10 +50,13 @@ class Notes:
     hits: set[int] = dataclasses.field(default_factory=set)
     fired: set[int] = dataclasses.field(default_factory=set)
     choices: Sequence[str] = ()
+    methods: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     warned: set[str] = dataclasses.field(default_factory=set)
     enabled_at: int | None = None
+    fixed_programs_at: int | None = None
     switched_by: int = 0
     had_a_chance: bool = False
+    met_fixed_program: bool = False
     is_compiled: bool = False
     has_clashed: bool = False
     traced_calls: int = 0
@@ -80,6 +86,8 @@ class Diagnostics:
         self.compiles = collections.Counter[object]()
         # How often modules, points and optimizers were called while any hook was registered.
         self.calls = 0
+        # How often programs that were compiled ahead of time, or exported, were called meanwhile.
+        self.fixed_programs = 0
         self._is_over_memory_limit = False
 
     def __getitem__(self, selector: Selector) -> Notes:
@@ -90,10 +98,18 @@ class Diagnostics:
 
     def warn_once(self, hook: Hook, topic: str, message: str) -> None:
         """Warns, unless `hook` has had a warning on that `topic` already."""
+        self.warning(hook, topic, message)()
+
+    def warning(self, hook: Hook, topic: str, message: str) -> Callable[[], None]:
+        """`warn_once`, for later. A program may keep the result, which does not hold the hook."""
         warned = self[hook.selector].warned
-        if topic not in warned:
-            warned.add(topic)
-            warn(message)
+
+        def give() -> None:
+            if topic not in warned:
+                warned.add(topic)
+                warn(message)
+
+        return give
 
     def matched(self, match: Match, site: Site) -> None:
         """Notes that a hook is due to run at `site`."""
@@ -106,6 +122,15 @@ class Diagnostics:
         """Warns of arrays that a hook cannot see, if `closures.blind_spot` has found any."""
         if problem:
             self.warn_once(match.hook, "blind", f"{match} {problem}")
+
+    def on_repeated_write(self, match: Match) -> Callable[[], None]:
+        return self.warning(
+            match.hook,
+            "written twice",
+            f"{match} runs a write to a ref, which remat repeats when it recomputes. So the ref, "
+            "and any gradient that depends on it, may be wrong. Get values out with jhooks.capture "
+            "or host=True, or make the write outside the remat.",
+        )
 
     def misses(self, selector: Selector) -> list[Part]:
         """The parts that have selected no module or other site."""
@@ -125,24 +150,53 @@ class Diagnostics:
         # Another thread may have matched every part meanwhile. The first part is then named.
         candidates = self.misses(selector) or self.uncalled(selector) or selector.parts
         miss = candidates[0]
+        if by_method := self._method_hint(selector, miss):
+            return f"at={miss} matches no {what}. {by_method}"
         suffix = f":{miss.name}" if miss.function else ""
         choices = sites or [path + suffix for path in self[selector].choices]
         hint = paths.closest(paths.normalise(str(miss)), choices)
         sentences = [f"at={miss} matches no {what}.", miss.advice, hint]
         return " ".join(filter(None, sentences))
 
-    def report_uncalled(self, hooks: Iterable[Hook]) -> None:
-        """After their targets have run, warns of functions that the selected modules never call."""
-        for hook in hooks:
-            is_quiet = hook.kind is Kind.CAPTURE or hook.selector.is_lenient
-            # A selector that finds no module at all is left to `report_misses`.
-            if is_quiet or self.misses(hook.selector):
-                continue
-            uncalled = self.uncalled(hook.selector)
-            if uncalled:
-                problem = f"at={uncalled[0]} matches no call: those modules do not make it."
-                hint = "summary() lists the calls that each module makes."
-                self.warn_once(hook, "unmatched", f"{hook.name} does not fire: {problem} {hint}")
+    def _method_hint(self, selector: Selector, miss: Part) -> str:
+        """The fix, if the part names a module that is there but is called by another method."""
+        if not isinstance(miss.given, str) or miss.function:
+            return ""
+        modules, _, wanted = miss.given.partition(":")
+        as_path = Selector.parse(modules)
+        for path, methods in self[selector].methods.items():
+            named = [name for name in methods if wanted in ("", name)]
+            if named and as_path.hits(path, NAME_ONLY):
+                fix = f"at={modules!r}, method={named[0]!r}"
+                return f"{path!r} has the methods {methods}. To hook one, write {fix}."
+        return ""
+
+    def note_choices(self, selector: Selector, sites: Iterable[tuple[str, Site]]) -> None:
+        """Keeps the paths that `at` could have named, given with their sites, for a message."""
+        notes = self[selector]
+        choices = []
+        for path, site in sites:
+            choices.append(path)
+            for method in site.other_methods():
+                methods = notes.methods.setdefault(path, [])
+                if method not in methods:
+                    methods.append(method)
+        notes.choices = choices
+
+    def has_uncalled(self, hook: Hook) -> bool:
+        """Whether `hook` has found its modules but not its function, and has not been told."""
+        is_quiet = hook.kind is Kind.CAPTURE or hook.selector.is_lenient
+        if is_quiet or "unmatched" in self[hook.selector].warned:
+            return False
+        # A selector that finds no module at all is left to `report_misses`.
+        return not self.misses(hook.selector) and bool(self.uncalled(hook.selector))
+
+    def report_uncalled(self, hook: Hook) -> None:
+        """After its target has run, warns of a function that the selected modules never call."""
+        for part in self.uncalled(hook.selector):
+            problem = f"at={part} matches no call: those modules do not make it."
+            hint = part.advice or "summary() lists the calls that each module makes."
+            self.warn_once(hook, "unmatched", f"{hook.name} does not fire: {problem} {hint}")
 
     def report_misses(self, hooks: Iterable[Hook], sites: Sequence[Site], what: str = "") -> None:
         """Given all the sites of a model, warns of each selector that found nothing in it.
@@ -156,9 +210,10 @@ class Diagnostics:
             if is_quiet or is_reported or not self.misses(hook.selector):
                 continue
             # A site's first name is its path from the outermost target that it lies in.
-            notes.choices = [
-                path for site in sites for path, _ in itertools.islice(site.names(hook), 1)
+            named = [
+                (path, site) for site in sites for path, _ in itertools.islice(site.names(hook), 1)
             ]
+            self.note_choices(hook.selector, named)
             # A capture needs only the choices: it raises an error itself, once it has traced.
             if notes.choices and hook.kind is not Kind.CAPTURE:
                 among = f"{what or 'module'} of {hook.target.label}"
@@ -177,6 +232,10 @@ class Diagnostics:
         if notes.enabled_at is not None and notes.enabled_at != activity:
             notes.had_a_chance = True
         notes.enabled_at = activity if is_enabled else None
+        if notes.fixed_programs_at not in (None, self.fixed_programs):
+            notes.had_a_chance = True
+            notes.met_fixed_program = True
+        notes.fixed_programs_at = self.fixed_programs if is_enabled else None
         notes.switched_by = threading.get_ident()
 
     def report_unmatched(self, hook: Hook) -> None:
@@ -186,6 +245,11 @@ class Diagnostics:
         if why and notes.had_a_chance and not notes.has_matched:
             at = "" if hook.selector.is_default else f" at {hook.selector}"
             problem = f"{hook.name} on {hook.target.label}{at} never matched while models ran."
+            if notes.met_fixed_program:
+                why = (
+                    "A function that was compiled ahead of time, or exported, keeps the hooks that "
+                    f"it was traced with: register before `lower` or `export`. Otherwise: {why}"
+                )
             self.warn_once(hook, "unmatched", f"{problem} {why}")
 
     def report_hidden(self, hook: Hook) -> None:

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jhooks._core import audit, registry, stack, staleness
+from jhooks._core import audit, numbering, registry, stack, staleness
 from jhooks._core.diagnostics import diagnostics
 from jhooks._core.hook import Hook
 from jhooks._core.kinds import Kind
 from jhooks._core.site import Match, Site, match
-from jhooks._jax import HookError, callbacks, closures, traces, trees
+from jhooks._jax import HookError, callbacks, closures, ref_writes, traces, trees
 from jhooks._jax.emit import Loops
 from jhooks._jax.types import Args, PyTree
 
@@ -31,14 +31,15 @@ def matching(site: Site, hooks: Iterable[Hook]) -> list[Match]:
     return matches
 
 
+def candidates(site: Site) -> list[Hook]:
+    """The enabled hooks, without most of those that cannot apply to `site`."""
+    return registry.view().candidates(site.pinned(), site.possible_names())
+
+
 def dispatch(site: Site, *kinds: Kind) -> list[Match]:
     """The enabled hooks of those kinds that apply to `site`, in the order in which they run."""
-    view = registry.view()
-    pinned = site.pinned()
-    hooks = [view.by_id[hook_id] for hook_id in pinned if hook_id in view.by_id]
-    hooks += [hook for hook in view.unpinned if hook.id not in pinned]
-    matches = run_order(site, [hook for hook in hooks if hook.kind in kinds])
-    return list(map(stack.numbered, matches))
+    matches = run_order(site, [hook for hook in candidates(site) if hook.kind in kinds])
+    return numbering.numbered(matches)
 
 
 def run_order(site: Site, hooks: Iterable[Hook]) -> list[Match]:
@@ -59,8 +60,9 @@ def run_plainly(found: Match, *args: Any, loops: Loops | None = None) -> Any:
         staleness.note_run(hook, hook.fn)
     if loops is None:
         staleness.check_refs(hook)
+    end_watch = ref_writes.watch()
     try:
-        return stack.within(stack.Running(found, loops), hook.fn, *args)
+        result = stack.within(stack.Running(found, loops), hook.fn, *args)
     except Exception as error:
         if isinstance(error, RecursionError) and stack.is_running(found):
             raise HookError(
@@ -69,12 +71,17 @@ def run_plainly(found: Match, *args: Any, loops: Loops | None = None) -> Any:
             ) from None
         _name_hook_in(error, found)
         raise
+    end_watch(diagnostics.on_repeated_write(found))
+    return result
 
 
 def _name_hook_in(error: Exception, found: Match) -> None:
     # An error that passes through a wrapper may well come from the module inside it.
     how = "was running" if found.hook.kind is Kind.WRAPPER else "raised this"
-    note = f"{found} {how}."
+    _add_note(error, f"{found} {how}.")
+
+
+def _add_note(error: Exception, note: str) -> None:
     if note not in getattr(error, "__notes__", ()):
         # An exception that is a frozen dataclass refuses the note.
         with contextlib.suppress(AttributeError):
@@ -99,7 +106,7 @@ def _send_to_host(found: Match, module: Sequence[Any], args: Args) -> None:
     hook = found.hook
     if hook.reduce:
         staleness.note_run(hook, hook.reduce)
-        args = stack.within(stack.Running(found), _reduced, hook.reduce, args)
+        args = _reduced(found, hook.reduce, args)
     arrays, skeleton = trees.split(args)
     problem = closures.blind_spot(skeleton.rest, "its arguments", constants_too=True)
     diagnostics.report_blind_spot(found, problem)
@@ -119,13 +126,24 @@ def _send_to_host(found: Match, module: Sequence[Any], args: Args) -> None:
     callbacks.send(str(found), arrays, receive)
 
 
-def _reduced(reduce: Callable[[jax.Array], PyTree], args: Args) -> Args:
+def run_reduce(found: Match, reduce: Callable[[jax.Array], PyTree], x: Any, what: str) -> PyTree:
+    """Applies a user's `reduce` to an array in `what`, as a hook that may call `current_path`."""
+    try:
+        return stack.within(stack.Running(found), reduce, x)
+    except Exception as error:
+        given = jax.typeof(x).str_short()
+        _add_note(error, f"{found} gave `reduce` the array {given} of {what}, which raised this.")
+        raise
+
+
+def _reduced(found: Match, reduce: Callable[[jax.Array], PyTree], args: Args) -> Args:
     """`args`, with `reduce` applied to each array that is not a random key."""
 
     def reduce_array(x: Any) -> PyTree:
         if trees.is_key(x):
             return x
-        return reduce(jax.lax.stop_gradient(jnp.asarray(x)))
+        array = jax.lax.stop_gradient(trees.summed(jnp.asarray(x)))
+        return run_reduce(found, reduce, array, "its arguments")
 
     arrays, skeleton = trees.split(args)
     return skeleton.fill(reduce_array(x) for x in arrays)

@@ -24,6 +24,18 @@ def _functions(*namespaces: ModuleType) -> dict[str, Run]:
 
 
 _ALL = _functions(*_NAMESPACES)
+# Newer JAX has a `jax.numpy.top_k` too. A name must mean the same on every supported version.
+_ALL["top_k"] = jax.lax.top_k
+# An operator such as `/` calls one function of `jax.numpy`, which may have other names.
+_OPERATORS = {
+    "divide": ("/", "true_divide"),
+    "pow": ("**", "power"),
+    "bitwise_not": ("~", "invert"),
+    "bitwise_invert": ("~", "invert"),
+    "bitwise_left_shift": ("<<", "left_shift"),
+    "bitwise_right_shift": (">>", "right_shift"),
+    "div": ("/", "true_divide"),
+}
 _USUAL = [*_functions(jax.nn), "einsum", "dot_general"]
 
 
@@ -40,7 +52,8 @@ def find(name: str) -> Function:
 
 def closest(name: str) -> str | None:
     """The function that `name` may be a misspelling of. The usual ones are preferred."""
-    near = [*difflib.get_close_matches(name, _USUAL), *difflib.get_close_matches(name, _ALL)]
+    near = difflib.get_close_matches(name, _USUAL, cutoff=0.7)
+    near += difflib.get_close_matches(name, _ALL, cutoff=0.7)
     return next((other for other in near if other != name), None)
 
 
@@ -57,6 +70,24 @@ def name_of(fn: object) -> str | None:
     # A function may have aliases, as `silu` has `swish`. Its own name is preferred.
     own_name = getattr(fn, "__name__", None)
     return own_name if own_name in names else names[0]
+
+
+def other_spellings(name: str) -> str:
+    """For a function that is never called, a sentence on those that the user may have meant."""
+    if name in _OPERATORS:
+        operator, called = _OPERATORS[name]
+        return f"The operator {operator} calls {called}: write ':{called}'."
+    namesakes = [
+        f"{namespace.__name__}.{name}"
+        for namespace in _NAMESPACES
+        if getattr(namespace, name, _ALL[name]) is not _ALL[name]
+    ]
+    if not namesakes:
+        return ""
+    return (
+        f"{namesakes[0]} is another function: for that, write jhooks.calls({namesakes[0]}). "
+        "summary() lists the calls that each module makes."
+    )
 
 
 def is_known(name: str) -> bool:

@@ -50,7 +50,7 @@ class Layout:
 
     def __init__(self, name: str | None, skeleton: trees.Skeleton, arrays: Sequence[Any]) -> None:
         self.name = name
-        self.avals = [jax.typeof(x) for x in arrays]
+        self.avals = [jax.typeof(x).to_ct_aval() for x in arrays]
         self.build = skeleton.blank().fill
 
     def zeros_for_none(self, grads: Grads, where: Sequence[bool] | None = None) -> Grads:
@@ -169,14 +169,25 @@ def _hoisted_step(
     who: str, staged: Staged, layouts: Sequence[Layout], residuals: list[Any]
 ) -> Step:
     """A step that evaluates a hook's jaxpr. The jaxpr's constants are moved to `residuals`."""
-    span = slice(len(residuals), len(residuals) + len(staged.consts))
-    residuals.extend(staged.consts)
-    staged.consts = ()  # Programs keep `staged`, so it must hold no tracer.
+    # A ref cannot be a residual. It has to outlive the backward pass anyway, so it stays here.
+    kept_refs = {i: x for i, x in enumerate(staged.consts) if isinstance(x, jax.Ref)}
+    if any(map(refs.is_of_outer_program, kept_refs.values())):
+        raise HookError(
+            f"{who} uses a ref that was made in the step, from inside a further jit, scan, cond or "
+            "remat, whose backward pass JAX cannot hand it to. Make the ref outside the step."
+        )
+    arrays = [x for i, x in enumerate(staged.consts) if i not in kept_refs]
+    const_count = len(staged.consts)
+    span = slice(len(residuals), len(residuals) + len(arrays))
+    residuals.extend(arrays)
+    staged.consts = ()  # Programs keep `staged`, so it must hold no other tracer.
 
     def evaluate(residuals: list[Any], *grads: Grads) -> Grads | None:
+        saved = iter(residuals[span])
+        consts = [kept_refs[i] if i in kept_refs else next(saved) for i in range(const_count)]
         # The hook was traced with an array for every gradient, so it cannot take None.
         dense = map(Layout.zeros_for_none, layouts, grads)
-        return staged(*itertools.chain(*dense), consts=residuals[span])
+        return staged(*itertools.chain(*dense), consts=consts)
 
     return Step(who, evaluate, is_hoisted=True)
 

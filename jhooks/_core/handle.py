@@ -1,5 +1,6 @@
 """The handle that controls a registration, and the listing and removal of live hooks."""
 
+import atexit
 import dataclasses
 import weakref
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from typing import Self
 from jhooks._core import registry, staleness
 from jhooks._core.diagnostics import diagnostics
 from jhooks._core.hook import Hook, State
-from jhooks._jax import HookError, callbacks, describe, programs
+from jhooks._jax import HookError, callbacks, describe, host_errors, programs
 
 
 class RemovableHandle:
@@ -68,7 +69,7 @@ class RemovableHandle:
         self._table.put(hook, State.REMOVED)
         # A hook that was registered inside a trace has no calls pending: its program has not run.
         if hook.host and self._table is registry.shared:
-            callbacks.flush()
+            _flush_removed()
         if not quietly:
             diagnostics.report_unmatched(hook)
             _report_removed([hook])
@@ -149,8 +150,22 @@ def remove_where(is_meant: Callable[[Hook], bool]) -> None:
     for table, hook in registered:
         table.put(hook, State.REMOVED)
     if any(hook.host for _, hook in registered):
-        callbacks.flush()
+        _flush_removed()
     _report_removed([hook for _, hook in registered])
+
+
+def _flush_removed() -> None:
+    """Waits for the calls of host hooks that have been removed, and raises or logs their errors."""
+    if not any(hook.host for _, hook in _registered()):
+        host_errors.log_others()
+    callbacks.flush()
+
+
+@atexit.register
+def _report_never_removed() -> None:
+    for _, hook in _registered():
+        diagnostics.switched(hook, is_enabled=False)
+        diagnostics.report_unmatched(hook)
 
 
 def _report_removed(hooks: list[Hook]) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from jhooks._core.kinds import Kind
@@ -52,6 +52,11 @@ class Target:
     is_class: bool = False
     given: Callable[[], Any] = lambda: None
     on_state_change: Callable[["Hook", State], str | None] = lambda hook, state: None
+
+    @property
+    def likeness(self) -> Hashable:
+        """It is equal for two targets that have the same roots at every site."""
+        return self.accepts, self.outermost
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable, Iterator, Set
 from typing import Any, NamedTuple
 
+from jhooks._core import libraries
 from jhooks._jax import closures, trees
 from jhooks._jax.errors import is_library
 
@@ -19,12 +20,14 @@ class Variable(NamedTuple):
         value: What it was when it was found.
         lookup: Gives what it is now.
         is_member: Whether it is an item or an attribute.
+        is_in_module: Whether it is an attribute of a module.
     """
 
     name: str
     value: Any
     lookup: Callable[[], Any]
     is_member: bool
+    is_in_module: bool = False
 
     def current(self) -> Any:
         with contextlib.suppress(AttributeError, LookupError, ValueError):
@@ -76,11 +79,27 @@ def _members(variable: Variable, names: Set[str]) -> Iterator[Variable]:
         for key in [key for key in keys if key in names] or keys:
             lookup = functools.partial(_item, holder, key)
             yield Variable(f"{variable.name}[{key!r}]", lookup(), lookup, is_member=True)
-    elif not (trees.is_opaque(holder) or is_library(type(holder).__module__)):
+    elif trees.is_opaque(holder):
+        yield from _named_in_module(variable, names, seen=set())
+    elif not is_library(type(holder).__module__):
         for key, value in list(getattr(holder, "__dict__", {}).items()):
             if key in names:
                 lookup = functools.partial(vars(holder).__getitem__, key)
                 yield Variable(f"{variable.name}.{key}", value, lookup, is_member=True)
+
+
+def _named_in_module(module: Variable, names: Set[str], seen: set[int]) -> Iterator[Variable]:
+    """The attributes with one of `names`, also of the submodules that those or indices lead to."""
+    seen.add(id(module.value))
+    for key, value in list(getattr(module.value, "__dict__", {}).items()):
+        if key not in names and not str(key).isdecimal():
+            continue
+        lookup = functools.partial(getattr, module.value, str(key))
+        member = Variable(f"{module.name}.{key}", value, lookup, is_member=True, is_in_module=True)
+        if not libraries.is_module(value):
+            yield member
+        elif id(value) not in seen:
+            yield from _named_in_module(member, names, seen)
 
 
 def _item(container: Any, key: Any) -> Any:

@@ -8,6 +8,9 @@ class Kind:
 
     The kinds that `call` runs are attributes of this class. Every other kind is defined beside the
     site that runs it.
+
+    Attributes:
+        sees_points: Whether its hooks run at points in the forward pass.
     """
 
     FORWARD_PRE: ClassVar["Kind"]
@@ -20,9 +23,10 @@ class Kind:
     CAPTURE: ClassVar["Kind"]
     ANOMALY: ClassVar["Kind"]
 
-    def __init__(self, title: str, *parameters: str) -> None:
+    def __init__(self, title: str, *parameters: str, sees_points: bool = False) -> None:
         self.title = title
         self.parameters = parameters
+        self.sees_points = sees_points
 
     def __repr__(self) -> str:
         return f"Kind({self.title!r})"
@@ -36,5 +40,5 @@ Kind.PARAMETRIZATION = Kind("parametrization", "value")
 Kind.BACKWARD_PRE = Kind("backward pre-hook", "module", "grad_output")
 Kind.BACKWARD = Kind("backward hook", "module", "grad_input", "grad_output")
 # The functions of these two give a `Recorder`.
-Kind.CAPTURE = Kind("capture", "match", "site")
+Kind.CAPTURE = Kind("capture", "match", "site", sees_points=True)
 Kind.ANOMALY = Kind("anomaly detection", "match", "site")

@@ -12,7 +12,7 @@ import sys
 from typing import Any
 
 from jhooks._core.library_protocol import Library
-from jhooks._jax import trees
+from jhooks._jax import Patches, trees
 
 # For the Python module that defines a kind of module, where its `Library` is.
 SOURCES = {
@@ -44,6 +44,10 @@ def importable() -> list[Library]:
     for name in SOURCES:
         _try_to_import(name)
     return imported()
+
+
+def trial_patches() -> list[Patches]:
+    return [patches for library in imported() for patches in library.trial_patches]
 
 
 def owner(cls: type) -> Library | None:

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 def normalise(path: str) -> str:
@@ -25,6 +25,22 @@ def relative(path: str, root: str) -> str:
 def is_under(path: str, root: str) -> bool:
     """Whether `path` is `root` or lies inside it. Every path lies under the empty one."""
     return not root or path == root or path.startswith(root + ".")
+
+
+def tails(path: str) -> Iterator[str]:
+    """`path` from each module above it, and from itself: `a.b`, `b` and the empty path."""
+    while path:
+        yield path
+        _, _, path = path.partition(".")
+    yield ""
+
+
+def stretches(path: str) -> Iterator[str]:
+    """The `tails` of `path`, and those of each path above it."""
+    while path:
+        yield from tails(path)
+        path, _, _ = path.rpartition(".")
+    yield ""
 
 
 def natural(path: str) -> list[str | int]:

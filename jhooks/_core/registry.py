@@ -4,11 +4,13 @@ import collections
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
+from jhooks._core import ahead_of_time, libraries, numbering
 from jhooks._core.diagnostics import diagnostics
 from jhooks._core.hook import Hook, State
+from jhooks._core.index import Index
 from jhooks._core.kinds import Kind
 from jhooks._core.selector import Selector
 from jhooks._jax import Patches, bracket, callbacks, compat, completely, programs, traces
@@ -36,6 +38,10 @@ class View:
         # are, so they must be tried on every site. NNX tries them once, as a model is called, and
         # its sites then report them in `Site.pinned` too.
         self.unpinned = [hook for hook in hooks.values() if hook.target.accepts]
+        self._unpinned_index = Index(self.unpinned)
+        # Many hooks often have targets that accept the same modules. This has one of each.
+        self.targets = list({hook.target.likeness: hook.target for hook in self.unpinned}.values())
+        self._needing: dict[Patches, frozenset[int]] = {}
         self.methods = {hook.method for hook in hooks.values() if hook.method}
 
         by_kind = collections.defaultdict[Kind, list[Hook]](list)
@@ -54,7 +60,17 @@ class View:
 
     def needing(self, patches: Patches) -> frozenset[int]:
         """The ids of the unpinned hooks that need `patches` to see their sites."""
-        return frozenset(hook.id for hook in self.unpinned if patches in hook.target.needs)
+        if patches not in self._needing:
+            hooks = [hook for hook in self.unpinned if patches in hook.target.needs]
+            self._needing[patches] = frozenset(hook.id for hook in hooks)
+        return self._needing[patches]
+
+    def candidates(self, pinned: Collection[int], names: Iterable[str]) -> list[Hook]:
+        """The hooks worth trying on a site that has those `pinned` to it, and may have `names`."""
+        hooks = [self.by_id[hook_id] for hook_id in pinned if hook_id in self.by_id]
+        return hooks + [
+            hook for hook in self._unpinned_index.candidates(names) if hook.id not in pinned
+        ]
 
     def expected_in(self, method: str) -> list[Hook]:
         """The unpinned hooks that should match somewhere when a model's `method` is called.
@@ -110,6 +126,7 @@ class Table:
             diagnostics.switched(hook, is_enabled)
             if not is_live:
                 self.keys.forget(hook.id)
+                numbering.forget(hook)
             # A handle may be used on another thread, whose own cache key must stay as it is.
             if self is shared or self is _thread.table:
                 self.keys.after_change(frozenset(self._patch_users), tuple(self.internal))
@@ -136,9 +153,12 @@ class Table:
     def _update_patches(self, hook: Hook, is_live: bool) -> None:
         """Holds each patch that `hook` needs for as long as any hook of this table needs it."""
         needs = hook.needs
-        # A hook that is local to a trace ends before that is compiled, so it needs no reuse.
+        # Points and functions may lie in any library's loop. So may a module, behind a bridge.
+        if hook.kind.sees_points or hook.selector.functions or hook.host:
+            needs += libraries.trial_patches()
+        # A hook that is local to a trace ends before that is compiled, and needs neither.
         if self is shared:
-            needs = [programs.reuse, *needs]
+            needs = [programs.reuse, ahead_of_time.patches, *needs]
         for patches in needs:
             users = self._patch_users.get(patches, {})
             _set_or_drop(users, hook.id, hook, is_live)

@@ -61,6 +61,7 @@ class Part:
         test: Tells whether a module at a path is selected.
         spellings: For a path or glob, its normalised form and the form that was given. Both are
             tried, because a module's own name may have a slash in it.
+        plain_paths: If `test` accepts only certain paths, those.
         function: If given, the part selects that function's calls by the modules that pass `test`.
         name: The name of that function in paths.
         number: If given, only the call with this number is selected.
@@ -71,6 +72,7 @@ class Part:
     given: Any
     test: Predicate
     spellings: tuple[str, ...] = ()
+    plain_paths: tuple[str, ...] | None = None
     function: Function | None = None
     name: str = ""
     number: int | None = None
@@ -91,6 +93,8 @@ class Part:
         numbered_module = r"#\d+:" if self.function else r"#\d+$"
         if re.search(numbered_module, self.given):
             return "Only a function's calls can be selected by number."
+        if self.function:
+            return function_names.other_spellings(self.name)
         modules, _, name = self.given.rpartition(".")
         if name in function_names.usual():
             return f"For a function's calls, write '{modules or '**'}:{name}'."
@@ -105,7 +109,12 @@ class Part:
 def _path_part(at: str) -> Part:
     spellings = tuple(dict.fromkeys([normalise(at), at]))
     globs = [_glob(spelling) for spelling in spellings]
-    return Part(at, lambda path, module: any(glob(path, module) for glob in globs), spellings)
+    return Part(
+        given=at,
+        test=lambda path, module: any(glob(path, module) for glob in globs),
+        spellings=spellings,
+        plain_paths=None if "*" in at else spellings,
+    )
 
 
 def _colon_parts(at: str) -> Iterator[Part]:
@@ -122,9 +131,11 @@ def _colon_parts(at: str) -> Iterator[Part]:
         is_typo = modules in ("", "**") or function_names.is_misspelt(name)
         yield dataclasses.replace(_path_part(at), problem=f"{error} {fix}", is_typo=is_typo)
     else:
+        of_modules = _path_part(modules)
         yield Part(
             given=at,
-            test=_path_part(modules).test,
+            test=of_modules.test,
+            plain_paths=of_modules.plain_paths,
             function=function,
             name=name,
             number=int(number) if number else None,
@@ -135,7 +146,7 @@ def _colon_parts(at: str) -> Iterator[Part]:
 def _fix_for_function(modules: str, name: str, suffix: str) -> str:
     near = None if function_names.is_known(name) else function_names.closest(name)
     if not near:
-        return "For another function use jhooks.calls(fn)."
+        return "For another function use jhooks.calls(fn), and for a module's method `method=`."
     corrected = f"{modules}:{near}{suffix}"
     return f"Write {corrected!r}, or for another function use jhooks.calls(fn)."
 
@@ -151,7 +162,13 @@ def _parts(at: Any, as_class: AsClass, with_functions: bool) -> Iterator[Part]:
             yield from _parts(entry, as_class, with_functions)
     elif isinstance(at, Calls) and with_functions:
         for part in Selector.parse(at.at, as_class).parts:
-            yield Part(given=at, test=part.test, function=at.function, name=at.name)
+            yield Part(
+                given=at,
+                test=part.test,
+                plain_paths=part.plain_paths,
+                function=at.function,
+                name=at.name,
+            )
     elif isinstance(at, type) and as_class:
         cls = as_class(at)
         yield Part(given=cls, test=lambda _, module: isinstance(module, cls))
@@ -228,6 +245,13 @@ class Selector:
     @functools.cached_property
     def functions(self) -> frozenset[Function]:
         return frozenset(part.function for part in self.parts if part.function)
+
+    @functools.cached_property
+    def plain_paths(self) -> frozenset[str] | None:
+        """All the paths that it can select, or None if it has a glob, a class or a predicate."""
+        if any(part.plain_paths is None for part in self.parts):
+            return None
+        return frozenset(path for part in self.parts for path in part.plain_paths or ())
 
     @property
     def classes(self) -> list[type]:

@@ -2,14 +2,19 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from jhooks._core.hook import Hook, Target
-from jhooks._core.paths import relative
+from jhooks._core.paths import relative, tails
 from jhooks._core.selector import Part
+from jhooks._jax import checkpoint
 from jhooks._jax.types import PyTree, Run as Run
 
 T = TypeVar("T")
+
+
+# A module's arrays, and a function without tracers that rebuilds the module from them.
+Packed: TypeAlias = tuple[list[Any], Callable[[Sequence[Any]], Any]]
 
 
 class Pinned(NamedTuple):
@@ -33,8 +38,8 @@ class Site:
     path: str
     subject: Any = None
     parent: "Site | None" = None
-    # The results of `roots`. Every site inside this one asks for them again.
-    _roots: dict[tuple[Target, bool], tuple[str, ...]] = dataclasses.field(
+    # The results of `roots`. Every site inside this one asks again, for all targets that are alike.
+    _roots: dict[tuple[object, bool], tuple[str, ...]] = dataclasses.field(
         default_factory=dict, init=False
     )
 
@@ -47,6 +52,10 @@ class Site:
         """Why `hook` can no longer see such sites with subjects of `cls`, or None if it can."""
         return None
 
+    def other_methods(self) -> Iterable[str]:
+        """For a hint, the methods by which a hook could reach the subject here."""
+        return ()
+
     def pinned(self) -> Mapping[int, Pinned]:
         """The hooks that were matched ahead of time, by id."""
         return {}
@@ -58,7 +67,7 @@ class Site:
     def roots(self, target: Target, only_first: bool = False) -> tuple[str, ...]:
         """The paths of the sites, from the outermost down to this, whose subject is `target`."""
         only_first = only_first or target.outermost
-        key = target, only_first
+        key = target.accepts, only_first
         if key not in self._roots:
             found = self.parent.roots(target, only_first) if self.parent else ()
             is_complete = only_first and bool(found)
@@ -66,6 +75,10 @@ class Site:
                 found += (self.path,)
             self._roots[key] = found
         return self._roots[key]
+
+    def possible_names(self) -> Iterable[str]:
+        """Every path that `names` may give, for whichever hook. Hooks are looked up by these."""
+        return tails(self.path)
 
     def names(self, hook: Hook) -> Iterable[tuple[str, Any]]:
         """What to show `hook`'s selector: a path from each of its targets, with the subject."""
@@ -126,7 +139,7 @@ class Call(Site):
         """`chain(body)`, where `chain` puts the wrappers around a function."""
         return chain(body)
 
-    def rematerialised(self, body: Run, policy: Any, is_method: bool = True) -> Run:
+    def rematerialised(self, body: Run, options: checkpoint.Options, is_method: bool = True) -> Run:
         """`body` under remat. It is the module's method, or else a function called by it."""
         raise NotImplementedError
 
@@ -134,8 +147,8 @@ class Call(Site):
         """The arrays that the module holds or draws on."""
         raise NotImplementedError
 
-    def pack(self) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
-        """The module's arrays, and a function without tracers that rebuilds it from them."""
+    def pack(self) -> Packed:
+        """The module, taken apart for its backward hooks."""
         raise NotImplementedError
 
     def stand_in(self) -> Any:

@@ -1,14 +1,11 @@
 """This thread's module calls and hooks in progress."""
 
-import collections
 import threading
-import weakref
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from jhooks._core.hook import Hook
 from jhooks._core.site import Match, Site
-from jhooks._jax import HookError, bracket, cache_key, traces
+from jhooks._jax import HookError
 from jhooks._jax.emit import Loops
 
 T = TypeVar("T")
@@ -22,75 +19,13 @@ class Running(NamedTuple):
 
 
 Entries: TypeAlias = tuple[Site | Running, ...]  # Innermost first.
-# How often each hook has matched at each path, by the hook's id and the path.
-_MatchCounts: TypeAlias = collections.Counter[tuple[int, str]]
-
-
-class _Outermost(NamedTuple):
-    """The outermost call in progress."""
-
-    depth: int  # How many programs were being built when it began.
-    counts: _MatchCounts
 
 
 class _Thread(threading.local):
     entries: Entries = ()
-    outermost: _Outermost | None = None
 
 
 thread = _Thread()
-# The hooks whose result depends on `Match.number`, because they have called `site_key()`.
-_counting_hooks = weakref.WeakValueDictionary[int, Hook]()
-_counts_by_trace = weakref.WeakKeyDictionary[Any, _MatchCounts]()
-
-
-def as_outermost(hooks: Container[int], fn: Callable[[], T]) -> T:
-    """Calls `fn` as the outermost call, in which matches are numbered from zero.
-
-    `hooks` holds the ids of the enabled hooks.
-    """
-
-    def enter() -> None:
-        thread.outermost = _Outermost(len(traces.staging()), collections.Counter())
-        if _counting_hooks and any(hook_id in hooks for hook_id in list(_counting_hooks)):
-            cache_key.set_inner(is_counting=True)
-
-    def leave() -> None:
-        thread.outermost = None
-        cache_key.set_inner(is_counting=False)
-
-    return bracket(enter, fn, leave)
-
-
-def numbered(match: Match) -> Match:
-    """Counts `match`, and returns it with the number of earlier matches of its hook and path.
-
-    Matches are counted within the outermost call. A site outside any module's call, such as a
-    point, is counted within the outermost transform instead.
-    """
-    if thread.outermost:
-        counts = thread.outermost.counts
-    else:
-        in_progress = list(traces.in_progress())
-        if not in_progress:
-            return match
-        counts = _counts_by_trace.setdefault(in_progress[-1], collections.Counter())
-    key = match.hook.id, match.path
-    number = counts[key]
-    counts[key] += 1
-    return match._replace(number=number)
-
-
-def keep_counting(hook: Hook) -> None:
-    """Notes that `hook` depends on the number of its match.
-
-    A transform inside the model, such as `nn.jit`, caches its trace, and would give the next call
-    this call's number again. So the cache key of such traces is changed.
-    """
-    _counting_hooks[hook.id] = hook
-    if thread.outermost and len(traces.staging()) > thread.outermost.depth:
-        cache_key.set_inner(is_counting=True)
-        cache_key.renew_inner()
 
 
 def innermost(cls: type[T]) -> T | None:

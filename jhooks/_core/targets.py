@@ -36,12 +36,22 @@ def every_new_member() -> Target:
     return Target("global", None, needs=tuple(needs), is_global=True)
 
 
+@dataclasses.dataclass(frozen=True)
+class _InstanceOf:
+    """Unlike two lambdas, two of these are equal, so the hooks on one class share their work."""
+
+    cls: type
+
+    def __call__(self, module: object) -> bool:
+        return self.cls in type(module).__mro__  # Far faster than Flax's `isinstance`.
+
+
 def of_class(cls: type, outermost: bool = False) -> Target:
     """Every instance of a class, or with `outermost` those that are inside no other."""
     return Target(
         label=f"class {cls.__name__}",
         why_unmatched=_NO_INSTANCE,
-        accepts=lambda module: cls in type(module).__mro__,
+        accepts=_InstanceOf(cls),
         needs=library_of(cls).call_patches,
         outermost=outermost,
         cls=cls,

@@ -24,12 +24,14 @@ class Slot:
         write: Replaces that value.
         index: Which leaf of that value the array is.
         variable: The library's variable that holds this array and nothing else, if there is one.
+        is_optional: Whether state dicts that an earlier release saved lack the array.
     """
 
     read: Callable[[], PyTree]
     write: Callable[[PyTree], None]
     index: int
     variable: object = None
+    is_optional: bool = False
 
     def get(self) -> Any:
         return plain_value(jax.tree.leaves(self.read())[self.index])
@@ -87,18 +89,37 @@ def same_key(key: str) -> HookError:
     )
 
 
-def named_leaves(name: str, value: PyTree) -> list[tuple[str, Any]]:
-    """The leaves of the variable `name`, with their paths. A box adds nothing to a path."""
+class NamedLeaf(NamedTuple):
+    path: str
+    value: Any
+    is_beside_value: bool  # Whether it lies in a box, but not in that box's value, as a scale may.
 
-    def is_box(x: object) -> bool:
-        return libraries.is_variable(x) and not trees.is_opaque(x)
 
-    def unbox(x: object) -> PyTree:
-        return libraries.unwrap(x) if is_box(x) else x
+def is_box(x: object) -> bool:
+    """Whether `x` adds metadata to a value, as Linen's `Partitioned` does."""
+    return libraries.is_variable(x) and not trees.is_opaque(x)
 
-    unboxed = jax.tree.map(unbox, value, is_leaf=is_box)
-    leaves = jax.tree.leaves_with_path(unboxed)
-    return [(join(name, trees.dotted(keypath)), leaf) for keypath, leaf in leaves]
+
+def named_leaves(name: str, value: PyTree) -> list[NamedLeaf]:
+    """Each leaf of the variable `name`, in order. A box adds nothing to the path of its value."""
+    found = []
+    for keypath, x in jax.tree.leaves_with_path(value, is_box):
+        path = join(name, trees.dotted(keypath))
+        found += _leaves_of_box(path, x) if is_box(x) else [NamedLeaf(path, x, False)]
+    return found
+
+
+def _leaves_of_box(path: str, box: object) -> list[NamedLeaf]:
+    in_value = jax.tree.leaves_with_path(libraries.unwrap(box))
+    in_box = jax.tree.leaves_with_path(box)
+    if len(in_value) == len(in_box):
+        return [NamedLeaf(join(path, trees.dotted(keys)), leaf, False) for keys, leaf in in_value]
+    found = []
+    for keys, leaf in in_box:
+        is_value = getattr(keys[0], "name", None) == "value"
+        own_keys = keys[1:] if is_value else keys
+        found.append(NamedLeaf(join(path, trees.dotted(own_keys)), leaf, not is_value))
+    return found
 
 
 def slots_of(
@@ -106,9 +127,9 @@ def slots_of(
 ) -> dict[str, Slot]:
     """A slot for each array or number in the variable `name`, by its path."""
     return {
-        path: Slot(read, write, index)
-        for index, (path, leaf) in enumerate(named_leaves(name, read()))
-        if trees.is_shaped(leaf) or isinstance(leaf, jax.Ref | int | float | complex)
+        leaf.path: Slot(read, write, index, is_optional=leaf.is_beside_value)
+        for index, leaf in enumerate(named_leaves(name, read()))
+        if trees.is_shaped(leaf.value) or isinstance(leaf.value, jax.Ref | int | float | complex)
     }
 
 

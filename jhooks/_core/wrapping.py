@@ -4,9 +4,10 @@ import functools
 from typing import Any
 
 from jhooks._core import stack
+from jhooks._core.diagnostics import diagnostics
 from jhooks._core.dispatch import run_plainly
 from jhooks._core.site import Call, Match
-from jhooks._jax import HookError, traces
+from jhooks._jax import HookError, checkpoint, closures, traces, trees
 from jhooks._jax.types import PyTree, Run
 
 
@@ -14,7 +15,7 @@ def wrap(site: Call, body: Run, wrappers: list[Match], remats: list[Match]) -> R
     """`body` inside `wrappers`, of which the first is outermost. Remat is innermost."""
     # Outside every transform there is no backward pass, so remat would save nothing.
     if remats and traces.current() is not None:
-        body = site.rematerialised(body, policy=remats[0].hook.fn())
+        body = _rematerialised(site, body, remats[0])
 
     def chain(forward: Run) -> Run:
         for match in reversed(wrappers):
@@ -22,6 +23,28 @@ def wrap(site: Call, body: Run, wrappers: list[Match], remats: list[Match]) -> R
         return forward
 
     return site.wrapped(chain, body) if wrappers else body
+
+
+def _rematerialised(site: Call, body: Run, remat: Match) -> Run:
+    """`body` under remat, which refuses to let one of its tracers escape."""
+    options = checkpoint.Options(remat.hook.fn(), diagnostics.on_repeated_write(remat))
+    under_remat = site.rematerialised(body, options)
+
+    def dead_tracers(root: object) -> set[int]:
+        held = closures.tracers_in(closures.reachable(root, stop=trees.is_opaque, roughly=True))
+        return {key for key, tracer in held.items() if not traces.is_live(tracer)}
+
+    def run(*args: Any, **kwargs: Any) -> PyTree:
+        dead_before = dead_tracers((args, kwargs))
+        output = under_remat(*args, **kwargs)
+        if dead_tracers((args, kwargs, output)) - dead_before:
+            raise HookError(
+                f"{remat} cannot hand on an array that the call has put into a closure, or into a "
+                "new object that is no pytree. Return it in a pytree, or narrow `at`."
+            )
+        return output
+
+    return run
 
 
 def _run_wrapper(

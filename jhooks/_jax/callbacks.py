@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.interpreters import mlir
 
-from jhooks._jax import cache_key, coming_flags, compat, loops, trees
+from jhooks._jax import coming_flags, compat, host_errors, launches, loops, trees
 from jhooks._jax.emit import (
     Axis,
     HostEffect,
@@ -35,8 +35,6 @@ class _Thread(threading.local):
 
 _NO_MESH = jax.sharding.Mesh(np.empty((), object), ())
 _thread = _Thread()
-_errors: list[BaseException] = []  # Holds the first exception of a host hook, until it is raised.
-_lock = threading.RLock()
 
 
 def send(
@@ -52,6 +50,7 @@ def send(
     """
     compat.shardable_effects.get().add_type(HostEffect)
     loops.intercept()
+    launches.watch()
     # NumPy has no dtype for PRNG keys, so they travel as their raw data and are wrapped again.
     key_impls = {i: jax.random.key_impl(x) for i, x in enumerate(values) if trees.is_key(x)}
 
@@ -61,6 +60,7 @@ def send(
         host(values, iterations)
 
     arrays = [jax.random.key_data(x) if i in key_impls else x for i, x in enumerate(values)]
+    arrays = list(map(trees.summed, arrays))
     emit(arrays, Sink(who, host=receive, **options))
 
 
@@ -90,37 +90,19 @@ def flush() -> None:
         6.0
     """
     wait()
-    if _errors and not _thread.in_callback:
-        with _lock:
-            errors = _errors.copy()
-            _errors.clear()
-            cache_key.force_retracing(False)
-        if errors:  # Another thread may have taken the exception first.
-            raise errors[0]
+    if not _thread.in_callback:
+        host_errors.raise_own()
 
 
 def raise_pending() -> None:
-    """Raises the exception of a host hook, if one is waiting."""
-    if _errors:
+    """Raises the exception of a host hook, if one is waiting for this thread."""
+    host_errors.log_orphans()
+    if host_errors.is_any_for_this_thread():
         flush()
 
 
-def _raise_later(error: BaseException) -> None:
-    """Keeps a host hook's exception for `flush` or `raise_pending`.
-
-    A call of a compiled function runs no Python, so a training loop would never notice it. The
-    next call is therefore made to trace again, and raises the exception from there.
-    """
-    with _lock:
-        if not _errors:
-            _errors.append(error)
-            cache_key.force_retracing(True)
-
-
-@atexit.register
-def _report_unflushed() -> None:
-    if _errors:
-        raise _errors.pop()
+# JAX waits for the running steps at exit. It was imported first, so that comes after this.
+atexit.register(host_errors.log_from_now_on)
 
 
 @functools.cache
@@ -152,7 +134,8 @@ def _deliver(sink: Sink, axes: Sequence[Axis], *args: Any) -> None:
             if coming_flags.SCAN in sink.flags:
                 # That scan runs as a `while_loop`, so the kind of each loop is not known.
                 kinds = [coming_flags.SCAN] * len(kinds)
-            iterations: Loops = list(zip(kinds, map(int, indices), strict=True))
+            pairs = zip(kinds, map(int, indices), strict=True)
+            iterations: Loops = [(kind, index) for kind, index in pairs if kind != "batches"]
             sink.host(values, iterations)
     finally:
         _thread.in_callback = was_in_callback
@@ -251,7 +234,7 @@ def _lower(
         try:
             _deliver(sink, axes, *arrays)
         except BaseException as error:  # XLA would turn it into text, and fail the computation.
-            _raise_later(error)
+            host_errors.keep(error, launches.possible_launchers())
         return ()
 
     sharding = compat.callback_sharding.get()(ctx.module_context.axis_context, None, [])

@@ -55,6 +55,7 @@ class Collector(Visitor):
     reduce: Callable[[Any, jax.Array], PyTree] | None  # It takes a note and one emitted array.
     cache: MutableMapping[Program, Staged] | None = None
     max_iterations: int | None = None
+    is_for_types: bool = False
 
     def wants(self, eqn: core.JaxprEqn) -> bool:
         if not eqn.effects:  # `find` has refused every emit that this could hide.
@@ -78,7 +79,9 @@ class Collector(Visitor):
             reduce: Callable[[jax.Array], PyTree] = functools.partial(self.reduce, sink.note)
             for _ in vmap_sizes:
                 reduce = jax.vmap(reduce)
-            values = [x if trees.is_key(x) else reduce(jnp.asarray(x)) for x in values]
+            values = [
+                x if trees.is_key(x) else reduce(trees.summed(jnp.asarray(x))) for x in values
+            ]
 
         if traces.staging():
             values = jax.tree.map(jnp.asarray, values)

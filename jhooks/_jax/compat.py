@@ -30,6 +30,12 @@ callback_sharding = HOST_HOOKS.needs("jax._src.callback:_callback_op_sharding")
 # They must leave the mesh to compute on the CPU, and `jax.set_mesh` refuses inside a transform.
 use_mesh = HOST_HOOKS.needs("jax._src.sharding_impls:_internal_use_concrete_mesh")
 
+# A callback is not told which thread launched its program. Without this, any thread may raise.
+LAUNCHING_THREAD = Feature("the choice of the thread that raises a host hook's exception")
+token_set = LAUNCHING_THREAD.needs("jax._src.dispatch:RuntimeTokenSet")
+LAUNCHING_THREAD.needs("jax._src.dispatch:RuntimeTokenSet.get_token_input")
+LAUNCHING_THREAD.needs("jax._src.dispatch:RuntimeTokenSet.set_token_result")
+
 FUNCTION_SITES = Feature("hooks on the calls of functions, and summary")
 # Transposition rules call the same functions as a model. This frame tells their calls apart.
 backward_pass = FUNCTION_SITES.needs("jax._src.interpreters.ad:backward_pass3")
@@ -40,9 +46,9 @@ FUNCTION_SITES.needs("jaxlib._jax:PjitFunction._cache_miss")
 COMING_FLAGS = Feature("hooks under jax_remat3 and jax_scan3")
 hijax_primitive = COMING_FLAGS.needs("jax._src.hijax:call_hi_primitive_p")
 
-# A hook that returns nothing is sound if it has staged an effect, and only the trace knows that.
-IDLE_WARNING = Feature("the warning about a traced hook that changes nothing")
-IDLE_WARNING.needs("jax._src.interpreters.partial_eval:JaxprStackFrame.tracing_eqns")
+# Only the trace knows which effects a hook has staged, such as a print or a write to a ref.
+HOOK_EFFECTS = Feature("the warnings about a hook that changes nothing, or writes a ref twice")
+HOOK_EFFECTS.needs("jax._src.interpreters.partial_eval:JaxprStackFrame.tracing_eqns")
 
 # JAX has no cache of executables in memory that goes by a program's text.
 REUSE = Feature("the reuse of compiled programs")
@@ -57,9 +63,10 @@ FEATURES = (
     EVERY_HOOK,
     LOCAL_HOOKS,
     HOST_HOOKS,
+    LAUNCHING_THREAD,
     FUNCTION_SITES,
     COMING_FLAGS,
-    IDLE_WARNING,
+    HOOK_EFFECTS,
     REUSE,
     FAST_TRACING,
 )
@@ -95,6 +102,20 @@ def trace_of(tracer: Any) -> jax.core.Trace:
 def staged_equations(trace: Any) -> Sequence[Any]:
     """A live list of the equations that a trace has staged so far."""
     return trace.frame.tracing_eqns
+
+
+def is_ready(token: Any) -> bool:
+    return token._buf.is_ready()
+
+
+def is_saved(verdict: object) -> bool:
+    """Whether a remat policy has said to save a value. JAX does not export the verdict's type."""
+    return verdict is True or type(verdict).__name__ == "SaveableType"
+
+
+def ref_of(effect: object) -> object:
+    """The variable of the ref that an effect is on, or None if this JAX does not say."""
+    return getattr(effect, "input", None)
 
 
 def python_half_of_jit(fn: Any) -> Any:

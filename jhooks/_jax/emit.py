@@ -42,9 +42,9 @@ host_effect = HostEffect()
 
 
 class Axis(NamedTuple):
-    """A scan, `while_loop` or vmap around an emit."""
+    """A scan, `while_loop` or vmap around an emit, or a sweep's own loop over its batches."""
 
-    kind: Literal["scan", "while", "vmap"]
+    kind: Literal["scan", "while", "vmap", "batches"]
     size: int  # For a `while_loop` this is 0, until a capture says how many iterations to keep.
     reverse: bool = False
 

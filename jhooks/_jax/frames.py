@@ -6,21 +6,25 @@ frames between the model and the call tell the two apart.
 
 import dataclasses
 import inspect
+import itertools
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
 
-from jhooks._jax import compat
-from jhooks._jax.errors import describe
+from jhooks._jax import compat, trials
+from jhooks._jax.errors import describe, is_library
 
 _BIND = core.Primitive.bind.__code__
 _EVAL_SHAPE = inspect.unwrap(jax.eval_shape).__code__  # Linen checks each parameter with it.
-_LOOPS = [inspect.unwrap(loop).__code__ for loop in (jax.lax.scan, jax.lax.while_loop)]
+_SCAN = inspect.unwrap(jax.lax.scan).__code__
+_WHILE = inspect.unwrap(jax.lax.while_loop).__code__
+_TRIAL = trials.run.__code__
+_CONDITIONALS = [inspect.unwrap(fn).__code__ for fn in (jax.lax.cond, jax.lax.switch)]
 
 
 @dataclasses.dataclass
@@ -32,13 +36,11 @@ class Route:
         custom: If the call is not the model's own only because it is inside a function with a
             custom derivative, the name of that function.
         is_cached: Whether JAX may cache the trace that contains the call, and skip it next time.
-        loops: The frames of `scan` and `while_loop`, outermost first.
     """
 
     is_own: bool = True
     custom: str | None = None
     is_cached: bool = False
-    loops: list[FrameType] = dataclasses.field(default_factory=list)
 
 
 def route(caller: int) -> Route:
@@ -65,11 +67,8 @@ def route(caller: int) -> Route:
             if not found.custom:
                 found.custom = describe(frame.f_locals["self"])
             found.is_own = False
-        elif frame.f_globals.get("__name__") == compat.STAGING_MODULE:
-            if found.is_own:
-                found.is_cached = True
-        elif any(code is loop for loop in _LOOPS):
-            found.loops.insert(0, frame)
+        elif found.is_own and frame.f_globals.get("__name__") == compat.STAGING_MODULE:
+            found.is_cached = True
     return found
 
 
@@ -82,6 +81,37 @@ def _custom_function(bind: FrameType) -> str | None:
     if isinstance(owner, jax.custom_jvp | jax.custom_vjp):
         return describe(owner)
     return None
+
+
+class BodyRun(NamedTuple):
+    """One run of the Python in the body of a loop.
+
+    Attributes:
+        body: The same for all runs of that body.
+        frame: The frame of this run.
+        is_trial: Whether the run is no part of the program.
+    """
+
+    body: Hashable
+    frame: FrameType
+    is_trial: bool
+
+
+def body_runs(caller: int | None = None) -> list[BodyRun]:
+    """The runs in progress, outermost first: all, or those under the frame whose id is `caller`."""
+    is_unrolled = compat.is_on("jax_disable_jit")
+    runs = []
+    callee = sys._getframe()
+    frame = callee.f_back
+    while frame is not None and id(frame) != caller:
+        code = frame.f_code
+        if code is _SCAN or code is _WHILE or code is _TRIAL:
+            # An unrolled `while_loop` calls its condition and its body in turn, from two lines.
+            line = frame.f_lineno if is_unrolled and code is _WHILE else None
+            runs.append(BodyRun((frame, line), callee, is_trial=code is _TRIAL))
+        callee = frame
+        frame = frame.f_back
+    return runs[::-1]
 
 
 def _is_running(codes: Sequence[CodeType]) -> bool:
@@ -100,7 +130,24 @@ def is_in_jit() -> bool:
 
 def is_in_unrolled_loop() -> bool:
     """Whether a `scan` or `while_loop` is running as a Python loop, under `jax.disable_jit`."""
-    return compat.is_on("jax_disable_jit") and _is_running(_LOOPS)
+    return compat.is_on("jax_disable_jit") and _is_running([_SCAN, _WHILE])
+
+
+def is_in_python_branch() -> bool:
+    """Whether a `cond` or `switch` is running one branch alone, under `jax.disable_jit`."""
+    return compat.is_on("jax_disable_jit") and _is_running(_CONDITIONALS)
+
+
+def calling_module() -> str:
+    """The name of the Python module whose code has called the caller of this."""
+    return sys._getframe(2).f_globals.get("__name__", "")
+
+
+def is_called_through(package: str) -> bool:
+    """Whether code of `package` lies between here and the nearest code of the user's."""
+    frames = traceback.walk_stack(sys._getframe())
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    return any(name.startswith(package) for name in itertools.takewhile(is_library, modules))
 
 
 def is_inside(fn: Any) -> bool:

@@ -14,6 +14,8 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from jhooks._jax import cache_key, compat
 from jhooks._jax.errors import HookError, describe, layers
 from jhooks._jax.patches import Patches
@@ -150,7 +152,31 @@ def _handle_method_call(
 
 def _is_same_callable(a: Any, b: Any) -> bool:
     """A deep copy of a model copies a wrapper such as `custom_jvp`, but not the function inside."""
-    return type(a) is type(b) and _wrapped_function(a) is _wrapped_function(b)
+    if a is b:
+        return True
+    if type(a) is not type(b) or _wrapped_function(a) is not _wrapped_function(b):
+        return False
+    # Two wrappers of one function are different functions if their rules or options differ.
+    return _is_copy(getattr(a, "__dict__", None), getattr(b, "__dict__", None))
+
+
+def _is_copy(a: Any, b: Any) -> bool:
+    """Whether `copy.deepcopy` could have made one from the other. That keeps plain functions."""
+    if a is b:
+        return True
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(_is_copy(a[name], b[name]) for name in a)
+    if isinstance(a, tuple | list):
+        return len(a) == len(b) and all(map(_is_copy, a, b))
+    if isinstance(a, functools.partial):
+        return _is_copy((a.func, a.args, a.keywords), (b.func, b.args, b.keywords))
+    if isinstance(a, types.FunctionType):
+        return False
+    if hasattr(a, "__wrapped__"):
+        return _is_same_callable(a, b)
+    return bool(np.array_equal(a, b))
 
 
 def _wrapped_function(fn: Any) -> Any:
@@ -196,14 +222,17 @@ class _Entry:
 class _Redirect:
     """Runs an entry's original code, inside the handlers of the functions this thread watches."""
 
-    def __init__(self, entry: _Entry, original: Run) -> None:
+    def __init__(self, entry: _Entry, original: types.FunctionType) -> None:
         # A code object holds this one, and the garbage collector cannot see cycles through code.
         self._entry = weakref.ref(entry)
         self._original = original
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         entry = self._entry()
-        run = self._original
+        if entry:  # The new code ignores the function's defaults, which may have been changed.
+            self._original.__defaults__ = entry.fn.__defaults__
+            self._original.__kwdefaults__ = entry.fn.__kwdefaults__
+        run: Run = self._original
         for function in _thread.watched:
             if entry in function.handlers:
                 run = functools.partial(function.handlers[entry], function, run)

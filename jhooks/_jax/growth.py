@@ -35,7 +35,7 @@ def growing_vmap(fn: Callable[[list[Any]], PyTree], groups: Sequence[np.ndarray]
     if program.effects:
         # A host hook or a ref would see the extra clean run, so this takes a plain vmap.
         run = functools.partial(jax.core.eval_jaxpr, *compat.open_jaxpr(program))
-        all_numbers = np.concatenate(groups)
+        all_numbers = jnp.asarray(np.concatenate(groups))
         outs = jax.vmap(run)(*[all_numbers] * len(groups))
     else:
         inlined = jax.make_jaxpr(functools.partial(_inline_jits, program))(*numbers)
@@ -91,23 +91,33 @@ def _grow(program: Program, groups: Sequence[np.ndarray]) -> list[Any]:
     batched: dict[core.Var, Any] = {}  # These values have one row for each run in `numbers`.
     numbers = np.array([CLEAN], np.int32)
 
-    def run(start: int, stop: int, live: list[core.Var], values: list[Any]) -> list[Any]:
-        """Evaluates equations `start` to `stop` for one run, given the `values` of `live`.
-
-        It returns the values that are still needed afterwards. A vmap can return only arrays, so
-        their variables are written back into `live`.
-        """
-        env = dict(zip(live, values, strict=True))
-        for eqn in jaxpr.eqns[start:stop]:
-            differs_by_run = any(var in env for var in _variables(eqn.invars))
-            destination = env if differs_by_run else shared
+    def evaluate(eqns: Sequence[core.JaxprEqn], env: dict[core.Var, Any]) -> None:
+        for eqn in eqns:
             args = [_read(atom, env, shared) for atom in eqn.invars]
             with interpreter.context_of(eqn):
-                destination.update(zip(eqn.outvars, interpreter.bind(eqn, *args), strict=True))
-        live[:] = [var for var in env if last_use.get(var, -1) >= stop]
-        return [env[var] for var in live]
+                env.update(zip(eqn.outvars, interpreter.bind(eqn, *args), strict=True))
 
-    run(0, starts[order[0]], [], [])  # All runs share this beginning.
+    def advance(start: int, stop: int) -> dict[core.Var, Any]:
+        """Evaluates equations `start` to `stop`. Returns the batched values still needed."""
+        # What all runs share is computed outside the vmap, whose tracers must not outlive it.
+        differing = dict.fromkeys(batched)
+        of_each_run = []
+        for eqn in jaxpr.eqns[start:stop]:
+            if any(var in differing for var in _variables(eqn.invars)):
+                differing.update(dict.fromkeys(eqn.outvars))
+                of_each_run.append(eqn)
+            else:
+                evaluate([eqn], shared)
+        needed = [var for var in differing if last_use.get(var, -1) >= stop]
+
+        def one_run(values: list[Any]) -> list[Any]:
+            env = dict(zip(batched, values, strict=True))
+            evaluate(of_each_run, env)
+            return [env[var] for var in needed]
+
+        return dict(zip(needed, jax.vmap(one_run)(list(batched.values())), strict=True))
+
+    evaluate(jaxpr.eqns[: starts[order[0]]], shared)  # All runs share this beginning.
     for stage, next_stage in itertools.zip_longest(stages, stages[1:]):
         if next_stage is None:
             stop = end
@@ -126,12 +136,9 @@ def _grow(program: Program, groups: Sequence[np.ndarray]) -> list[Any]:
         new_inputs = {jaxpr.invars[group] for group in stage}
         for var in jaxpr.invars:
             if var in batched or var in new_inputs:
-                batched[var] = numbers
+                batched[var] = jnp.asarray(numbers)
 
-        live = list(batched)
-        run_stage = functools.partial(run, starts[stage[0]], stop, live)
-        values = jax.vmap(run_stage)(list(batched.values()))
-        batched = dict(zip(live, values, strict=True))
+        batched = advance(starts[stage[0]], stop)
 
     def output(atom: Any) -> Any:
         if isinstance(atom, core.Literal) or atom not in batched:

@@ -25,7 +25,7 @@ from jhooks._jax.emit import Axis, Loops, count_loops, discarding, emit_p, pendi
 from jhooks._jax.errors import HookError
 from jhooks._jax.records import static
 from jhooks._jax.rewrite import Result
-from jhooks._jax.types import Kwargs, Program, Run
+from jhooks._jax.types import Kwargs, Program, PyTree, Run
 
 NO_LOOP = -1
 _ASKER = "A hook that calls scan_index(), loop_index() or site_key()"
@@ -177,7 +177,7 @@ class _Indexer(rewrite.Visitor):
             params = {**eqn.params, "axes": (*eqn.params["axes"], self.axis)}
             return emit_p.bind(*args, self.index, **params), []
         question = eqn.params["question"]
-        if question.kind == "all":
+        if question.kind == "all" and self.axis.kind != "batches":
             return [_combine(self.outer[question], self.index)], []
         return [self.outer.get(question, self.index)], []
 
@@ -212,6 +212,23 @@ def _check_scan(params: Kwargs) -> scans.Rescan | None:
     if make_indexer is None:
         return None
     return scans.Rescan(make_indexer, extra_xs=jnp.arange(axis.size, dtype=jnp.int32))
+
+
+def map_unseen(fn: Callable[[jax.Array], PyTree], xs: jax.Array) -> PyTree:
+    """Like `lax.map`, for a loop of our own. To the hooks inside it, there is no such loop."""
+    x_type = jax.ShapeDtypeStruct(xs.shape[1:], xs.dtype)
+    program, shapes = jax.make_jaxpr(fn, return_shape=True)(x_type)
+    make_indexer = _indexer_factory(Axis("batches", len(xs)), program)
+
+    # The body leaves no question open, so the scan passes `_check_scan` as it is.
+    def body(index_and_x: tuple[jax.Array, jax.Array]) -> list[Any]:
+        index, x = index_and_x
+        visitor = make_indexer(index) if make_indexer else rewrite.Visitor()
+        outs, _ = rewrite.evaluate(program, visitor, x)
+        return outs
+
+    outs = jax.lax.map(body, (jnp.arange(len(xs), dtype=jnp.int32), xs))
+    return jax.tree.unflatten(jax.tree.structure(shapes), outs)
 
 
 def _bind_while(bind: Run, *args: Any, **params: Any) -> Any:

@@ -7,6 +7,7 @@ recognised by the key that JAX's persistent cache would give them.
 
 import collections
 import dataclasses
+import hashlib
 import threading
 import weakref
 from collections.abc import Callable, Hashable
@@ -110,6 +111,9 @@ def _identity(
     """
     if callbacks or profiler or not devices.is_fully_addressable:
         return None
+    is_dumped = any(name.startswith("xla_dump") for name in dict(settings))
+    if is_dumped or compat.is_on("jax_dump_ir_to"):  # Only a real compile writes those files.
+        return None
     device_array = np.array(list(devices), object)
     options = pxla.create_compile_options(
         module,
@@ -121,8 +125,34 @@ def _identity(
         dict(settings),
     )
     key = compat.persistent_key.get()(module, device_array, options, backend)
-    # That key leaves out which of several like devices it is for.
-    return key, backend, devices
+    # That key leaves out names, debugging options, and which of several like devices it is for.
+    return key, _digest_of_names(module), repr(settings), backend, devices
+
+
+def _digest_of_names(module: ir.Module) -> bytes:
+    """Covers the scopes of operations and the names of arguments, which profiles and errors show.
+
+    Files and lines are left out. As in JAX's own caches, they are those of the first caller.
+    """
+    digest = hashlib.sha256()
+
+    def add(location: ir.Location) -> None:
+        if isinstance(location, ir.NameLoc):
+            digest.update(location.name_str.encode() + b"\0")
+            if location.name_str.endswith(":"):  # That is the primitive, and the scopes follow.
+                add(location.child_loc)
+
+    def visit(operation: ir.Operation) -> ir.WalkResult:
+        if operation.name == "func.func":
+            for block in operation.regions[0].blocks:
+                for argument in block.arguments:
+                    add(argument.location)
+        else:
+            add(operation.location)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    return digest.digest()
 
 
 def _keep_while_alive(module: ir.Module, compiled: _Compiled) -> None:

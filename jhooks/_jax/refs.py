@@ -12,13 +12,18 @@ from typing import Any
 import jax
 from jax.extend.core.primitives import cond_p
 
-from jhooks._jax import compat, rewrite, scans
+from jhooks._jax import compat, rewrite, scans, traces
 from jhooks._jax.types import Kwargs, Program, Run
 
 
 def any_in(objects: Iterable[Any]) -> bool:
     """Whether one of `objects` is a `jax.Ref` itself. `isinstance` would count tracers too."""
     return any(jax.Ref in type(x).__mro__ for x in objects)
+
+
+def is_of_outer_program(ref: Any) -> bool:
+    """Whether `ref` belongs to a program around the one that is being built."""
+    return isinstance(ref, jax.core.Tracer) and compat.trace_of(ref) in traces.staging()[1:]
 
 
 def _has_ref_constant(program: Program) -> bool:

@@ -43,10 +43,12 @@ class Visitor:
     Attributes:
         cache: The rewritten bodies of jits, by their original jaxpr.
         max_iterations: How many iterations of a `while_loop` to record. By default, the last.
+        is_for_types: Whether the new program is never run, so that only its types have to be right.
     """
 
     cache: MutableMapping[Program, Staged] | None = None
     max_iterations: int | None = None
+    is_for_types: bool = False
 
     def wants(self, eqn: core.JaxprEqn) -> bool:
         """Whether `eqn` is to be visited, or has such an equation in one of its programs."""
@@ -165,15 +167,17 @@ def rescan(
     xs = list(args[first_x:])
 
     def body(carry: list[Any], slices: PyTree) -> tuple[list[Any], PyTree]:
-        x, extra_x = slices
+        x, extra_x, _ = slices
         outs, records = evaluate(params["jaxpr"], make_visitor(extra_x), *consts, *carry, *x)
         return outs[:num_carry], (outs[num_carry:], records)
 
+    # `scan` refuses a symbolic `length`, but takes one from the arrays that it is given.
+    counter = jnp.arange(params["length"]) if jax.export.is_symbolic_dim(params["length"]) else None
     carry, (ys, records) = jax.lax.scan(
         body,
         init,
-        (xs, extra_xs),
-        length=params["length"],
+        (xs, extra_xs, counter),
+        length=params["length"] if counter is None else None,
         reverse=params["reverse"],
         unroll=params["unroll"],
     )
@@ -231,6 +235,8 @@ def while_operands(params: Kwargs, args: Sequence[Any]) -> tuple[list[Any], list
 def _while(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
     """A `while_loop` cannot stack outputs as a scan does, so the records travel in its carry."""
     params = eqn.params
+    if visitor.is_for_types:
+        return _one_iteration(params, visitor.inside_loop(), args)
     if has_batched_condition(params):
         raise HookError(
             "Cannot capture inside a while_loop whose condition is batched by vmap: JAX keeps "
@@ -275,6 +281,15 @@ def _while(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
     outs, records, _ = jax.lax.while_loop(should_continue, step, (init, empty, first_iteration))
     axis = Axis("while", capacity)
     return outs, [leave_loop(axis, record, i) for i, record in enumerate(records)]
+
+
+def _one_iteration(params: Kwargs, visitor: Visitor, args: list[Any]) -> Result:
+    """Has the types of a `while_loop` that keeps its last iteration, whatever its condition is."""
+    cond_consts, body_consts, init = while_operands(params, args)
+    _, in_condition = evaluate(params["cond_jaxpr"], visitor, *cond_consts, *init)
+    outs, in_body = evaluate(params["body_jaxpr"], visitor, *body_consts, *init)
+    records = in_condition + in_body
+    return outs, [leave_loop(Axis("while", 0), record, i) for i, record in enumerate(records)]
 
 
 def _shard_map(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:

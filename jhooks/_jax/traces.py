@@ -8,7 +8,7 @@ import gc
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -47,6 +47,12 @@ def current() -> Any:
     return next(in_progress(), None)
 
 
+def outermost() -> Any:
+    """The outermost transform in progress, or None."""
+    transforms = list(in_progress())
+    return transforms[-1] if transforms else None
+
+
 def staging() -> list[Any]:
     """The transforms in progress that build a program, which JAX may cache."""
     return [trace for trace in in_progress() if isinstance(trace, _StagingTrace)]
@@ -60,14 +66,14 @@ def is_live(tracer: Any) -> bool:
     return any(trace is owner or getattr(trace, "tag", None) is tag for trace in in_progress())
 
 
-def watch_effects() -> Callable[[], bool]:
-    """Returns a test of whether an effect has been staged since this call."""
+def watch_equations() -> Callable[[], Sequence[Any]]:
+    """Returns a function that lists the equations which have been staged since this call."""
     staging_traces = staging()
     equations: Sequence[Any] = []
     if staging_traces:
         equations = compat.staged_equations(staging_traces[0])
     start = len(equations)
-    return lambda: any(getattr(eqn, "effects", None) for eqn in equations[start:])
+    return lambda: equations[start:]
 
 
 @functools.cache
@@ -114,6 +120,7 @@ class _Watch:
 
 
 _watches: dict[int, _Watch] = {}  # By the id of the trace.
+_on_outermost: dict[Hashable, Callable[[], None]] = {}
 
 
 def _wrap_set_trace(original: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
@@ -130,6 +137,9 @@ def _wrap_set_trace(original: Callable[[Any, Any], None]) -> Callable[[Any, Any]
         original(self, trace)
         if caller is manager.__enter__.__code__ and id(trace) in _watches:
             _watches[id(trace)].depth += 1
+        elif caller is manager.__enter__.__code__ and _on_outermost and trace is outermost():
+            for callback in list(_on_outermost.values()):
+                callback()
         elif caller is manager.__exit__.__code__ and previous_id in _watches:
             _watches[previous_id].depth -= 1
             if _watches[previous_id].depth < 0:
@@ -156,3 +166,17 @@ def on_end(trace: Any, callback: Callable[[], object]) -> None:
     if id(trace) not in _watches:
         completely(start)
     watch.on_end.callback(callback)
+
+
+def on_each_outermost(owner: Hashable, callback: Callable[[], None]) -> None:
+    """From now on, calls `callback` on any thread that has just begun an outermost transform."""
+    compat.LOCAL_HOOKS.require()
+    _on_outermost[owner] = callback
+    _watcher.hold(owner)
+
+
+def stop_watching_outermost(owner: Hashable) -> None:
+    """Undoes `on_each_outermost`, if that was called."""
+    if owner in _on_outermost:
+        _watcher.release(owner)
+        _on_outermost.pop(owner, None)

@@ -61,6 +61,16 @@ def zeros(aval: Any) -> jax.Array:
     return ad.zeros_like_aval(aval)
 
 
+def summed(x: Any) -> Any:
+    """`x` as one array. Of a `reduced` array's gradient, each device has one term of a sum."""
+    if not isinstance(x, jax.Array):
+        return x
+    spec = jax.typeof(x).sharding.spec
+    if not spec.unreduced:
+        return x
+    return jax.reshard(x, jax.typeof(x).sharding.update(spec=spec.update(unreduced=frozenset())))
+
+
 def varying_axes(x: Any) -> frozenset[Any]:
     """The `shard_map` axes over which `x` differs from device to device."""
     return jax.typeof(x).manual_axis_type.varying

@@ -2,15 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from types import ModuleType
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import jax
 from flax import linen as nn
 
 from jhooks._core import Call, Hook, Kind, Site, call, diagnostics, matching, registry, stack
-from jhooks._jax import Patches, emit, layers, trees
+from jhooks._core.site import Packed
+from jhooks._jax import Patches, checkpoint, layers, trees
 from jhooks._jax.types import Args, Kwargs, PyTree, Run
 from jhooks._linen import compat, modules, parameters, wrapped_methods
 from jhooks._linen.places import CallInModel, CloneAncestors, Model, get_scopes_with_origin
@@ -35,11 +35,11 @@ class LinenCall(CallInModel):
         method = context.method_name
         if hasattr(fn, ORIGINAL_METHOD):
             method, fn = getattr(fn, ORIGINAL_METHOD)
-        place = model.place_of(context.module)
+        where = model.site_of_call(context.module)
         return cls(
-            place.path,
-            place.subject,
-            place.parent,
+            where.path,
+            where.subject,
+            where.parent,
             module=context.module,
             method=method,
             fn=fn,
@@ -60,6 +60,9 @@ class LinenCall(CallInModel):
         versions = (vars(base).get(name) for base in cls.__mro__)
         return not any(self.fn in layers(version) for version in versions)
 
+    def other_methods(self) -> list[str]:
+        return [self.method]
+
     def is_open_to(self, hook: Hook) -> bool:
         # Wrappers may create parameters, so they alone also run during `init`.
         return hook.kind is Kind.WRAPPER or not modules.in_init(self.module)
@@ -67,16 +70,16 @@ class LinenCall(CallInModel):
     def wrapped(self, chain: Callable[[Run], Run], body: Run) -> Run:
         return wrapped_methods.wrapped(self.module, chain, body)
 
-    def rematerialised(self, body: Run, policy: Any, is_method: bool = True) -> Run:
+    def rematerialised(self, body: Run, options: checkpoint.Options, is_method: bool = True) -> Run:
         if is_method and self.module.scope:
-            return wrapped_methods.under_nn_remat(self.module, self.method, self.fn, policy)
-        return wrapped_methods.under_checkpoint(self.module, body, policy)
+            return wrapped_methods.under_nn_remat(self.module, self.method, self.fn, options)
+        return wrapped_methods.under_checkpoint(self.module, body, options)
 
     def continues(self, caller: Call) -> bool:
         if self.module is caller.module:
             return True
         # A method under a lifted transform runs on a clone, which has the path of its original.
-        is_clone = isinstance(self.parent, CloneAncestors)
+        is_clone = isinstance(self.model.place_of(self.module).parent, CloneAncestors)
         return is_clone and isinstance(caller, LinenCall) and self.path == caller.path
 
     def without_parent(self, fn: Callable[..., T], *args: Any) -> T:
@@ -99,10 +102,8 @@ class LinenCall(CallInModel):
         held = jax.tree.leaves((self._variables(), rngs, modules.fields(self.module)))
         return [x for x in held if trees.is_array(x)]
 
-    def pack(self) -> tuple[list[Any], Callable[[Sequence[Any]], nn.Module]]:
-        arrays, skeleton = trees.split(self._variables())
-        unbound = self.stand_in()
-        return arrays, lambda arrays: unbound.bind(skeleton.fill(arrays))
+    def pack(self) -> Packed:
+        return parameters.pack(self, self._variables(), unbound=self.stand_in())
 
     def stand_in(self) -> nn.Module:
         return modules.stand_in(self.module, self.model.stand_ins)
@@ -137,7 +138,7 @@ def _intercept(body: Run, args: Args, kwargs: Kwargs, context: "InterceptorConte
     model = Model.current()
     site = LinenCall.of(context, model)
     is_outermost = not model.called
-    model.called.append(model.place_of(module))
+    model.called.append(site)
     body = function_calls.scoped(site, body)
 
     if hasattr(_function_of(context), ORIGINAL_METHOD):
@@ -154,7 +155,10 @@ def _intercept(body: Run, args: Args, kwargs: Kwargs, context: "InterceptorConte
     # A hook that was added during the call has seen only part of the model, and may seem to match
     # nothing. So misses are reported only if the hooks have stayed the same.
     if is_whole_apply and registry.view() is view:
-        diagnostics.report_misses(view.expected_in(context.method_name), model.called)
+        expected = [
+            hook for hook in view.expected_in(context.method_name) if site.covers_target(hook)
+        ]
+        diagnostics.report_misses(expected, model.called)
         for hook in view.unpinned:
             diagnostics.report_hidden(hook)
     return output
@@ -163,7 +167,11 @@ def _intercept(body: Run, args: Args, kwargs: Kwargs, context: "InterceptorConte
 def _checked_if_repeated(
     setup: "functools.partial[Any]", module: nn.Module, remats: list[Hook]
 ) -> "functools.partial[Any]":
-    """`setup`, with a check for side effects if `module` is a clone of the running module."""
+    """`setup`, with checks of what goes wrong when `nn.remat` runs it on a clone."""
+    calls = [entry for entry in stack.thread.entries if isinstance(entry, LinenCall)]
+    around = [match for call in calls for match in matching(call, remats)]
+    if around:
+        setup = functools.partial(wrapped_methods.setup_in_own_scope, module, setup, around[0])
     original = stack.innermost(LinenCall)
     if original is None or not _is_clone(module, original.module):
         return setup
@@ -191,33 +199,9 @@ class _Interceptors:
         return len(self._original) + 1
 
 
-class _DiscardingPartialEval:
-    """Replaces JAX's `partial_eval` module where `nn.scan` uses it.
-
-    `nn.scan` traces its body an extra time, to find the outputs that are constant. Hooks must not
-    emit values from that trace, so every function of the module is run with emits discarded.
-    """
-
-    def __init__(self, original: ModuleType) -> None:
-        self._original = original
-
-    def __getattr__(self, name: str) -> Any:
-        attribute = getattr(self._original, name)
-        is_function = callable(attribute) and not isinstance(attribute, type)
-        if not is_function:
-            return attribute
-
-        def discarding(*args: Any, **kwargs: Any) -> Any:
-            with emit.discarding(True):
-                return attribute(*args, **kwargs)
-
-        return discarding
-
-
 def _install(patches: Patches) -> None:
     compat.LINEN.require()
     compat.interceptors.patch(patches, _Interceptors)
-    compat.scan_partial_eval.patch(patches, _DiscardingPartialEval)
     compat.get_module_scopes.patch(
         patches, lambda original: functools.partial(get_scopes_with_origin, original)
     )

@@ -9,7 +9,7 @@ from jhooks._core import Selector, Target, targets
 from jhooks._core.library_protocol import Library
 from jhooks._core.variable_tree import VariableTree
 from jhooks._jax.types import Args, Kwargs, PyTree
-from jhooks._linen import calls, compat, construction, listing, modules, parameters
+from jhooks._linen import calls, compat, construction, listing, modules, parameters, scan_trial
 from jhooks._linen.target import of_module, stands_for
 from jhooks._linen.variables import tree_of
 
@@ -18,7 +18,8 @@ Module: TypeAlias = nn.Module
 
 class Linen(Library):
     opaque_types = (nn.Module,)
-    call_patches = (calls.patches,)
+    call_patches = (calls.patches, scan_trial.patches)
+    trial_patches = (scan_trial.patches,)
     construction_patches = (construction.patches,)
 
     def owns(self, cls: type) -> bool:

@@ -6,7 +6,7 @@ run when a module reads one, inside the transform.
 """
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import flax
@@ -14,10 +14,11 @@ import jax
 from flax import linen as nn
 from flax.core import Scope
 
-from jhooks._core import Hook, State, diagnostics, matching, registry, stack
+from jhooks._core import Hook, State, diagnostics, matching, stack
 from jhooks._core.paths import is_under, join, relative
+from jhooks._core.site import Packed
 from jhooks._core.variable_tree import named_leaves
-from jhooks._jax import Patches, bracket, frames
+from jhooks._jax import HookError, Patches, bracket, frames, trees
 from jhooks._jax.types import PyTree
 from jhooks._linen import compat
 from jhooks._linen.modules import in_init
@@ -26,6 +27,9 @@ from jhooks._sites import parameter_reads
 from jhooks._sites.parameter_reads import Parameter
 
 T = TypeVar("T")
+
+# On the scope of a backward hook's module, a function to call when its parameters are read.
+_ON_READ_FLAG = "jhooks_on_read"
 
 
 class _Thread(threading.local):
@@ -39,7 +43,7 @@ _thread = _Thread()
 
 def _child_place(place: Place, name: str) -> Place:
     """The place of a submodule. Its subject is None if a compact method has yet to build it."""
-    child = compat.children(place.subject).get(name) if place.subject else None
+    child = compat.children(place.subject).get(name) if place.subject is not None else None
     module = child if isinstance(child, nn.Module) else None
     return Place(join(place.path, str(name)), module, place, base=place.base)
 
@@ -51,7 +55,7 @@ def _place_of(scope: Scope) -> Place | None:
     contains it. Nothing is parametrized outside such a module, or during `init`.
     """
     for module in reversed(compat.module_stack()):
-        if not module or not _contains(module.scope, scope):
+        if module is None or not _contains(module.scope, scope):
             continue
         place = Model.current().place_of(module)
         for name in scope.path[len(module.scope.path) :]:
@@ -66,10 +70,10 @@ def _contains(outer: Scope | None, inner: Scope) -> bool:
     return inner.path[: len(outer.path)] == outer.path
 
 
-def _site(place: Place, name: str, value: Any) -> Parameter:
+def _site(place: Place, name: str, value: Any, hooks: list[Hook] | None) -> Parameter:
     path = join(place.path, name)
     paths = {}
-    for hook in registry.view().parametrizations:
+    for hook in hooks or parameter_reads.candidates(path):
         # When a model calls a child's own `apply`, the variables that it passes are not parameters
         # that the model stores. So targets above that `apply` do not count.
         roots = [root for root in place.roots(hook.target) if is_under(root, place.base)]
@@ -77,27 +81,65 @@ def _site(place: Place, name: str, value: Any) -> Parameter:
     return Parameter(path, value, paths=paths)
 
 
-def _sites(place: Place, name: str, value: PyTree) -> list[Parameter]:
-    """A site for each array in `value`, which is the entry `name` of a module's parameters."""
+def _sites(
+    place: Place, name: str, value: PyTree, hooks: list[Hook] | None = None
+) -> list[Parameter]:
+    """A site for each array in `value`, which is the entry `name` of a module's parameters.
+
+    The sites have their paths for `hooks`, or by default for those that may select them.
+    """
     if isinstance(value, Mapping):
         child = _child_place(place, name)
-        return [site for key, entry in value.items() for site in _sites(child, key, entry)]
-    return [_site(place, path, leaf) for path, leaf in named_leaves(str(name), value)]
+        return [site for key, entry in value.items() for site in _sites(child, key, entry, hooks)]
+    return [_site(place, leaf.path, leaf.value, hooks) for leaf in named_leaves(str(name), value)]
 
 
 def _read(place: Place, name: str, value: PyTree) -> PyTree:
     """What the model gets for `value`, which is the entry `name` of a module's parameters."""
     if isinstance(value, Mapping):
         return _read_mapping(_child_place(place, name), value)
-    if place.subject:
+    if place.subject is not None:
         _thread.readers[id(place.subject)] = place.subject
     sites = _sites(place, name, value)
+    if any(leaf.is_beside_value for leaf in named_leaves(str(name), value)):
+        _refuse_box(sites)
+    for site in sites:
+        _check_earlier_reads(site, is_class_known=place.subject is not None)
     leaves = [parameter_reads.read(site) for site in sites]
     changed = [site for site, leaf in zip(sites, leaves, strict=True) if leaf is not site.subject]
     if changed and frames.is_inside(flax.core.lift.map_variables):
         problem = "gets what nn.map_variables has made of the stored value, as in nn.WeightNorm"
         _warn(changed[0], f"{problem}. Leave it out of `at`, or do that work in the hook.")
     return jax.tree.unflatten(jax.tree.structure(value), leaves)
+
+
+def _refuse_box(sites: list[Parameter]) -> None:
+    for site in sites:
+        for match in matching(site, parameter_reads.hooks_for(site)):
+            raise HookError(
+                f"{match} cannot be given the parameter, whose box computes it from several "
+                "arrays. Leave it out of `at`."
+            )
+
+
+def _check_earlier_reads(site: Parameter, is_class_known: bool) -> None:
+    """Warns of a hook that missed a read, because the parameter's module had yet to be built."""
+    earlier = Model.current().read_early
+    if is_class_known and site.path not in earlier:
+        return
+    matches = matching(site, parameter_reads.hooks_for(site))
+    if not is_class_known:
+        applied = {match.hook.id for match in matches}
+        earlier[site.path] = site.paths.keys() - applied
+        return
+    for match in matches:
+        if match.hook.id in earlier[site.path]:
+            diagnostics.warn_once(
+                match.hook,
+                "lost",
+                f"{match} missed a read by a parent that came before nn.compact had built the "
+                "module, when its class was not known. Register on the model, with a path as `at`.",
+            )
 
 
 def _read_mapping(place: Place, stored: Mapping[str, PyTree]) -> Mapping[str, PyTree]:
@@ -141,7 +183,8 @@ class _LazyParameters(dict[Any, Any]):
         return self.copy().values()
 
     def tree_flatten_with_keys(self) -> tuple[list[Any], Any]:
-        return [(jax.tree_util.DictKey(name), self[name]) for name in self], tuple(self)
+        names = tuple(sorted(self))  # As JAX orders any dict.
+        return [(jax.tree_util.DictKey(name), self[name]) for name in names], names
 
     @classmethod
     def tree_unflatten(cls, names: Any, values: Any) -> dict[Any, Any]:
@@ -156,8 +199,12 @@ def during(outermost: CallInModel, run: Callable[[], T]) -> T:
         return run()
     output = bracket(lambda: _parametrize_attributes(place), run, end_use)
     stored = scope.variables().get("params", {})
-    sites = (site for name, entry in stored.items() for site in _sites(place, name, entry))
-    parameter_reads.report_misses(sites)
+
+    def all_sites(hooks: list[Hook]) -> Iterator[Parameter]:
+        for name, entry in stored.items():
+            yield from _sites(place, name, entry, hooks)
+
+    parameter_reads.report_misses(all_sites, outermost.covers_target)
     return output
 
 
@@ -193,7 +240,7 @@ def _replace_in_attributes(module: nn.Module, site: Parameter) -> None:
 
 
 def _warn(site: Parameter, problem: str) -> None:
-    for match in matching(site, parameter_reads.hooks()):
+    for match in matching(site, parameter_reads.hooks_for(site)):
         diagnostics.warn_once(match.hook, "lost", f"{match} {problem}")
 
 
@@ -209,6 +256,49 @@ def end_use() -> None:
         parameter_reads.use.end()
 
 
+def pack(call: CallInModel, variables: PyTree, unbound: nn.Module) -> Packed:
+    """Packs a module for its backward hooks, with the parameters that its forward pass has used."""
+    stored, skeleton = trees.split(variables)
+    arrays, changed = parameter_reads.as_read(stored)
+    warn_of_unread = _warning_of_unread(call, variables.get("params", {}), skeleton.fill(arrays))
+
+    def rebuild(arrays: Sequence[Any]) -> nn.Module:
+        parameter_reads.keep_as_they_are(arrays, changed)
+        module = unbound.bind(skeleton.fill(arrays))
+        scope = cast(Scope, module.scope)
+        if warn_of_unread:
+            scope.flags = scope.flags.copy({_ON_READ_FLAG: warn_of_unread})
+        return module
+
+    return arrays, rebuild
+
+
+def _warning_of_unread(
+    call: CallInModel, stored: Mapping[str, PyTree], as_read: PyTree
+) -> Callable[[], None] | None:
+    """If `stored` has a selected parameter whose parametrized value is not at hand, a warning."""
+    if not parameter_reads.hooks():
+        return None
+    unchanged = set(map(id, jax.tree.leaves(as_read)))
+    place = call.model.place_of(call.module)
+    for name, entry in stored.items():
+        for site in _sites(place, name, entry):
+            is_read = id(site.subject) not in unchanged or site.path in parameter_reads.use.kept
+            for match in [] if is_read else matching(site, parameter_reads.hooks_for(site)):
+                message = (
+                    f"{match} was not applied for a backward hook on a module around it, which "
+                    "gets the stored value: it is read only inside a transform such as nn.scan, "
+                    "or not at all. Put the backward hook on the module that reads it."
+                )
+                return diagnostics.warning(match.hook, "stored", message)
+    return None
+
+
+def _report_read(scope: Scope | None) -> None:
+    if scope is not None and _ON_READ_FLAG in scope.flags:
+        scope.flags[_ON_READ_FLAG]()
+
+
 def on_state_change(hook: Hook, state: State) -> None:
     """Ends any use that is still open when a parametrization is added, switched or removed.
 
@@ -221,6 +311,7 @@ def on_state_change(hook: Hook, state: State) -> None:
 
 def _install(patches: Patches) -> None:
     get_variable = Scope.get_variable
+    put_variable = Scope.put_variable
     get_variables = vars(nn.Module)["variables"].fget
 
     def get_parametrized(scope: Scope, col: str, name: str, default: Any = None) -> PyTree:
@@ -228,19 +319,30 @@ def _install(patches: Patches) -> None:
         is_parameter = col == "params" and value is not default
         if not is_parameter or not parameter_reads.hooks():
             return value
+        _report_read(scope)
         place = _place_of(scope)
         return _read(place, name, value) if place else value
+
+    def put_unless_parametrized(scope: Scope, col: str, name: str, value: PyTree) -> None:
+        # A lifted transform puts back what is stored, whether or not its module has changed that.
+        if col == "params" and frames.calling_module() != flax.core.lift.__name__:
+            stored = jax.tree.leaves(get_variable(scope, col, name))
+            if any(map(parameter_reads.has_read, stored)):
+                raise parameter_reads.write_refusal(".".join((*scope.path, name)))
+        put_variable(scope, col, name, value)
 
     def parametrized_variables(module: nn.Module) -> Mapping[str, PyTree]:
         stored = get_variables(module)
         if "params" not in stored or not parameter_reads.hooks():
             return stored
+        _report_read(module.scope)
         place = _place_of(cast(Scope, module.scope))
         if place is None:
             return stored
         return {**stored, "params": _read_mapping(place, stored["params"])}
 
     patches.set(Scope, "get_variable", get_parametrized)
+    patches.set(Scope, "put_variable", put_unless_parametrized)
     patches.set(nn.Module, "variables", property(parametrized_variables))
 
 

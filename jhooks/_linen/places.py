@@ -1,12 +1,13 @@
 """Finds where a Linen module lies in its model, also when Linen has cut it off from its parent."""
 
 import dataclasses
+import itertools
 import weakref
 from typing import Any, NamedTuple
 
 from flax import linen as nn
 
-from jhooks._core import Call, Site, Target, registry, stack
+from jhooks._core import Call, Hook, Site, Target, registry, stack
 from jhooks._core.paths import is_under, join
 from jhooks._jax.types import Run
 from jhooks._linen import compat
@@ -43,12 +44,15 @@ class Model:
     Attributes:
         places: The place of each module, by the module's id.
         stand_ins: The cache of `modules.stand_in`.
-        called: The place of each call so far, in order.
+        called: The site of each call so far, in order.
+        read_early: For each parameter that was read before its module was built, the ids of the
+            parametrizations that were not applied then.
     """
 
     places: dict[int, _CachedPlace] = dataclasses.field(default_factory=dict)
     stand_ins: dict[int, CachedStandIn] = dataclasses.field(default_factory=dict)
     called: list[Site] = dataclasses.field(default_factory=list)
+    read_early: dict[str, set[int]] = dataclasses.field(default_factory=dict)
 
     @staticmethod
     def current() -> "Model":
@@ -60,6 +64,31 @@ class Model:
         if id(module) not in self.places:
             self.places[id(module)] = _CachedPlace(module, self._find(module))
         return self.places[id(module)].place
+
+    def site_of_call(self, module: nn.Module) -> Site:
+        """The path and parent of a call of `module`. As a rule they are those of its place.
+
+        After `nn.share_scope`, several modules have one place. Its path names the outermost of
+        them, and each other one is called as a child of that, under its own name.
+        """
+        place = self.place_of(module)
+        calls = (entry for entry in stack.thread.entries if isinstance(entry, CallInModel))
+        sharers = list(itertools.takewhile(lambda call: self._shares(call, place), calls))
+        if isinstance(module.parent, nn.Module) and module.path == module.parent.path:
+            outer = self.site_of_call(module.parent)
+            return Site(join(outer.path, module.name or ""), module, outer)
+        for call in sharers:
+            if call.module.name == module.name:  # It is the same module, or a transform's clone.
+                is_borrowed = call.path != place.path
+                return Site(call.path, place.subject, call.parent) if is_borrowed else place
+        if sharers and module.name:
+            return Site(join(sharers[0].path, module.name), place.subject, sharers[0])
+        return place
+
+    def _shares(self, call: "CallInModel", place: Place) -> bool:
+        # Every model has the empty path, as has one that another runs through its own `apply`.
+        is_root = place.parent is None
+        return not is_root and self.place_of(call.module).path == place.path
 
     def _find(self, module: nn.Module) -> Place:
         if isinstance(module.parent, nn.Module):
@@ -88,6 +117,13 @@ class CallInModel(Call):
 
     model: Model
 
+    def covers_target(self, hook: Hook) -> bool:
+        """False if the hook's target lies around this call, which then runs only a part of it.
+
+        That is so for each call that a function given to `apply` as `method` makes.
+        """
+        return not (self.parent and self.parent.roots(hook.target))
+
 
 class _Origin:
     """The place of a module that a lifted transform has cloned.
@@ -101,7 +137,7 @@ class _Origin:
     """
 
     def __init__(self, place: Place, view: registry.View) -> None:
-        self._roots = {hook.target: place.roots(hook.target) for hook in view.unpinned}
+        self._roots = {target.likeness: place.roots(target) for target in view.targets}
         self._path = place.path
         self._base = place.base
         self._key = place.path, tuple(self._roots.values())
@@ -119,7 +155,7 @@ class _Origin:
         # The saved roots lack the hooks that were added inside the transform, so the place itself
         # is asked for as long as it is alive.
         place = self._place()
-        return place.roots(target) if place else self._roots.get(target, ())
+        return place.roots(target) if place else self._roots.get(target.likeness, ())
 
     def place_of(self, clone: nn.Module) -> Place:
         path = join(self._base, path_of(clone))
@@ -145,7 +181,7 @@ def get_scopes_with_origin(original: Run, module: nn.Module, *args: Any, **kwarg
     result = original(module, *args, **kwargs)
     scopes, _, _ = result
     origin = _Origin(Model.current().place_of(module), registry.consult())
-    for scope in scopes:
+    for scope in filter(None, scopes):  # An unbound module has None.
         scope.flags = scope.flags.copy({_ORIGIN_FLAG: origin})
     return result
 

@@ -5,7 +5,7 @@ import weakref
 from flax import linen as nn
 
 from jhooks._core import Target
-from jhooks._linen import calls, modules
+from jhooks._linen import calls, modules, scan_trial
 
 _WHY_UNMATCHED = (
     "A Linen target stands for modules of the same class and equal fields, in apply and not in "
@@ -34,7 +34,8 @@ def of_module(module: nn.Module) -> Target:
     if test is None or test.original() is not module:
         test = _tests[id(module)] = _LikeModule(module)
     cls = modules.unlifted(type(module))
-    return Target(cls.__name__, _WHY_UNMATCHED, accepts=test, needs=(calls.patches,), cls=cls)
+    needs = calls.patches, scan_trial.patches
+    return Target(cls.__name__, _WHY_UNMATCHED, accepts=test, needs=needs, cls=cls)
 
 
 def stands_for(target: Target, module: nn.Module) -> bool:

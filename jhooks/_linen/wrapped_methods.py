@@ -103,18 +103,18 @@ def _forbidding_updates(module: nn.Module, fn: Callable[[], Any]) -> Any:
     return output
 
 
-def under_checkpoint(module: nn.Module, body: Run, policy: Any) -> Run:
+def under_checkpoint(module: nn.Module, body: Run, options: checkpoint.Options) -> Run:
     """Returns `body` under `jax.checkpoint`, for a call that has no Linen scope to lift.
 
     That is a function that `module` calls, or a method of an unbound `module`.
     """
 
     def transform(flat: Run) -> Any:
-        return jax.checkpoint(flat, policy=policy)()
+        return jax.checkpoint(flat, policy=options.policy)()
 
     def run(*args: Any, **kwargs: Any) -> Any:
         checked = functools.partial(_forbidding_updates, module, lambda: body(*args, **kwargs))
-        return checkpoint.through(transform, checked, (args, kwargs))
+        return checkpoint.through(transform, checked, (args, kwargs), options)
 
     return run
 
@@ -142,7 +142,25 @@ def setup_again(clone: nn.Module, setup: Callable[[], None], remats: list[Match]
         )
 
 
-def under_nn_remat(module: nn.Module, method: str, fn: Run, policy: Any) -> Run:
+def setup_in_own_scope(module: nn.Module, setup: Callable[[], None], remat: Match) -> None:
+    """Runs a `setup` inside `nn.remat`, and refuses one that moves into the scope of its child.
+
+    `nn.remat` gives each module that is a field a scope of its own. `nn.share_scope` then takes the
+    child for a stranger, and moves the parent to the child's variables in place of the reverse.
+    """
+    scope_before = module.scope
+    try:
+        setup()
+    finally:
+        has_moved = module.scope is not scope_before
+        if has_moved and module.path[-2:-1] == (module.name,):
+            raise HookError(
+                f"{remat} has {module.name!r} inside it, which shares its scope with a module that "
+                "it was given, and nn.remat would lose that. Put the remat on that module itself."
+            )
+
+
+def under_nn_remat(module: nn.Module, method: str, fn: Run, options: checkpoint.Options) -> Run:
     """Returns `fn`, which is the `method` of the bound `module`, under `nn.remat`."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -162,9 +180,9 @@ def under_nn_remat(module: nn.Module, method: str, fn: Run, policy: Any) -> Run:
             vars(flat)[ORIGINAL_METHOD] = method, fn
             if hasattr(fn, "compact"):
                 flat = nn.compact(flat)
-            rematerialised = nn.remat(flat, policy=policy)
+            rematerialised = nn.remat(flat, policy=options.policy)
             return rematerialised(module, *modules)
 
-        return checkpoint.through(transform, body, (args, kwargs))
+        return checkpoint.through(transform, body, (args, kwargs), options)
 
     return run

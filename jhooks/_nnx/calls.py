@@ -11,15 +11,27 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jhooks._core import Call, Hook, Kind, Match, Site, call, diagnostics, matching, registry, stack
+from jhooks._core import (
+    Call,
+    Hook,
+    Kind,
+    Match,
+    Site,
+    Target,
+    call,
+    diagnostics,
+    matching,
+    registry,
+    stack,
+)
 from jhooks._core.mutable_objects import candidates
-from jhooks._core.site import Pinned
+from jhooks._core.site import Packed, Pinned
 from jhooks._jax import Patches, checkpoint, trees
 from jhooks._jax.types import Args, Kwargs, Run
 from jhooks._nnx import classes, compat, graph, marks, parameters
 from jhooks._nnx.mutation import NnxObjects
 from jhooks._nnx.survey import Model, Positions, ToMark, position_of
-from jhooks._sites import function_calls, points
+from jhooks._sites import function_calls, parameter_reads, points
 
 # Hooks of these kinds run in the forward pass, and may change the NNX objects that they close over.
 _MUTATING_KINDS = (Kind.FORWARD_PRE, Kind.WRAPPER, Kind.FORWARD, points.VALUE)
@@ -57,9 +69,9 @@ class _Call(Call):
         pinned = self.pinned()
         return bool(pinned) and pinned == caller.pinned()
 
-    def rematerialised(self, body: Run, policy: Any, is_method: bool = True) -> Run:
+    def rematerialised(self, body: Run, options: checkpoint.Options, is_method: bool = True) -> Run:
         def under_checkpoint(fn: Callable[[], Any]) -> Any:
-            return jax.checkpoint(fn, policy=policy)()
+            return jax.checkpoint(fn, policy=options.policy)()
 
         def run(*args: Any, **kwargs: Any) -> Any:
             # `jax.checkpoint` starts a trace, in which NNX would refuse changes to outer objects.
@@ -71,7 +83,9 @@ class _Call(Call):
             def transform(flat: Run) -> Any:
                 return objects.across(under_checkpoint, flat)
 
-            return checkpoint.through(transform, lambda: body(*args, **kwargs), (args, kwargs))
+            return checkpoint.through(
+                transform, lambda: body(*args, **kwargs), (args, kwargs), options
+            )
 
         return run
 
@@ -81,18 +95,22 @@ class _Call(Call):
         arrays, _ = trees.split(leaves, is_leaf=None)
         return arrays
 
-    def pack(self) -> tuple[list[Any], Callable[[Sequence[Any]], nnx.Module]]:
+    def pack(self) -> Packed:
         graphdef, state = nnx.split(self.module, graph=True)
-        arrays, skeleton = trees.split(state, is_leaf=None)
+        stored, skeleton = trees.split(state, is_leaf=None)
+        arrays, changed = parameter_reads.as_read(stored)
         # A hook should get the user's own module where it can. A module that holds tracers is
-        # of no use once its trace has ended, so that one is always built again.
+        # of no use once its trace has ended, so that one is always built again. So is one
+        # with parametrizations, which apply to the user's own module only during its call.
         is_traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
-        original = None if is_traced else weakref.ref(self.module)
+        is_rebuilt = is_traced or parameters.has_labels_in(self.module)
+        original = None if is_rebuilt else weakref.ref(self.module)
 
         def rebuild(arrays: Sequence[Any]) -> nnx.Module:
             module = None if original is None else original()
             if module is not None:
                 return module
+            parameter_reads.keep_as_they_are(arrays, changed)
             return nnx.merge(graphdef, skeleton.fill(arrays))
 
         return arrays, rebuild
@@ -124,7 +142,9 @@ def _intercept(module: nnx.Module, method: str, body: Run, args: Args, kwargs: K
 
     run = functools.partial(call, site, function_calls.scoped(site, body), args, kwargs)
     if view.parametrizations:
-        run = functools.partial(parameters.with_labels, site, site.model.labelled, run)
+        run = functools.partial(
+            parameters.with_labels, site, site.model.labelled, (args, kwargs), run
+        )
     if not to_mark:
         return run()
     output = marks.with_positions(to_mark, run)
@@ -164,7 +184,8 @@ def _make_site(
     if not is_surveyed:
         sites = model.sites_in(module)
         hooks = [view.by_id[hook_id] for hook_id in sorted(class_hooks)]
-        hooks_with_target = [hook for hook in hooks if _has_target_in(sites, hook)]
+        present = {target.likeness for target in view.targets if _is_in(sites, target)}
+        hooks_with_target = [hook for hook in hooks if hook.target.likeness in present]
         positions, to_mark = model.survey(sites, hooks_with_target, positions)
         position = positions[id(module)]
 
@@ -174,8 +195,8 @@ def _make_site(
     return site, to_mark
 
 
-def _has_target_in(sites: list[Site], hook: Hook) -> bool:
-    return any(site.roots(hook.target, only_first=True) for site in sites)
+def _is_in(sites: list[Site], target: Target) -> bool:
+    return any(site.roots(target, only_first=True) for site in sites)
 
 
 def _report_lost_hooks(outermost: _Call, view: registry.View, has_class_target: bool) -> None:

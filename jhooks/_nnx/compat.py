@@ -38,6 +38,7 @@ Variable: TypeAlias = "nnx.Variable[Any]"
 TraceState: TypeAlias = Any  # Names the JAX trace in which an NNX object may be changed.
 NODE_TABLE = "_pytree__nodes"
 RAW_VALUE = "_raw_value"
+TRANSFORMS, _, _ = nnx.jit.__module__.rpartition(".")  # The package that has all of them.
 
 
 def metadata(variable: Variable) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from jhooks._core import Site
 from jhooks._core.paths import join
 from jhooks._jax import trees
 from jhooks._jax.types import PyTree
-from jhooks._nnx import compat
+from jhooks._nnx import classes, compat
 from jhooks._nnx.compat import Node
 
 _NODE_TYPES = frozenset({nnx.Pytree, nnx.Variable})
@@ -75,6 +75,14 @@ def _members(node: nnx.Pytree) -> Iterator[tuple[str, Any]]:
                 yield join(name, trees.dotted(keypath)), leaf
 
 
+class ModuleSite(Site):
+    """Where a module lies."""
+
+    def other_methods(self) -> list[str]:
+        cls = type(self.subject)
+        return [name for name in dir(cls) if classes.has_method(cls, name)]
+
+
 def walk_with_owners(
     node: Node, path: str = "", parent: Site | None = None
 ) -> Iterator[tuple[str, Any, Site | None]]:
@@ -86,7 +94,7 @@ def walk_with_owners(
     for index, (member_path, member, parent_index) in enumerate(walk(node, path)):
         owner = owners[parent_index]
         if is_nnx_module(member):
-            owner = Site(member_path, member, owner)
+            owner = ModuleSite(member_path, member, owner)
         owners[index] = owner
         yield member_path, member, owner
 

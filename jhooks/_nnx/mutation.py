@@ -76,8 +76,10 @@ def _nodes(roots: Iterable[Node]) -> list[Node]:
     return nodes
 
 
-def _contents(nodes: Iterable[Node]) -> Iterator[tuple[_Attribute, list[Any]]]:
-    """Each attribute of `nodes` that holds arrays, with those arrays."""
+def _contents(
+    nodes: Iterable[Node], take: Callable[[Any], bool] = trees.is_shaped
+) -> Iterator[tuple[_Attribute, list[Any]]]:
+    """Each attribute of `nodes` that holds arrays, or other leaves to `take`, with those."""
     for node in nodes:
         if _is_variable(node):
             attributes = [(compat.RAW_VALUE, node.get_raw_value())]
@@ -86,10 +88,10 @@ def _contents(nodes: Iterable[Node]) -> Iterator[tuple[_Attribute, list[Any]]]:
         for name, value in attributes:
             if graph.is_node(value):
                 continue
-            if isinstance(value, jax.Array):
+            if isinstance(value, jax.Array) and take(value):
                 yield _Attribute(node, name, _ONE_ARRAY), [value]
                 continue
-            arrays, skeleton = trees.split(value, trees.is_shaped)
+            arrays, skeleton = trees.split(value, take)
             if arrays:
                 yield _Attribute(node, name, skeleton), arrays
 
@@ -177,15 +179,21 @@ class NnxObjects(MutableObjects):
         _write(self._attributes, self.arrays)
 
     def unchanged_by(self, fn: Callable[[], T], arrays: PyTree) -> T:
-        def with_arrays() -> T:
-            return bracket(lambda: _write(self._attributes, arrays), fn, self.revert)
+        # A ref would be written when the program runs, so the objects get copies of their refs.
+        with_refs = list(_contents(self._nodes, take=lambda x: isinstance(x, jax.Ref)))
+        ref_attributes = [attribute for attribute, _ in with_refs]
+        refs = [own for _, own in with_refs]
+        copies = {id(ref): jax.new_ref(ref[...]) for own in refs for ref in own}
 
-        # A ref is written when the program runs, so the program must write the old value back.
-        refs = [(x, x[...]) for x in self._leaves().values() if isinstance(x, jax.Ref)]
-        result = self._permitting(self._states.values(), with_arrays)
-        for ref, value in refs:
-            ref[...] = value
-        return result
+        def enter() -> None:
+            _write(self._attributes, arrays)
+            _write(ref_attributes, [[copies[id(ref)] for ref in own] for own in refs])
+
+        def leave() -> None:
+            self.revert()
+            _write(ref_attributes, refs)
+
+        return self._permitting(self._states.values(), lambda: bracket(enter, fn, leave))
 
     def across(self, transform: Callable[[Callable[[], Any]], Any], fn: Callable[[], T]) -> T:
         """`transform(fn)`, which traces `fn`, with the changes that it makes to the objects."""

@@ -7,6 +7,9 @@ That metadata is the parameter's *labels*, one for each hook that may select it.
 
 import collections
 import dataclasses
+import itertools
+import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -14,9 +17,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import jax
 from flax import nnx
 
-from jhooks._core import Call, Hook, Selector, Site, diagnostics, registry, stack
+from jhooks._core import Call, Hook, Selector, Site, diagnostics, matching, registry, stack
 from jhooks._core.paths import join, relative
-from jhooks._jax import HookError, Patches, bracket, trees
+from jhooks._jax import HookError, Patches, bracket, frames, trees
 from jhooks._jax.types import PyTree
 from jhooks._nnx import compat, graph, marks
 from jhooks._nnx.compat import Variable
@@ -66,6 +69,11 @@ class _Labelled:
     by_call: dict[object, set[_Label]] = dataclasses.field(default_factory=dict)
 
 
+class _Thread(threading.local):
+    is_asking_for_shape = False
+
+
+_thread = _Thread()
 _labelled: dict[int, _Labelled] = {}  # By the id of the variable.
 
 # A hook that selects a tied parameter by one path must apply wherever that parameter is read. So
@@ -77,8 +85,14 @@ _tied_paths = weakref.WeakKeyDictionary[Selector, _TiedPaths]()
 def _places(module: nnx.Module, path: str = "") -> Iterator[_Place]:
     """Each place of a parameter in `module`, whose own path is `path`."""
     for member_path, member, owner in graph.walk_with_owners(module, path):
-        if owner and nnx.Param in type(member).__mro__:
+        if owner and _is_parameter(member):
             yield _Place(owner, relative(member_path, owner.path), member)
+
+
+def _is_parameter(x: object) -> bool:
+    if graph.is_node(x):
+        return nnx.Param in type(x).__mro__
+    return isinstance(x, nnx.Param)  # A variable with `hijax=True` only poses as one.
 
 
 def _parts_that_may_select(selector: Selector, path: str) -> set[int]:
@@ -95,10 +109,44 @@ def _parts_that_may_select(selector: Selector, path: str) -> set[int]:
     }
 
 
+def _untied_places(model: nnx.Module, selector: Selector) -> list[_Place]:
+    """The places of the parameters that plain paths name, if they can be had without a walk.
+
+    To register a hook on each layer in turn would walk the model once for every layer. The walk is
+    needed only to find a parameter's other places, and one with a single reference has none.
+    """
+    found: list[tuple[Site, str]] = []
+    for part in selector.parts:
+        named = [_named_by(model, path) for path in part.plain_paths or ()]
+        if not any(named):
+            return []
+        found += itertools.chain(*named)
+    single = _count_references({"": object()}, "")
+    if any(_count_references(vars(owner.subject), name) != single for owner, name in found):
+        return []
+    return [_Place(owner, name, vars(owner.subject)[name]) for owner, name in found]
+
+
+def _named_by(model: nnx.Module, path: str) -> list[tuple[Site, str]]:
+    """The owner and name of the parameter at `path`, or of those in the module at `path`."""
+    member = graph.find(model, path)
+    if graph.is_nnx_module(member):
+        return [(place.owner, place.name) for place in _places(member, path)]
+    owner_path, _, name = path.rpartition(".")
+    owner = graph.find(model, owner_path)
+    if _is_parameter(member) and graph.is_nnx_module(owner):
+        return [(Site(owner_path, owner), name)]
+    return []
+
+
+def _count_references(attributes: dict[str, Any], name: str) -> int | None:
+    return sys.getrefcount(attributes[name]) if name in attributes else None
+
+
 def owners(model: nnx.Module, selector: Selector) -> list[Selected]:
     """The modules to pin for a hook on the object `model`: those whose parameters it may select."""
     by_variable = collections.defaultdict[int, list[_Place]](list)
-    for place in _places(model):
+    for place in _untied_places(model, selector) or _places(model):
         by_variable[id(place.variable)].append(place)
 
     notes = diagnostics[selector]
@@ -129,12 +177,24 @@ def _paths_from_targets(hook: Hook, place: _Place) -> tuple[str, ...]:
     return tuple(join(relative(owner.path, root), place.name) for root in owner.roots(hook.target))
 
 
-def _new_labels(places: list[_Place], hooks: list[Hook]) -> list[_NewLabels]:
+def _refuse_hijax(place: _Place, hooks: list[Hook]) -> None:
+    for match in matching(_as_site(place, hooks), hooks):
+        raise HookError(
+            f"{match} cannot see the reads of a variable with the experimental hijax=True. Make "
+            "it a plain variable, or leave it out of `at`."
+        )
+
+
+def _new_labels(places: list[_Place]) -> list[_NewLabels]:
     found: dict[int, _NewLabels] = {}
     for place in places:
         variable = place.variable
+        hooks = parameter_reads.candidates(place.path, marks.pins_of(place.owner.subject))
         # Labels on a variable that no call has labelled were inherited from the variable that a
         # transform copied. Those have the paths in the whole model, so they stand.
+        if not graph.is_node(variable):
+            _refuse_hijax(place, hooks)
+            continue
         inherited = frozenset() if id(variable) in _labelled else _labels(variable)
         inherited_hooks = {label.hook_id for label in inherited}
         for hook in hooks:
@@ -149,7 +209,9 @@ def _new_labels(places: list[_Place], hooks: list[Hook]) -> list[_NewLabels]:
     return list(found.values())
 
 
-def with_labels(site: Call, labelled_modules: LabelledModules, run: Callable[[], T]) -> T:
+def with_labels(
+    site: Call, labelled_modules: LabelledModules, arguments: PyTree, run: Callable[[], T]
+) -> T:
     """Calls `run`, the call at `site`, with labels on the parameters of its module.
 
     `labelled_modules` has the modules whose parameters the enclosing calls have already labelled.
@@ -158,9 +220,8 @@ def with_labels(site: Call, labelled_modules: LabelledModules, run: Callable[[],
     if (id(site.module), view) in labelled_modules:
         return run()
     is_outermost = not stack.thread.entries
-    hooks = view.parametrizations
     places = list(_places(site.module, site.path))
-    new_labels = _new_labels(places, hooks)
+    new_labels = _new_labels(places)
     modules = {(id(inner.subject), view): inner.subject for inner in graph.modules(site.module)}
     new_modules = {key: module for key, module in modules.items() if key not in labelled_modules}
 
@@ -176,12 +237,40 @@ def with_labels(site: Call, labelled_modules: LabelledModules, run: Callable[[],
             _set_labels_of_call(variable, run, set())
         if is_outermost:
             parameter_reads.use.end()
+            _clear_labels_of_copies((site.module, arguments))
 
-    output = bracket(enter, run, leave)
+    def checked_run() -> T:
+        output = run()
+        _refuse_replacements(places)
+        return output
+
+    output = bracket(enter, checked_run, leave)
     if is_outermost:
         _clear_labels_of_copies(output)
-        parameter_reads.report_misses(_as_site(place, hooks) for place in places)
+        parameter_reads.report_misses(lambda hooks: [_as_site(p, hooks) for p in places])
     return output
+
+
+def _refuse_replacements(places: list[_Place]) -> None:
+    """Raises if the model has read a parameter and replaced it, and puts the old one back."""
+    for owner, name, variable in places:
+        current = vars(owner.subject).get(name, variable)
+        if current is not variable and _was_read(variable):
+            vars(owner.subject)[name] = variable
+            raise parameter_reads.write_refusal(join(owner.path, name))
+
+
+def _was_read(variable: Variable) -> bool:
+    """Whether the model has been given a parametrized value for what `variable` holds."""
+    if not _labels(variable):
+        return False
+    return any(map(parameter_reads.has_read, jax.tree.leaves(variable.get_raw_value())))
+
+
+def has_labels_in(module: nnx.Module) -> bool:
+    if not registry.view().parametrizations:
+        return False
+    return any(_labels(place.variable) for place in _places(module))
 
 
 def _as_site(place: _Place, hooks: list[Hook]) -> Parameter:
@@ -190,6 +279,8 @@ def _as_site(place: _Place, hooks: list[Hook]) -> Parameter:
 
 
 def _labels(variable: Variable) -> frozenset[_Label]:
+    if not graph.is_node(variable):  # One with `hijax=True` gets no labels.
+        return frozenset()
     return compat.metadata(variable).get(_METADATA_KEY, frozenset())
 
 
@@ -214,16 +305,16 @@ def _set_labels_of_call(variable: Variable, call: object, labels: set[_Label]) -
             del _labelled[id(variable)]
 
 
-def _clear_labels_of_copies(output: PyTree) -> None:
-    """Labels hold for one call, but a copy in the call's `output` would keep them for good."""
-    for member in graph.members_of_nodes_in(output):
+def _clear_labels_of_copies(tree: PyTree) -> None:
+    """Labels hold for one call, but a copy that it has left in `tree` would keep them for good."""
+    for member in graph.members_of_nodes_in(tree):
         if isinstance(member, nnx.Variable) and _labels(member) and id(member) not in _labelled:
             _set_labels(member, frozenset())
 
 
 def _is_parametrized(variable: Variable) -> bool:
     """Whether a read of `variable`, here and now, goes through parametrizations."""
-    if not _labels(variable):
+    if not _labels(variable) or _thread.is_asking_for_shape:
         return False
     # A read outside any call gets the stored value, even while another thread is running the model.
     is_labelled_by_other_thread = id(variable) in _labelled and not stack.thread.entries
@@ -258,6 +349,8 @@ def _install(patches: Patches) -> None:
     get_value = nnx.Variable.get_value
     get_attribute = nnx.Variable.__getattr__
     set_value = nnx.Variable.set_value
+    set_attribute = nnx.Variable.__setattr__
+    get_shape = vars(nnx.Variable)["shape"].fget
 
     def get_parametrized(variable: Variable, **options: Any) -> Any:
         if not _is_parametrized(variable):
@@ -274,20 +367,34 @@ def _install(patches: Patches) -> None:
             return getattr(variable.get_value(), name)
         return from_stored
 
+    def refuse_if_read(variable: Variable) -> None:
+        if _is_parametrized(variable) and _was_read(variable):
+            path = min(_labels(variable)).path
+            raise parameter_reads.write_refusal(path, example=", as nnx.WeightNorm does")
+
     def set_unless_parametrized(variable: Variable, *args: Any, **kwargs: Any) -> None:
-        if _is_parametrized(variable) and parameter_reads.has_read(variable.get_raw_value()):
-            raise HookError(
-                f"The model writes to the parameter {min(_labels(variable)).path!r} after reading "
-                "it, as nnx.WeightNorm does. That would store the parametrization's result for "
-                "good. Leave it out of `at`, or do that work in the parametrization."
-            )
+        refuse_if_read(variable)
         set_value(variable, *args, **kwargs)
+
+    def assign_unless_parametrized(variable: Variable, name: str, value: Any) -> None:
+        """`nnx.update` and the other ways to write go past `set_value`, and all end here."""
+        is_write = name == compat.RAW_VALUE and value is not variable.get_raw_value()
+        # A transform writes back what is stored, whether or not its function has changed that.
+        if is_write and _labels(variable) and not frames.is_called_through(compat.TRANSFORMS):
+            refuse_if_read(variable)
+        set_attribute(variable, name, value)
 
     def stored_shape(variable: Variable) -> tuple[int, ...]:
         """NNX's own `shape` calls `get_value`, which would run the parametrizations."""
-        return get_value(variable).shape
+        was_asking = _thread.is_asking_for_shape
+        try:
+            _thread.is_asking_for_shape = True
+            return get_shape(variable)
+        finally:
+            _thread.is_asking_for_shape = was_asking
 
     patches.set(nnx.Variable, "set_value", set_unless_parametrized)
+    patches.set(nnx.Variable, "__setattr__", assign_unless_parametrized)
     patches.set(nnx.Variable, "get_value", get_parametrized)
     patches.set(nnx.Variable, "__getattr__", get_parametrized_attribute)
     patches.set(nnx.Variable, "shape", property(stored_shape))

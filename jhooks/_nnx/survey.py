@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeAlias
 from flax import nnx
 
 from jhooks._core import Hook, Site, matching, registry
+from jhooks._core.index import Index
 from jhooks._core.site import Pinned
 from jhooks._nnx import classes, graph, marks
 from jhooks._nnx.marks import Pin, Position
@@ -74,6 +75,7 @@ class Model:
         if not hooks:
             return Survey(positions, to_mark=[])
 
+        index = Index(hooks)
         modules: dict[int, nnx.Module] = {}
         for site in sites:
             module = site.subject
@@ -82,7 +84,8 @@ class Model:
                 so_far = positions[id(module)]
             else:
                 so_far = earlier._replace(path=site.path)
-            untried = [hook for hook in hooks if hook.id not in earlier.considered]
+            candidates = index.candidates(site.possible_names())
+            untried = [hook for hook in candidates if hook.id not in earlier.considered]
             matches = _add_matches(dict(so_far.hooks), site, untried)
             positions[id(module)] = Position(so_far.path, tuple(matches.items()), self.considered)
             modules[id(module)] = module

@@ -29,12 +29,17 @@ def _candidate_sites(model: nnx.Module, selector: Selector, method: str | None) 
     part of `at` is a plain path to a module, those are looked up directly.
     """
     sites = []
+    found_entries = set()  # An entry with two meanings is found if either of them is.
     for part in selector.parts:
-        looked_up = [Site(path, graph.find(model, path)) for path in part.spellings]
-        found = [site for site in looked_up if _is_hookable(site.subject, method)]
-        if not found:
+        if part.plain_paths is None:
             return graph.modules(model)
-        sites += found
+        for path in part.plain_paths:
+            module = graph.find(model, path)
+            if _is_hookable(module, method):
+                sites.append(Site(path, module))
+                found_entries.add(id(part.given))
+    if any(id(part.given) not in found_entries for part in selector.parts):
+        return graph.modules(model)
     return sites
 
 
@@ -46,6 +51,7 @@ def selected_modules(model: nnx.Module, selector: Selector, method: str | None) 
     parts_for_any_method = set()
     if method == "__call__":
         parts_for_any_method = {i for i, part in enumerate(selector.parts) if part.function}
+    candidates = sites
     if not parts_for_any_method:
         sites = [site for site in sites if _is_hookable(site.subject, method)]
 
@@ -69,6 +75,7 @@ def selected_modules(model: nnx.Module, selector: Selector, method: str | None) 
         selected[id(module)] = Selected(module, pin)
         diagnostics[selector].hits |= hits
     if diagnostics.misses(selector):
+        diagnostics.note_choices(selector, [(site.path, site) for site in candidates])
         diagnostics[selector].choices = [site.path for site in sites]
     return list(selected.values())
 

@@ -4,24 +4,18 @@ import collections
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import FrameType
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from jhooks._core import Call, Hook, Kind, Match, Site, call, diagnostics, matching, registry, stack
-from jhooks._core.site import Pinned, Recorder
-from jhooks._jax import cache_key, emit, frames, functions
+from jhooks._core.dispatch import candidates
+from jhooks._core.site import Packed, Pinned, Recorder
+from jhooks._jax import cache_key, checkpoint, frames, functions
+from jhooks._jax.counts import Counts
 from jhooks._jax.functions import Function
 from jhooks._jax.types import Args, Kwargs, Run
 
 T = TypeVar("T")
-
-
-class _LoopTrace(NamedTuple):
-    """One tracing of the body of a `scan` or `while_loop`."""
-
-    instruction: int  # The bytecode offset, in the loop's frame, of the call that traces the body.
-    log_length: int  # The number of calls that were logged before it.
 
 
 class _CallLog:
@@ -29,16 +23,14 @@ class _CallLog:
 
     Attributes:
         frame: The id of the Python frame that runs the module.
-        calls: The function of each call, in order.
-        loops: For the frame of each loop that has such a call, the latest tracing of its body.
+        counts: How often each function has been called, by its serial number.
         running: The functions that are in progress. A function's derivative rule may call that
             function again, which must not count as another call by the module.
     """
 
     def __init__(self, frame: int) -> None:
         self.frame = frame
-        self.calls: list[Function] = []
-        self.loops: dict[FrameType, _LoopTrace] = {}
+        self.counts = Counts()
         self.running: frozenset[Function] = frozenset()
 
     def while_running(self, function: Function, run: Callable[[], T]) -> T:
@@ -49,17 +41,9 @@ class _CallLog:
         finally:
             self.running = before
 
-    def forget_discarded(self, loops: Iterable[FrameType]) -> None:
-        """Drops the calls that were logged in a trace that one of `loops` has thrown away.
-
-        A loop whose carry changes type traces its body a second time, which would count each call
-        twice. JAX starts that trace from another line, so the loop's frame gives it away.
-        """
-        for loop in loops:
-            latest = self.loops.setdefault(loop, _LoopTrace(loop.f_lasti, len(self.calls)))
-            if latest.instruction != loop.f_lasti:
-                self.loops[loop] = _LoopTrace(loop.f_lasti, latest.log_length)
-                del self.calls[latest.log_length :]
+    def counter(self) -> collections.Counter[Hashable]:
+        """The counts as they stand at this place in the module's code."""
+        return self.counts.inside(frames.body_runs(self.frame))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -84,17 +68,17 @@ class Scope(_InModuleCall):
 
     Attributes:
         outer: If another method of the same module called this one, its scope. They share `log`.
-        start: The length of the log when this scope began.
-        targets: The hooks whose targets have run so far. Nested scopes all share this set.
+        start: The counts of the log when this scope began.
+        owners: The calls of modules that have run so far. Nested scopes all share this list.
         totals: Once the scope has ended, how often it called each function, by serial number.
         recorders: The recorder that each capture has made for this scope, by the id of its hook.
     """
 
     outer: "Scope | None"
     log: _CallLog
-    start: int
-    targets: set[Hook]
-    totals: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
+    start: collections.Counter[Hashable]
+    owners: list[Call]
+    totals: collections.Counter[Hashable] = dataclasses.field(default_factory=collections.Counter)
     recorders: dict[int, Recorder] = dataclasses.field(default_factory=dict)
 
     def admits(self, hook: Hook) -> bool:
@@ -127,10 +111,10 @@ class FunctionCall(_InModuleCall, Call):
 
     function: Function
     scope: Scope
-    position: int  # The index of this call in the scope's log.
+    position: int  # How many calls of this function the scope's log had before.
 
     @classmethod
-    def of(cls, function: Function, scope: Scope) -> "FunctionCall":
+    def of(cls, function: Function, scope: Scope, position: int) -> "FunctionCall":
         owner = scope.owner
         return cls(
             owner.path,
@@ -140,7 +124,7 @@ class FunctionCall(_InModuleCall, Call):
             method=owner.method,
             function=function,
             scope=scope,
-            position=len(scope.log.calls),
+            position=position,
         )
 
     def admits(self, hook: Hook) -> bool:
@@ -151,8 +135,7 @@ class FunctionCall(_InModuleCall, Call):
     def number(self, hook: Hook) -> int:
         """How often the module has called the function before, during its present call."""
         scope = self.scope.counting(hook) or self.scope
-        earlier = self.scope.log.calls[scope.start : self.position]
-        return earlier.count(self.function)
+        return self.position - scope.start[self.function.serial]
 
     def narrow(self, found: Match) -> Match | None:
         """Keeps the parts of `at` that name this call, and adds the function's name to the path."""
@@ -169,7 +152,7 @@ class FunctionCall(_InModuleCall, Call):
     def arrays(self) -> list[Any]:
         return self.owner.arrays()
 
-    def pack(self) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    def pack(self) -> Packed:
         return self.owner.pack()
 
     def stand_in(self) -> Any:
@@ -178,8 +161,8 @@ class FunctionCall(_InModuleCall, Call):
     def wrapped(self, chain: Callable[[Run], Run], body: Run) -> Run:
         return self.owner.wrapped(chain, body)
 
-    def rematerialised(self, body: Run, policy: Any, is_method: bool = True) -> Run:
-        return self.owner.rematerialised(body, policy, is_method=False)
+    def rematerialised(self, body: Run, options: checkpoint.Options, is_method: bool = True) -> Run:
+        return self.owner.rematerialised(body, options, is_method=False)
 
     def without_parent(self, fn: Callable[..., T], *args: Any) -> T:
         return self.owner.without_parent(fn, *args)
@@ -202,11 +185,11 @@ def _run_module(site: Call, body: Run, /, *args: Any, **kwargs: Any) -> Any:
         owner=site,
         outer=outer,
         log=log,
-        start=len(log.calls),
-        targets=enclosing.targets if enclosing else set(),
+        start=log.counter().copy(),
+        owners=enclosing.owners if enclosing else [],
     )
-    matches = matching(scope, view.on_functions)
-    _begin(scope, view.on_functions, matches)
+    matches = matching(scope, [hook for hook in candidates(scope) if hook.selector.functions])
+    _begin(scope, matches)
 
     entries = stack.thread.entries
     watched = functions.watched()
@@ -219,14 +202,16 @@ def _run_module(site: Call, body: Run, /, *args: Any, **kwargs: Any) -> Any:
         stack.thread.entries = entries
         functions.watch(watched, _intercept)
         if not outer:
-            log.loops.clear()  # The frames would keep their tracers alive.
+            log.counts.forget_frames()
 
     _end(scope)
     is_whole_model = not enclosing and site.runs("__call__")
     # A hook that was added during the call has missed the earlier calls of its function, and must
     # not be told that there were none. So this warns only if the hooks have stayed the same.
     if is_whole_model and registry.view() is view:
-        diagnostics.report_uncalled(hook for hook in scope.targets if hook.method == "__call__")
+        for hook in view.on_functions:
+            if diagnostics.has_uncalled(hook) and _has_met_target(hook, scope.owners):
+                diagnostics.report_uncalled(hook)
     return output
 
 
@@ -237,18 +222,22 @@ def _is_helper_method(site: Call, enclosing: Scope) -> bool:
     return is_direct and site.continues(enclosing.owner)
 
 
-def _begin(scope: Scope, hooks: list[Hook], matches: list[Match]) -> None:
-    """Notes which of `hooks` have their target here, and gives each capture a recorder."""
-    for hook in hooks:
-        if scope.admits(hook) and scope.owner.is_target(hook):
-            scope.targets.add(hook)
+def _has_met_target(hook: Hook, calls: list[Call]) -> bool:
+    if hook.method != "__call__":
+        return False
+    return any(call.is_open_to(hook) and call.is_target(hook) for call in calls)
+
+
+def _begin(scope: Scope, matches: list[Match]) -> None:
+    """Notes the module's call, and gives each capture a recorder."""
+    scope.owners.append(scope.owner)
     for found in matches:
         if found.hook.kind is Kind.CAPTURE and scope.counting(found.hook) is scope:
             scope.recorders[found.hook.id] = found.hook.fn(found, scope)
 
 
 def _end(scope: Scope) -> None:
-    scope.totals.update(function.serial for function in scope.log.calls[scope.start :])
+    scope.totals.update(scope.log.counter() - scope.start)
     # A capture must know during which call of the module a function was called. It tells the
     # module's calls apart by this empty record at the end of each.
     for recorder in scope.recorders.values():
@@ -272,19 +261,33 @@ def _intercept(function: Function, run: Run, args: Args, kwargs: Kwargs) -> Any:
     if not is_in_module_body or is_made_by_jax:
         return run(*args, **kwargs)
 
-    log.forget_discarded(route.loops)
-    site = FunctionCall.of(function, scope)
+    counter = log.counter()
+    site = FunctionCall.of(function, scope, position=counter[function.serial])
     if route.custom:
         _report_hidden(site, route.custom)
         return run(*args, **kwargs)
-    if not emit.discarding.value:  # A trace that is thrown away must not use up a number.
-        log.calls.append(function)
+    counter[function.serial] += 1
+    if frames.is_in_python_branch():
+        _report_uncounted_branches(site)
 
     def body(*args: Any, **kwargs: Any) -> Any:
         # With the scope on top again, the hooked functions that this one calls are sites too.
         return stack.within(scope, log.while_running, function, lambda: run(*args, **kwargs))
 
     return call(site, body, args, kwargs)
+
+
+def _report_uncounted_branches(site: FunctionCall) -> None:
+    """Warns the hooks that go by number. Under `jit`, the calls of every branch would count."""
+    for hook in registry.view().on_functions:
+        for found in matching(site.scope, [hook]):
+            if found.only(lambda part: part.function is site.function and part.number is not None):
+                diagnostics.warn_once(
+                    hook,
+                    "numbers",
+                    f"{found} selects a call by number, but under jax.disable_jit() a cond counts "
+                    "only the calls of the branch that it takes. Under jit the numbers may differ.",
+                )
 
 
 def _report_hidden(site: FunctionCall, custom: str) -> None:

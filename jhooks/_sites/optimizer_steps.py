@@ -9,6 +9,7 @@ import optax
 from jhooks._core import Hook, Kind, Match, Site, Target, diagnostics, dispatch, registry, run
 from jhooks._core.gradients import check_array
 from jhooks._core.libraries import is_variable
+from jhooks._core.paths import stretches
 from jhooks._jax import HookError, trees
 from jhooks._jax.types import PyTree
 from jhooks._sites import parameter_reads
@@ -43,6 +44,9 @@ def target(optimizer: object) -> Target:
 
 class _ParameterGradient(Site):
     """The gradient of one parameter. Its parent is the site of the step."""
+
+    def possible_names(self) -> Iterable[str]:
+        return stretches(self.path)
 
     def names(self, hook: Hook) -> Iterable[tuple[str, Any]]:
         is_hooks_optimizer = self.parent and self.parent.roots(hook.target)

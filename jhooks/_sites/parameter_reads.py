@@ -2,13 +2,15 @@
 
 import dataclasses
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 
 from jhooks._core import Hook, Kind, Site, diagnostics, matching, registry, run_plainly, stack
 from jhooks._core.dispatch import run_order
+from jhooks._core.paths import stretches
 from jhooks._core.selector import NAME_ONLY
 from jhooks._jax import HookError, closures, traces, trees
 
@@ -45,18 +47,23 @@ class _Use(threading.local):
         reads: The stored value and the parametrized value of each read. The key has the id of the
             stored value, its path, and the ids of the hooks.
         stored: By the id of a parametrized value, the stored value from which it was made.
+        kept: The paths of the parameters that were read and that no hook has changed.
     """
 
     def __init__(self) -> None:
         self.reads: dict[tuple[object, ...], tuple[Any, Any]] = {}
         self.stored: dict[int, Any] = {}
+        self.kept: set[str] = set()
 
     def end(self) -> None:
         self.reads = {}
         self.stored = {}
+        self.kept = set()
 
 
 use = _Use()
+# By id, the arrays that a backward hook's module holds in place of parametrized values.
+_saved = weakref.WeakValueDictionary[int, Any]()
 
 
 def hooks() -> list[Hook]:
@@ -70,10 +77,24 @@ def hooks() -> list[Hook]:
     return registry.view().parametrizations
 
 
+def hooks_for(site: Parameter) -> list[Hook]:
+    """Those of `hooks()` by whose targets the parameter is known."""
+    if not hooks():
+        return []
+    enabled = registry.view().by_id
+    return [enabled[hook_id] for hook_id in site.paths if hook_id in enabled]
+
+
+def candidates(path: str, pinned: Collection[int] = ()) -> list[Hook]:
+    """The parametrizations that may select the parameter at `path`, whose module has `pinned`."""
+    found = registry.view().candidates(pinned, stretches(path))
+    return [hook for hook in found if hook.kind is Kind.PARAMETRIZATION]
+
+
 def read(site: Parameter) -> Any:
     """The value that the model computes with in place of the parameter."""
     stored = site.subject
-    if id(stored) in use.stored:
+    if id(stored) in use.stored or _saved.get(id(stored)) is stored:
         # The value is parametrized already. The model has passed it on as another module's
         # parameter, as it does for a tied head.
         return stored
@@ -84,11 +105,13 @@ def read(site: Parameter) -> Any:
         return value
 
     value = stored
-    for match in run_order(site, hooks()):
+    for match in run_order(site, hooks_for(site)):
         result = run_plainly(match, value)
         if result is not None:
             value = _checked(result, value, str(match))
-    if value is not stored:
+    if value is stored:
+        use.kept.add(site.path)
+    else:
         use.reads[key] = stored, value
         use.stored[id(value)] = stored
     return value
@@ -105,6 +128,27 @@ def has_read(value: Any) -> bool:
     return any(stored is value for stored in use.stored.values())
 
 
+def as_read(arrays: Sequence[Any]) -> tuple[list[Any], list[int]]:
+    """For a backward hook, `arrays` as the forward pass has read them, and which have changed."""
+    values = {id(read[0]): read[1] for read in use.reads.values() if _is_usable(read)}
+    changed = [i for i, x in enumerate(arrays) if id(x) in values]
+    return [values.get(id(x), x) for x in arrays], changed
+
+
+def keep_as_they_are(arrays: Sequence[Any], changed: Sequence[int]) -> None:
+    """Called with the saved results of `as_read`, so that no hook is applied to them again."""
+    for i in changed:
+        _saved[id(arrays[i])] = arrays[i]
+
+
+def write_refusal(path: str, example: str = "") -> HookError:
+    return HookError(
+        f"The model writes to the parameter {path!r} after reading it{example}. That would store "
+        "the parametrization's result for good. Leave it out of `at`, or do that work in the "
+        "parametrization."
+    )
+
+
 def _checked(result: Any, value: Any, who: str) -> Any:
     if not (trees.is_array(result) and result.shape == jnp.shape(value)):
         got = f"shape {result.shape}" if trees.is_array(result) else type(result).__name__
@@ -117,15 +161,20 @@ def _checked(result: Any, value: Any, who: str) -> Any:
     return jnp.array(result, copy=True)
 
 
-def report_misses(sites: Iterable[Parameter]) -> None:
-    """Warns of each parametrization whose `at` names none of the `sites` of a model.
+def report_misses(
+    list_sites: Callable[[list[Hook]], Iterable[Parameter]],
+    is_covered: Callable[[Hook], bool] = lambda hook: True,
+) -> None:
+    """Warns of each parametrization whose `at` names no parameter of a model.
 
-    Listing every parameter is costly, so `sites` is consumed only if some hook may have missed.
+    Listing every parameter is costly, so `list_sites` is called only if a hook may have missed.
+    `is_covered` tells whether they include all the parameters of a hook's target.
     """
-    suspects = [hook for hook in registry.view().parametrizations if _has_unreported_miss(hook)]
+    with_misses = filter(_has_unreported_miss, registry.view().parametrizations)
+    suspects = list(filter(is_covered, with_misses))
     if not suspects:
         return
-    sites = list(sites)
+    sites = list(list_sites(suspects))
     # A parameter that exists is no miss, even if this call has not read it.
     for site in sites:
         matching(site, suspects)

@@ -15,7 +15,7 @@ from jhooks._jax import Grads, closures, taps, traces, trees
 from jhooks._jax.types import PyTree
 from jhooks._sites.multi_grad import MultiGrad
 
-VALUE = Kind("value hook", "value")
+VALUE = Kind("value hook", "value", sees_points=True)
 TENSOR = Kind("tensor hook", "grad")
 RETAIN = Kind("retain_grad", "grad")
 MULTI_GRAD = Kind("multi-grad hook", "grads")

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.layout import Format, Layout
 
 from jhooks._jax import trees, warn
 
@@ -18,9 +19,19 @@ def stored(value: Leaf) -> Leaf:
     if isinstance(value, jax.ShapeDtypeStruct):
         return jax.eval_shape(jax.random.key_data, value) if trees.is_key(value) else value
     if isinstance(value, jax.Array):
-        return jax.random.key_data(value) if trees.is_key(value) else value
-    # safetensors writes an array's buffer and ignores its strides, so the copy is contiguous.
+        return _row_major(jax.random.key_data(value) if trees.is_key(value) else value)
     return np.array(value, order="C")
+
+
+def _row_major(array: Leaf) -> jax.Array:
+    """safetensors writes an array's buffer and ignores its strides, which would scramble others."""
+    if isinstance(array, jax.core.Tracer) or array.is_deleted():
+        return array
+    layout = array.format.layout
+    row_major = tuple(range(array.ndim))
+    if layout is None or layout.major_to_minor == row_major:
+        return array
+    return jax.device_put(array, Format(Layout(row_major), array.sharding))
 
 
 def as_array(value: Any) -> Array | None:

@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from jhooks._core.variable_tree import Node, Slot, plain_value
-from jhooks._jax import HookError
+from jhooks._core.variable_tree import Node, Slot, is_box, named_leaves, plain_value
+from jhooks._jax import HookError, warn
 from jhooks._jax.types import PyTree
 from jhooks._state_dict import load_errors
 from jhooks._state_dict.array_conversion import Array, as_array, copy_like, stored, warn_if_lossy
@@ -88,6 +89,11 @@ class _Loader:
             key = prefix + name
             if key in state:
                 self._load_slot(slot, key, state[key])
+            elif slot.is_optional and _has_value_of_box(key, state):
+                warn(
+                    f"The state has no {key!r}, so the model keeps its own. Earlier releases saved "
+                    "only the value of a box with several arrays. Set it yourself, or save again."
+                )
             elif slot not in self._first_entry and slot not in self._missing_key:
                 self._missing_key[slot] = key
                 missing.append(key)
@@ -129,12 +135,19 @@ class _Loader:
             self.errors.append(f"{first.key!r} and {key!r} are tied in the model, but differ.")
 
 
+def _has_value_of_box(key: str, state: dict[str, Any]) -> bool:
+    """Whether `state` has an array at a path above `key`, where its box keeps the value."""
+    return any(key[: dot.start()] in state for dot in re.finditer(r"\.", key))
+
+
 def _flatten(state: Mapping[Any, Any], prefix: str, flat: dict[str, Any]) -> dict[str, Any]:
     """Adds the entries of a nested `state` to `flat` under dotted keys, and returns `flat`."""
     for name, given in state.items():
         key = f"{prefix}{name}"
         value = plain_value(given)
-        if isinstance(value, Mapping):
+        if is_box(given) and len(jax.tree.leaves(given)) > 1:
+            _flatten({leaf.path: leaf.value for leaf in named_leaves(key, given)}, "", flat)
+        elif isinstance(value, Mapping):
             _flatten(value, key + ".", flat)
         elif key in flat:
             raise HookError(f"The state has {key!r} twice, flat and nested. Keep one of them.")

@@ -91,7 +91,7 @@ class _FlagRecorder:
 
     def record(self, kind: str, value: PyTree) -> None:
         floats, _ = trees.split(value, trees.is_float)
-        flags = [is_bad(x) for x in floats]
+        flags = [is_bad(trees.summed(x)) for x in floats]
         if kind == "input":
             # The keyword arguments are recorded next, and one flag is sent for all arguments.
             self._argument_flags = flags

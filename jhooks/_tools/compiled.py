@@ -7,11 +7,12 @@ A later trace with other arrays then gives the same program, which is not compil
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax.extend import core
 
+from jhooks._core import numbering
 from jhooks._core.mutable_objects import AllMutableObjects
 from jhooks._jax import compat, jaxprs, programs, rewrite, trees
 from jhooks._jax.types import Args, Kwargs, Program, PyTree, Run
@@ -35,7 +36,8 @@ class Inputs:
         """Calls `body(args, kwargs)` with tracers for the arrays, and changes no object."""
         own_arrays, held_arrays = arrays
         args, kwargs = self._skeleton.fill(own_arrays)
-        return self._objects.unchanged_by(lambda: body(args, kwargs), held_arrays)
+        run = functools.partial(numbering.apart, lambda: body(args, kwargs))
+        return self._objects.unchanged_by(run, held_arrays)
 
 
 class _ConstantHoister(rewrite.Visitor):
@@ -71,6 +73,13 @@ def _have_conflicting_devices(values: Sequence[Any]) -> bool:
     return len(placements) > 1 or is_off_mesh or (has_tracers and bool(placements))
 
 
+class Prepared(NamedTuple):
+    """A function that is ready to run."""
+
+    run: Run
+    has_effects: bool
+
+
 class Compiler:
     """Compiles the programs of one tool, and keeps their executables while the tool lives."""
 
@@ -78,7 +87,7 @@ class Compiler:
         self._executables = programs.Store()
 
     @jax.disable_jit(False)  # Else scans would be unrolled, and their layers would be one site.
-    def prepare(self, fn: Run, *example: PyTree) -> Run:
+    def prepare(self, fn: Run, *example: PyTree) -> Prepared:
         """Traces `fn` now. Returns it compiled, for any arguments that are like the `example`."""
         program, shapes = jax.make_jaxpr(fn, return_shape=True)(*example)
         jaxpr, constants = compat.without_consts(_with_constants_on_top(program))
@@ -96,4 +105,4 @@ class Compiler:
             call = functools.partial(jhooks_tool, *constants, *jax.tree.leaves(args))
             return jax.tree.unflatten(jax.tree.structure(shapes), self._executables.during(call))
 
-        return run
+        return Prepared(run, has_effects=bool(program.effects))

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jhooks._core import stack
-from jhooks._jax import HookError, frames, loops, traces
+from jhooks._core import numbering, stack
+from jhooks._jax import HookError, frames, loops, traces, trees
 from jhooks._jax.loops import NO_LOOP, Question
 
 F = TypeVar("F")
@@ -69,12 +69,22 @@ def loop_index(default: Any = None) -> Any:
         return default if index == NO_LOOP else index
     if default is None:
         return index
+    if not (trees.is_array(default) or isinstance(default, int | float)):
+        raise HookError(f"In a traced hook `default` must be a number, but got {default!r}.")
     return jnp.where(index == NO_LOOP, default, index)
 
 
 def with_scan_index(fn: F) -> F:
     """Returns `fn`. `scan_index` works in any function, so wrapping one is optional."""
     return fn
+
+
+def _is_one_key(x: Any) -> bool:
+    if not trees.is_array(x):
+        return False
+    if trees.is_key(x):
+        return x.ndim == 0
+    return x.ndim == 1 and x.dtype == jnp.uint32  # The form that `jax.random.PRNGKey` gives.
 
 
 def site_key(key: jax.Array) -> jax.Array:
@@ -94,7 +104,10 @@ def site_key(key: jax.Array) -> jax.Array:
         True
     """
     match = stack.running("site_key").match
-    stack.keep_counting(match.hook)
+    if not _is_one_key(key):
+        got = jax.typeof(key).str_short() if trees.is_array(key) else repr(key)
+        raise HookError(f"`key` must be one random key, as from jax.random.key(0), but got {got}.")
+    numbering.keep_counting(match.hook)
     iteration = _iteration("site_key", Question("all"))
     path_hash = zlib.crc32(match.path.encode())  # Python's `hash` differs between processes.
     for number in (path_hash, match.number, iteration):

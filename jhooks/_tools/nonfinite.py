@@ -259,7 +259,7 @@ def find_nonfinite(
             )
         inputs = Inputs(fn, target, args, kwargs)
         check = functools.partial(_check, recording())
-        run = compiler.prepare(functools.partial(inputs.call, check), inputs.arrays)
+        run, _ = compiler.prepare(functools.partial(inputs.call, check), inputs.arrays)
         return _finding(jax.device_get(run(inputs.arrays)))
 
     return find

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
@@ -15,7 +14,7 @@ from jhooks._api.module_types import ModuleOrClass
 from jhooks._capture.recording import Recording
 from jhooks._capture.results import Values
 from jhooks._core import At
-from jhooks._jax import HookError, accepts, callbacks, describe, traces, warn
+from jhooks._jax import HookError, accepts, callbacks, describe, loops, traces, warn
 from jhooks._jax.growth import growing_vmap
 from jhooks._jax.types import PyTree
 from jhooks._tools.compiled import Compiler, Inputs
@@ -43,7 +42,7 @@ def _items(over: PyTree) -> tuple[PyTree, tuple[int, ...]]:
     return over, (count,)
 
 
-def _with_progress(batches: np.ndarray) -> Iterator[np.ndarray]:
+def _with_progress(batches: list[np.ndarray]) -> Iterator[np.ndarray]:
     """Yields each batch, and draws a bar on standard error once the sweep proves long."""
     from rich import console, progress
 
@@ -141,28 +140,41 @@ def _run_all(
         def numbered(number: jax.Array) -> PyTree:
             return one_run(arrays, items, [number] * len(plan.paths))
 
-        return jax.lax.map(numbered, numbers, batch_size=batch_size)
+        return jax.vmap(numbered)(numbers)
+
+    def in_batches(arrays: PyTree, items: PyTree, size: int) -> PyTree:
+        run_batch = functools.partial(some_runs, arrays, items)
+        numbers = jnp.arange(plan.count)
+        whole = plan.count - plan.count % size
+        stacked = loops.map_unseen(run_batch, numbers[:whole].reshape(-1, size))
+        parts = [jax.tree.map(lambda x: x.reshape(whole, *x.shape[2:]), stacked)]
+        if whole < plan.count:
+            parts.append(run_batch(numbers[whole:]))
+        return jax.tree.map(lambda *pieces: jnp.concatenate(pieces), *parts)
 
     is_one_batch = batch_size is None or batch_size >= plan.count
 
     def all_runs(arrays: PyTree, items: PyTree) -> Values:
-        if is_one_batch:
+        if batch_size is None or is_one_batch:
             results = growing_vmap(functools.partial(one_run, arrays, items), plan.runs)
         else:
-            results = some_runs(arrays, items, jnp.arange(plan.count))
+            results = in_batches(arrays, items, batch_size)
         return Values.of(plan.by_path(results))
 
     if batch_size is None or is_one_batch or traces.current() is not None:
-        return compiler.prepare(all_runs, inputs.arrays, items)(inputs.arrays, items)
+        return compiler.prepare(all_runs, inputs.arrays, items).run(inputs.arrays, items)
 
-    # Outside any transform the batches are run from Python, which can show their progress. The
-    # last batch repeats the last run, so that every batch has the one compiled shape.
-    padded_count = math.ceil(plan.count / batch_size) * batch_size
-    batches = np.arange(padded_count).clip(max=plan.count - 1).reshape(-1, batch_size)
-    run_batch = compiler.prepare(some_runs, inputs.arrays, items, batches[0])
+    # Outside any transform the batches are run from Python, which can show their progress.
+    batches = np.split(np.arange(plan.count), range(batch_size, plan.count, batch_size))
+    prepared = compiler.prepare(some_runs, inputs.arrays, items, batches[0])
     parts = []
     for numbers in _with_progress(batches):
         callbacks.raise_pending()  # A host hook's exception stops the sweep.
-        parts.append(jax.device_get(run_batch(inputs.arrays, items, numbers)))
+        lacking = batch_size - len(numbers)
+        if lacking and prepared.has_effects:  # A host hook would see the runs that pad a batch.
+            prepared = compiler.prepare(some_runs, inputs.arrays, items, numbers)
+        elif lacking:  # The last run is repeated, so that this batch has the compiled shape.
+            numbers = np.pad(numbers, (0, lacking), mode="edge")
+        parts.append(jax.device_get(prepared.run(inputs.arrays, items, numbers)))
     results = jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts)
     return jax.device_put(Values.of(plan.by_path(results)))

@@ -1,0 +1,91 @@
+"""Keeps the exception of a host hook until the thread that launched its program can raise it.
+
+A call of a compiled function runs no Python, so a training loop would never notice the exception.
+While one is waiting, each function is therefore made to trace again, and raises it from there.
+"""
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jhooks._jax import cache_key
+
+
+class _Waiting(NamedTuple):
+    error: BaseException
+    threads: frozenset[threading.Thread]  # Those that may raise it. If it is empty, any may.
+
+    @property
+    def is_for_this_thread(self) -> bool:
+        return not self.threads or threading.current_thread() in self.threads
+
+    @property
+    def is_orphaned(self) -> bool:
+        return bool(self.threads) and not any(thread.is_alive() for thread in self.threads)
+
+
+_logger = logging.getLogger("jhooks")
+_lock = threading.RLock()
+_waiting: list[_Waiting] = []
+_is_exiting = False
+
+
+def keep(error: BaseException, threads: frozenset[threading.Thread]) -> None:
+    """Keeps `error` for one of `threads`, unless they have an earlier one to raise."""
+    with _lock:
+        if _is_exiting:
+            _log(error)
+        elif not any(waiting.threads == threads for waiting in _waiting):
+            _waiting.append(_Waiting(error, threads))
+            cache_key.force_retracing(True)
+
+
+def is_any_for_this_thread() -> bool:
+    return bool(_waiting) and any(waiting.is_for_this_thread for waiting in _waiting.copy())
+
+
+def _take(is_meant: Callable[[_Waiting], bool]) -> list[BaseException]:
+    if not _waiting:
+        return []
+    with _lock:
+        taken = [waiting for waiting in _waiting if is_meant(waiting)]
+        _waiting[:] = [waiting for waiting in _waiting if waiting not in taken]
+        if not _waiting:
+            cache_key.force_retracing(False)
+    return [waiting.error for waiting in taken]
+
+
+def raise_own() -> None:
+    """Raises the first exception that is waiting for this thread."""
+    log_orphans()
+    errors = _take(lambda waiting: waiting.is_for_this_thread)
+    if errors:
+        for later in errors[1:]:
+            _log(later)
+        raise errors[0]
+
+
+def log_orphans() -> None:
+    """Logs the exceptions of the threads that have ended."""
+    for error in _take(lambda waiting: waiting.is_orphaned):
+        _log(error)
+
+
+def log_others() -> None:
+    """Logs the exceptions of other threads, when no hook is left that could raise them there."""
+    for error in _take(lambda waiting: not waiting.is_for_this_thread):
+        _log(error)
+
+
+def log_from_now_on() -> None:
+    """Called at exit, when no thread will raise anything any more."""
+    global _is_exiting
+    _is_exiting = True
+    for error in _take(lambda waiting: True):
+        _log(error)
+
+
+def _log(error: BaseException) -> None:
+    message = "A host hook raised an exception that cannot reach the thread which ran the step."
+    _logger.error(message, exc_info=error)
