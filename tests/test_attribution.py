@@ -93,7 +93,7 @@ def test_stack_selects_and_keeps_the_forward_order(library):
     options = {"at": ["*", "*:abs"], "values": ["grad_output"], "grad": True}
     _, got = jax.jit(jhooks.capture(net, net.model, **options))(1.0)
     for got in (got, pickle.loads(pickle.dumps(got))):  # noqa: B020
-        assert plain(got.stack("grad_output")) == ([4, 2, 1], None)
+        assert plain(got.stack("grad_output", at="**")) == ([4, 2, 1], None)
         assert plain(got.stack("grad_output", at="b")[0]) == [4, 1]
         assert plain(got.stack("grad_output", at=["b#1", "a"])[0]) == [2, 1]
         assert plain(got.stack("grad_output", at="*:abs")) == [4, 2, 1]

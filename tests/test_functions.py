@@ -485,3 +485,40 @@ def test_a_forgotten_colon_is_pointed_out():
     net = Net("nnx", chain(attn=calling(jax.nn.softmax)))
     with pytest.raises(jhooks.HookError, match="write 'attn:softmax'"):
         net.on("forward", add_one, at="attn.softmax")
+
+
+def straight_through(scale):
+    fn = jax.custom_jvp(double)
+    fn.defjvp(functools.partial(scale_tangent, scale))
+    return fn
+
+
+def scale_tangent(scale, primals, tangents):
+    return 2 * primals[0], scale * tangents[0]
+
+
+def test_wrappers_of_one_function_are_told_apart_and_a_deep_copy_is_not(library):
+    first, second = straight_through(1.0), straight_through(3.0)
+    again = copy.deepcopy(second)
+    net = Net(library, calling(lambda x: again(second(first(x)))))
+    forward = warm(net, 1.0)
+    with net.on("forward", add_one, at=jhooks.calls(second)):
+        assert forward() == 2 * (2 * 2 + 1) + 1
+
+
+def test_a_hooked_function_uses_its_current_defaults(library):
+    def affine(x, gain=2.0, *, shift=0.0):
+        return gain * x + shift
+
+    net = Net(library, calling(affine))
+    with net.on("forward", add_one, at=jhooks.calls(affine)):
+        affine.__defaults__ = (3.0,)
+        affine.__kwdefaults__ = {"shift": 10.0}
+        assert (net(1.0), affine(1.0)) == (14, 13)
+
+
+def test_top_k_is_that_of_lax_on_every_jax(library):
+    net = Net(library, calling(lambda x: jax.lax.top_k(x, 1)[0]))
+    forward = warm(net, X)
+    with net.on("forward_pre", lambda m, args: (-args[0], 1), at=":top_k"):
+        assert plain(forward()) == [[1], [0.25]]

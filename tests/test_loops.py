@@ -157,3 +157,53 @@ def test_a_loop_that_is_unrolled_by_disable_jit_is_refused(library):
         assert net(1.0) == 3
         with pytest.raises(jhooks.HookError, match="disable_jit"):
             repeat(net, 2, 1.0)
+
+
+def printed_numbers(shown):
+    """The mean, minimum and maximum in the first row of a table."""
+    return [float(cell) for cell in str(shown).splitlines()[2].split()[-3:]]
+
+
+@pytest.mark.parametrize("debug_nans", [False, True])
+def test_printed_statistics_leave_out_fillers(library, debug_nans):
+    net = Net(library, scale())
+    capture = jhooks.capture(lambda x: repeat(net, 2, x), net.model, max_iterations=4)
+    with jax.debug_nans(debug_nans):
+        _, got = jax.jit(capture)(jnp.ones(2))
+    for shown in (got, got["output"], pickle.loads(pickle.dumps(got))):
+        assert printed_numbers(shown) == [6, 3, 9]
+
+
+def test_a_real_nan_is_printed_beside_fillers(library):
+    net = Net(library, Spec(lambda m, x: jnp.log(x)))
+    _, got = jhooks.capture(lambda x: repeat(net, 2, x), net.model, max_iterations=4)(0.5)
+    assert np.isnan(printed_numbers(got)).all()
+
+
+def test_printed_rows_leave_out_what_did_not_run(library):
+    net = Net(library, scale())
+
+    def some(xs):
+        return jax.lax.map(lambda x: jax.lax.cond(x > 0, net, jnp.negative, x), xs)
+
+    assert printed_numbers(jhooks.capture(some, net.model)(jnp.float32([1, -1, 3]))[1]) == [6, 3, 9]
+    assert "did not run" in str(jhooks.capture(some, net.model)(-jnp.ones(2))[1])
+    text = str(jhooks.capture(some, net.model, reduce=jhooks.stats)(jnp.float32([1, -1, 3]))[1])
+    assert [line.split()[1] for line in text.splitlines()[2:]] == ["(root)[0]", "(root)[2]"]
+
+
+def test_summary_lists_the_sites_of_a_vmapped_while_loop_and_its_condition(library):
+    net = Net(library, chain(a=scale()))
+    limit = lambda x: jhooks.point(x, "limit") < 10  # noqa: E731
+    fn = jax.vmap(lambda x: jax.lax.while_loop(limit, net, x))
+    rows = jhooks.summary(fn, net.model)(jnp.ones(3))
+    assert [(row.path, row.output.shape) for row in rows] == [(p, (3,)) for p in ("limit", "a", "")]
+
+
+def test_a_scan_of_symbolic_length(library):
+    net = Net(library, scale())
+    capture = jhooks.capture(lambda xs: jax.lax.map(net, xs), net.model)
+    any_length = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), jnp.float32)
+    with net.on("forward", lambda m, args, out: out + jhooks.scan_index()):
+        exported = jax.export.export(jax.jit(lambda xs: capture(xs)[1]["output"][""]))(any_length)
+    same(exported.call(jnp.ones(3)), [3, 4, 5])

@@ -1,5 +1,8 @@
 """`remat` changes what is kept for the backward pass, and nothing else."""
 
+import collections
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -187,3 +190,43 @@ def test_a_linen_setup_that_cannot_run_twice_warns(effect):
     options = {"rngs": {"dropout": jax.random.key(0)}, "mutable": "state"}
     with jhooks.remat(Model), pytest.warns(jhooks.HookWarning, match="second time"):
         jax.jit(lambda n: Model().apply({"state": {"count": n}}, 1.0, **options))(0)
+
+
+class Cache:
+    def __init__(self):
+        self.recent = collections.deque()
+
+
+def test_it_hands_on_what_a_call_puts_into_an_object_among_its_arguments(library):
+    def store(m, x, cache):
+        cache.square = x**2
+        cache.recent.append(x**3)
+        return 5 * x
+
+    net = Net(library, Spec(store))
+
+    def loss(x):
+        cache = Cache()
+        return net(x, cache) + cache.square + cache.recent[0]
+
+    step = warm(jax.grad(loss), 1.0)
+    with jhooks.remat(net.model):
+        assert step() == 5 + 2 + 3
+
+
+@pytest.mark.parametrize("how", ["closure", "new object"])
+def test_it_refuses_to_let_any_other_tracer_escape(library, how):
+    def leak(m, x, keep):
+        if how == "closure":
+            keep(x**2)
+            return x
+        return types.SimpleNamespace(square=x**2)
+
+    net = Net(library, Spec(leak))
+
+    def forward(x):
+        kept = []
+        net(x, lambda value: kept.append(value))
+
+    with pytest.raises(jhooks.HookError, match="cannot hand on an array"), jhooks.remat(net.model):
+        jax.jit(forward)(1.0)

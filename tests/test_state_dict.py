@@ -11,6 +11,7 @@ import pytest
 import safetensors.flax
 import safetensors.numpy
 from flax import linen as nn, nnx
+from jax.experimental.layout import Format, Layout
 from models import LinenMlp, NnxMlp, X
 from nets import Net, Spec, chain, close, in_torch, mesh, plain, scale, warm
 
@@ -442,3 +443,15 @@ def test_linen_variables_with_numbers_for_names():
     saved = {"variables": {"params": {"layers": {0: {"w": 1.0}, 1: 2.0}}}}
     state = load(nn.Dense(1), {"layers.0.w": 3, "layers.1": 4}, saved)
     assert plain(state) == {"layers.1": 4, "layers.0.w": 3}
+
+
+def test_a_column_major_array_is_not_scrambled_by_safetensors(library):
+    net = Net(library, scale(np.zeros((2, 3))))
+    w = jnp.arange(6.0).reshape(2, 3)
+    w = jax.device_put(w, Format(Layout((1, 0)), w.sharding))
+    if library == "linen":
+        net.params["w"] = w
+    else:
+        net.model.w.set_value(w)
+    data = safetensors.flax.save(jhooks.state_dict(net.model, **net.saved))
+    assert plain(safetensors.flax.load(data)) == {"w": [[0, 1, 2], [3, 4, 5]]}

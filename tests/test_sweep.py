@@ -191,3 +191,27 @@ def test_an_edit_made_in_place_reaches_only_its_own_run(library, batch_size):
     net = Net(library, Spec(lambda m, x: sum(getattr(m, k)(x)["h"] for k in layers), **layers))
     results = sweep(net, net.model, zero, at="*", batch_size=batch_size)(jnp.ones(()))
     assert list(results.values()) == [14, 13, 11, 7]
+
+
+def test_a_branch_with_a_custom_derivative_may_pass_the_sites(library):
+    def gated(m, x):
+        hidden, gate = m.a(x), jax.nn.relu(x)
+        return gate * m.b(hidden)
+
+    net = Net(library, Spec(gated, a=scale(2.0), b=scale(5.0)))
+    results = sweep(net, net.model, jnp.add, at="*", over=[1.0])(3.0)
+    assert plain(dict(results)) == {"a": [3 * 5 * (6 + 1)], "b": [3 * (30 + 1)]}
+
+
+@pytest.mark.parametrize("kind", ["jvp", "vjp"])
+@pytest.mark.parametrize("batch_size", [None, 1])
+def test_a_site_inside_a_custom_derivative(library, kind, batch_size):
+    net = Net(library, scale())
+    if kind == "jvp":
+        fn = jax.custom_jvp(lambda x: net(x))
+        fn.defjvp(lambda xs, ts: (net(*xs), ts[0]))
+    else:
+        fn = jax.custom_vjp(lambda x: net(x))
+        fn.defvjp(lambda x: (net(x), None), lambda _, g: (g,))
+    swept = sweep(fn, net.model, jnp.add, at="", over=[1.0, 2.0], batch_size=batch_size)
+    assert plain(swept(1.0)[""]) == plain(jax.jit(swept)(1.0)[""]) == [4, 5]

@@ -4,7 +4,7 @@ import io
 import itertools
 from collections.abc import Collection, Iterator, Mapping
 from html import escape
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -13,9 +13,6 @@ from jhooks._capture import fillers
 from jhooks._capture.fillers import Runs
 from jhooks._jax import trees
 from jhooks._jax.types import PyTree
-
-if TYPE_CHECKING:
-    from jhooks._capture.results import Values
 
 ROOT = "(root)"  # Shown for the outermost module, whose path is empty.
 _TEXT_COLUMNS = ("kind", "path", "type", "output")  # The other columns hold numbers.
@@ -123,13 +120,13 @@ def _array_row(name: str, label: str, array: _Array, is_real: np.ndarray | None)
     return row
 
 
-def table(kinds: Mapping[str, "Values"]) -> str:
+def table(kinds: _ByKindAndPath, runs: Mapping[str, Mapping[str, Runs]]) -> str:
     """A table of captured values. Under the kind "", it has no column for the kind."""
     rows: list[_Row] = []
     for kind, values in kinds.items():
         kind_cell = {"kind": kind} if kind else {}
         for name, value in values.items():
-            own_rows = _rows(name or ROOT, value, values._runs.get(name))
+            own_rows = _rows(name or ROOT, value, runs[kind].get(name))
             rows.extend(kind_cell | row for row in own_rows)
     return grid(rows)
 

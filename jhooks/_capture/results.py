@@ -42,7 +42,8 @@ def _without_call_numbers(key: str) -> set[str]:
 class Values(Mapping[str, Any]):
     """Maps paths to values. Unlike a dict, it keeps its order through `jit`."""
 
-    # For display, the runs of the calls under `cond` or `while_loop`. `Captured` sets it.
+    # For display, the runs of the calls under `cond` or `while_loop`. `Captured` sets them. The
+    # default is on the class, since a pickle of format 1 is loaded without `__init__`.
     _runs: Mapping[str, Runs] = types.MappingProxyType({})
 
     def __init__(self, entries: Mapping[str, _Entry]) -> None:
@@ -77,7 +78,7 @@ class Values(Mapping[str, Any]):
         return operator.getitem, (holder, "")
 
     def __repr__(self) -> str:
-        return display.table({"": self})
+        return display.table({"": self}, {"": self._runs})
 
     __treescope_repr__ = display.tree
 
@@ -252,7 +253,7 @@ class Captured(Mapping[str, Values]):
         vars(self).update(fields)  # The dataclass is frozen, so assignment would raise.
 
     def __repr__(self) -> str:
-        table = display.table(self)
+        table = display.table(self, {kind: self[kind]._runs for kind in self})
         notes = display.dropped_notes(self.runs, self._dropped)
         return "\n".join([table, *notes])
 

@@ -83,7 +83,8 @@ def numbered(matches: list[Match]) -> list[Match]:
     if counts is None:
         return matches
     runs = frames.body_runs()
-    if runs and not thread.call and compat.LOCAL_HOOKS.is_available:
+    holds_frames = bool(runs) and compat.is_on("jax_disable_jit")
+    if holds_frames and not thread.call and compat.LOCAL_HOOKS.is_available:
         traces.on_end(traces.outermost(), counts.forget_frames)
     counter = counts.inside(runs)
     result = []

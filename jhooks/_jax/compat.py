@@ -105,6 +105,7 @@ def staged_equations(trace: Any) -> Sequence[Any]:
 
 
 def is_ready(token: Any) -> bool:
+    # JAX offers only to wait for a token. Its array, `_buf`, can be asked.
     return token._buf.is_ready()
 
 

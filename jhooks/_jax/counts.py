@@ -40,12 +40,12 @@ class Counts:
             if body is None:
                 own = counts.copy() if run.is_trial else counts
                 body = _Body(run, counts.copy(), own)
-            elif body.run.frame is not run.frame:
+            elif body.run != run:
                 body = _Body(run, body.at_start, body.at_start.copy())
             self._bodies[run.body] = body
             counts = body.counts
         return counts
 
     def forget_frames(self) -> None:
-        """Called when the counting ends, since frames would keep their tracers alive."""
+        """Called when the counting ends, since an unrolled run is known by its frame."""
         self._bodies.clear()

@@ -16,14 +16,14 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
-from jhooks._jax import compat, trials
+from jhooks._jax import compat, trial_traces
 from jhooks._jax.errors import describe, is_library
 
 _BIND = core.Primitive.bind.__code__
 _EVAL_SHAPE = inspect.unwrap(jax.eval_shape).__code__  # Linen checks each parameter with it.
 _SCAN = inspect.unwrap(jax.lax.scan).__code__
 _WHILE = inspect.unwrap(jax.lax.while_loop).__code__
-_TRIAL = trials.run.__code__
+_TRIAL = trial_traces.run.__code__
 _CONDITIONALS = [inspect.unwrap(fn).__code__ for fn in (jax.lax.cond, jax.lax.switch)]
 
 
@@ -88,13 +88,18 @@ class BodyRun(NamedTuple):
 
     Attributes:
         body: The same for all runs of that body.
-        frame: The frame of this run.
+        run: It differs between the runs of that body.
         is_trial: Whether the run is no part of the program.
     """
 
     body: Hashable
-    frame: FrameType
+    run: Hashable
     is_trial: bool
+
+
+def _token_of(frame: FrameType) -> object:
+    """Stands for a frame. Keeping the frame would keep its tracers, and its id is soon reused."""
+    return frame.f_locals.setdefault("jhooks_token", object())
 
 
 def body_runs(caller: int | None = None) -> list[BodyRun]:
@@ -108,7 +113,9 @@ def body_runs(caller: int | None = None) -> list[BodyRun]:
         if code is _SCAN or code is _WHILE or code is _TRIAL:
             # An unrolled `while_loop` calls its condition and its body in turn, from two lines.
             line = frame.f_lineno if is_unrolled and code is _WHILE else None
-            runs.append(BodyRun((frame, line), callee, is_trial=code is _TRIAL))
+            # JAX starts a second trace from another place. It starts each iteration from the same.
+            run = callee if is_unrolled else frame.f_lasti
+            runs.append(BodyRun((_token_of(frame), line), run, is_trial=code is _TRIAL))
         callee = frame
         frame = frame.f_back
     return runs[::-1]

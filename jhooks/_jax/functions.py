@@ -27,6 +27,9 @@ Interceptor = Callable[["Function", Run, Args, Kwargs], Any]
 _Handler = Callable[..., Any]
 # A function with one of these flags returns before its body runs, so its calls cannot be hooked.
 _LAZY = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+# The attributes in which `custom_jvp`, `custom_vjp` and `custom_vmap` keep their rules.
+_RULES = ("jvp", "jvp_fun", "fwd", "bwd", "vmap_rule", "nondiff_argnums", "static_argnums")
+
 _serial = itertools.count().__next__
 _lock = threading.RLock()
 _functions = weakref.WeakValueDictionary[Hashable, "Function"]()
@@ -157,7 +160,7 @@ def _is_same_callable(a: Any, b: Any) -> bool:
     if type(a) is not type(b) or _wrapped_function(a) is not _wrapped_function(b):
         return False
     # Two wrappers of one function are different functions if their rules or options differ.
-    return _is_copy(getattr(a, "__dict__", None), getattr(b, "__dict__", None))
+    return all(_is_copy(getattr(a, name, None), getattr(b, name, None)) for name in _RULES)
 
 
 def _is_copy(a: Any, b: Any) -> bool:
@@ -174,7 +177,7 @@ def _is_copy(a: Any, b: Any) -> bool:
         return _is_copy((a.func, a.args, a.keywords), (b.func, b.args, b.keywords))
     if isinstance(a, types.FunctionType):
         return False
-    if hasattr(a, "__wrapped__"):
+    if callable(a):
         return _is_same_callable(a, b)
     return bool(np.array_equal(a, b))
 

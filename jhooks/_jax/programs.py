@@ -14,6 +14,7 @@ from collections.abc import Callable, Hashable
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 from jax.interpreters import pxla
 from jax.interpreters.mlir import ir
@@ -112,7 +113,7 @@ def _identity(
     if callbacks or profiler or not devices.is_fully_addressable:
         return None
     is_dumped = any(name.startswith("xla_dump") for name in dict(settings))
-    if is_dumped or compat.is_on("jax_dump_ir_to"):  # Only a real compile writes those files.
+    if is_dumped or jax.config.read("jax_dump_ir_to"):  # Only a real compile writes those files.
         return None
     device_array = np.array(list(devices), object)
     options = pxla.create_compile_options(

@@ -62,13 +62,16 @@ def zeros(aval: Any) -> jax.Array:
 
 
 def summed(x: Any) -> Any:
-    """`x` as one array. Of a `reduced` array's gradient, each device has one term of a sum."""
+    """`x` with an ordinary sharding, which any operation and the host can take.
+
+    Of the gradient of a `reduced` array, each device has one term of a sum. This adds them up.
+    """
     if not isinstance(x, jax.Array):
         return x
-    spec = jax.typeof(x).sharding.spec
-    if not spec.unreduced:
+    sharding = jax.typeof(x).sharding
+    if not (sharding.spec.unreduced or sharding.spec.reduced):
         return x
-    return jax.reshard(x, jax.typeof(x).sharding.update(spec=spec.update(unreduced=frozenset())))
+    return jax.reshard(x, jax.NamedSharding(sharding.mesh, jax.P(*sharding.spec.partitions)))
 
 
 def varying_axes(x: Any) -> frozenset[Any]:

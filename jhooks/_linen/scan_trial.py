@@ -8,7 +8,7 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from jhooks._jax import Patches, trials
+from jhooks._jax import Patches, trial_traces
 from jhooks._linen import compat
 
 
@@ -21,7 +21,7 @@ class _PartialEvalInTrial:
     def __getattr__(self, name: str) -> Any:
         attribute = getattr(self._original, name)
         if name.startswith("trace_to_jaxpr"):  # The rest of the name differs between versions.
-            return functools.partial(trials.run, attribute)
+            return functools.partial(trial_traces.run, attribute)
         return attribute
 
 
