@@ -44,9 +44,20 @@ class _Call(Call):
     model: Model
     positions: Positions
 
+    # The latest result of `pinned`, after what it was made from. Each hook asks for it again.
+    _latest: list[Any] = dataclasses.field(default_factory=list, init=False)
+
     def pinned(self) -> dict[int, Pinned]:
-        found = dict(position_of(self.module, self.positions).hooks)
-        for hook_id, pin in marks.pins_of(self.module).items():
+        # Neither of these is changed in place when a hook comes or goes.
+        position = position_of(self.module, self.positions)
+        pins = marks.pins_of(self.module)
+        if not trees.same(self._latest[:2], [position, pins]):
+            self._latest[:] = position, pins, self._combine(position, pins)
+        return self._latest[2]
+
+    def _combine(self, position: marks.Position, pins: marks.Pins) -> dict[int, Pinned]:
+        found = dict(position.hooks)
+        for hook_id, pin in pins.items():
             # A path starts at the outermost module called. But if that is only a part of the hook's
             # target, the path from the target is the longer one, and says more.
             path_in_model = self.model.pinned_paths.get((hook_id, pin), "")

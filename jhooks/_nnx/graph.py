@@ -49,20 +49,22 @@ def walk(node: Node, path: str = "") -> list[tuple[str, Any, int]]:
     is listed once for each of its paths.
     """
     found: list[tuple[str, Any, int]] = []
-    ancestors: set[int] = set()  # A module may refer back to one that holds it.
-
-    def visit(path: str, x: Any, parent: int) -> None:
-        index = len(found)
-        found.append((path, x, parent))
-        if nnx.Pytree in type(x).__mro__:
-            ancestors.add(id(x))
-            for name, member in _members(x):
-                if id(member) not in ancestors:
-                    visit(join(path, name), member, index)
-            ancestors.remove(id(x))
-
-    visit(path, node, _NO_PARENT)
+    _visit(path, node, _NO_PARENT, found, ancestors=set())
     return found
+
+
+def _visit(
+    path: str, x: Any, parent: int, found: list[tuple[str, Any, int]], ancestors: set[int]
+) -> None:
+    """Adds `x` and its members to `found`. A member may refer back to one of its `ancestors`."""
+    index = len(found)
+    found.append((path, x, parent))
+    if nnx.Pytree in type(x).__mro__:
+        ancestors.add(id(x))
+        for name, member in _members(x):
+            if id(member) not in ancestors:
+                _visit(join(path, name), member, index, found, ancestors)
+        ancestors.remove(id(x))
 
 
 def _members(node: nnx.Pytree) -> Iterator[tuple[str, Any]]:
