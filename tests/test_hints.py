@@ -183,6 +183,22 @@ def test_a_bad_argument_in_a_hook_is_named(library, use, name):
         net.jitted(net.params, 1.0)
 
 
+@pytest.mark.parametrize(
+    ("use", "name"),
+    [
+        (lambda net: jhooks.capture(net, net.model, values=None), "values"),
+        (lambda net: jhooks.capture(net, net.model, values=[["output"]]), "values"),
+        (lambda net: jhooks.capture(net, net.model, reduce=str)(1.0), "reduce"),
+        (lambda net: jhooks.sweep(net, net.model, jnp.add, at="", over=["a"]), "over"),
+        (lambda net: jhooks.state_dict(net.model, prefix=None, **net.saved), "prefix"),
+        (lambda net: jhooks.stats(net.params), "x"),
+    ],
+)
+def test_a_bad_argument_of_a_function_is_named(library, use, name):
+    with pytest.raises(HookError, match=f"`{name}`"):
+        use(Net(library, scale()))
+
+
 @pytest.mark.parametrize("lift", [nn.jit, nn.remat])
 def test_a_lifted_method_of_an_unbound_module_does_as_it_does_without_hooks(lift):
     class Sampler(nn.Module):

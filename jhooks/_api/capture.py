@@ -1,7 +1,7 @@
 """Gets activations and gradients out of compiled code."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
 from typing import Any, ParamSpec, TypeVar
 
@@ -17,11 +17,14 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def _check_kinds(kinds: tuple[str, ...]) -> None:
+def _checked_kinds(values: str | Sequence[str]) -> tuple[str, ...]:
+    is_list = isinstance(values, Iterable) and not isinstance(values, str)
+    kinds: list[Any] = list(values) if is_list else [values]
     unknown = [kind for kind in kinds if kind not in FORWARD + GRADIENTS]
     if unknown or not kinds:
         problem = f"has the unknown entry {unknown[0]!r}" if unknown else "is empty"
         raise HookError(f"`values` {problem}. Choose from {list(FORWARD + GRADIENTS)}.")
+    return tuple(dict.fromkeys(kinds))
 
 
 def capture(
@@ -62,8 +65,7 @@ def capture(
         >>> got["grad_output"]["layers.0"].tolist()
         [2.0, 2.0, 2.0]
     """
-    kinds = tuple(dict.fromkeys([values] if isinstance(values, str) else values))
-    _check_kinds(kinds)
+    kinds = _checked_kinds(values)
     check_reduce(reduce)
     is_count = isinstance(max_iterations, Integral) and max_iterations > 0
     if max_iterations is not None and not is_count:

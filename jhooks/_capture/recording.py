@@ -216,7 +216,11 @@ class Recording:
         def reduce(note: Note, x: jax.Array) -> PyTree:
             assert self.reduce
             found = Match(hook, note.call.full_path, "")
-            return run_reduce(found, self.reduce, x, f"the {note.kind}")
+            result = run_reduce(found, self.reduce, x, f"the {note.kind}")
+            for leaf in jax.tree.leaves(result):
+                if not (trees.is_array(leaf) or isinstance(leaf, int | float | complex)):
+                    raise HookError(f"{found} needs arrays from `reduce`, but got {leaf!r}.")
+            return result
 
         # Under `debug_nans` the fillers are not NaN, so those programs are kept out of the cache.
         cache = {} if jax.debug_nans.value else self._caches[hook.id]

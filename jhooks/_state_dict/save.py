@@ -3,12 +3,15 @@
 from typing import Any
 
 from jhooks._core.variable_tree import Node, Slot
+from jhooks._jax import HookError
 from jhooks._jax.types import PyTree
 from jhooks._state_dict.array_conversion import stored
 from jhooks._state_dict.traversal import SAVE_POST, SAVE_PRE, run_hooks, traverse
 
 
 def save(model: Any, variables: PyTree, prefix: str, keep_vars: bool) -> dict[str, Any]:
+    if not isinstance(prefix, str):
+        raise HookError(f"`prefix` must be a string, but got {prefix!r}.")
     state: dict[str, Any] = {}
     saved: set[Slot] = set()
 

@@ -3,6 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from jhooks._jax import HookError
+
 
 def stats(x: jax.Array) -> dict[str, jax.Array]:
     """Summarises an array in float32. Pass it to `capture` as `reduce`.
@@ -15,6 +17,8 @@ def stats(x: jax.Array) -> dict[str, jax.Array]:
         >>> {name: float(value) for name, value in summary.items()}
         {'mean': -2.0, 'std': 2.0, 'absmax': 4.0, 'zeros': 0.5, 'nonfinite': 0.0}
     """
+    if x is None or isinstance(x, str | dict):
+        raise HookError(f"`x` must be one array, not {type(x).__name__}. Use jax.tree.map.")
     x = jnp.abs(x) if jnp.iscomplexobj(x) else jnp.asarray(x)
     as_float32 = x.astype(jnp.float32)
     return {

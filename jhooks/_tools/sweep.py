@@ -14,7 +14,7 @@ from jhooks._api.module_types import ModuleOrClass
 from jhooks._capture.recording import Recording
 from jhooks._capture.results import Values
 from jhooks._core import At
-from jhooks._jax import HookError, accepts, callbacks, describe, loops, traces, warn
+from jhooks._jax import HookError, accepts, callbacks, describe, loops, traces, trees, warn
 from jhooks._jax.growth import growing_vmap
 from jhooks._jax.types import PyTree
 from jhooks._tools.compiled import Compiler, Inputs
@@ -34,10 +34,10 @@ def _items(over: PyTree) -> tuple[PyTree, tuple[int, ...]]:
         (count,) = {x.shape[0] for x in jax.tree.leaves(over)}
     except (AttributeError, IndexError, TypeError, ValueError):
         count = 0  # Whatever was wrong with it, the message below says what is right.
-    if not count:
+    if not count or not all(map(trees.is_array, jax.tree.leaves(over))):
         raise HookError(
-            "`over` must be a non-empty list of items with equal shapes, or arrays whose first "
-            "axis counts the items."
+            "`over` must be a non-empty list of numeric items with equal shapes, or arrays whose "
+            "first axis counts the items."
         )
     return over, (count,)
 
