@@ -522,3 +522,11 @@ def test_top_k_is_that_of_lax_on_every_jax(library):
     forward = warm(net, X)
     with net.on("forward_pre", lambda m, args: (-args[0], 1), at=":top_k"):
         assert plain(forward()) == [[1], [0.25]]
+
+
+def test_a_call_that_a_batching_rule_would_replace_warns(library):
+    squash = jax.custom_batching.sequential_vmap(lambda x: jnp.tanh(x))
+    net = Net(library, calling(squash))
+    with pytest.warns(jhooks.HookWarning, match="misses a call under vmap"):
+        with net.on("forward", add_one, at=":tanh"):
+            jax.vmap(net)(jnp.zeros(2))

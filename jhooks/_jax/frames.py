@@ -21,6 +21,7 @@ from jhooks._jax.errors import describe, is_library
 
 _BIND = core.Primitive.bind.__code__
 _EVAL_SHAPE = inspect.unwrap(jax.eval_shape).__code__  # Linen checks each parameter with it.
+_CUSTOM_VMAP = inspect.unwrap(jax.custom_batching.custom_vmap.__call__).__code__
 _SCAN = inspect.unwrap(jax.lax.scan).__code__
 _WHILE = inspect.unwrap(jax.lax.while_loop).__code__
 _TRIAL = trial_traces.run.__code__
@@ -35,11 +36,13 @@ class Route:
         is_own: Whether the model makes the call, rather than a rule of JAX's or a check of shapes.
         custom: If the call is not the model's own only because it is inside a function with a
             custom derivative, the name of that function.
+        custom_vmap: If the call is inside a function with its own batching rule, the name of that.
         is_cached: Whether JAX may cache the trace that contains the call, and skip it next time.
     """
 
     is_own: bool = True
     custom: str | None = None
+    custom_vmap: str | None = None
     is_cached: bool = False
 
 
@@ -67,6 +70,8 @@ def route(caller: int) -> Route:
             if not found.custom:
                 found.custom = describe(frame.f_locals["self"])
             found.is_own = False
+        elif code is _CUSTOM_VMAP:
+            found.custom_vmap = describe(frame.f_locals["self"])
         elif found.is_own and frame.f_globals.get("__name__") == compat.STAGING_MODULE:
             found.is_cached = True
     return found

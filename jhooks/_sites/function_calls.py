@@ -264,8 +264,12 @@ def _intercept(function: Function, run: Run, args: Args, kwargs: Kwargs) -> Any:
     counter = log.counter()
     site = FunctionCall.of(function, scope, position=counter[function.serial])
     if route.custom:
-        _report_hidden(site, route.custom)
+        _report_hidden(site, f"inside {route.custom}, which has a custom derivative")
         return run(*args, **kwargs)
+    if route.custom_vmap:
+        _report_hidden(
+            site, f"under vmap, since {route.custom_vmap} has a batching rule of its own"
+        )
     counter[function.serial] += 1
     if frames.is_in_python_branch():
         _report_uncounted_branches(site)
@@ -290,8 +294,8 @@ def _report_uncounted_branches(site: FunctionCall) -> None:
                 )
 
 
-def _report_hidden(site: FunctionCall, custom: str) -> None:
-    """Warns that hooks skip a call inside `custom`, a function with a custom derivative.
+def _report_hidden(site: FunctionCall, where: str) -> None:
+    """Warns that hooks skip a call in a function that has a rule of its own.
 
     JAX may trace the rule of such a function after the module has returned, without the hooks.
     """
@@ -300,6 +304,6 @@ def _report_hidden(site: FunctionCall, custom: str) -> None:
             diagnostics.warn_once(
                 found.hook,
                 "custom",
-                f"{found} misses a call inside {custom}, which has a custom derivative. Hook that "
-                "function itself, by its name or with jhooks.calls.",
+                f"{found} misses a call {where}. Hook that function itself, by its name or with "
+                "jhooks.calls.",
             )
