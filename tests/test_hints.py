@@ -216,3 +216,19 @@ def test_a_lifted_method_of_an_unbound_module_does_as_it_does_without_hooks(lift
     with jhooks.register_forward_hook(Linen, add_one):
         assert outcome() == want
         assert Net("linen", scale())(1.0) == 4
+
+
+def test_a_hook_that_names_its_target_for_anything_but_values_gets_no_warning():
+    model = Nnx(chain(a=scale()))
+
+    @nnx.jit
+    def step(model):
+        model.a.w[...] += 1
+        return model(1.0)
+
+    def hook(module, args, out):
+        assert module is not model.a and model.a.w.shape == ()
+        return out + module.w[...]
+
+    with jhooks.register_forward_hook(model, hook, at="a"):
+        assert (step(model), step(model)) == (8, 10)

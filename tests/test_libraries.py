@@ -15,6 +15,7 @@ import jhooks
 from jhooks._core import Call, Site, call, libraries, registry, stack
 from jhooks._core.library_protocol import Library
 from jhooks._core.paths import join
+from jhooks._core.site import Packed
 from jhooks._core.variable_tree import Node, VariableTree, slots_of
 from jhooks._jax import Patches
 
@@ -40,7 +41,7 @@ class ToyCall(Call):
         return [self.module.w]
 
     def pack(self):
-        return self.arrays(), lambda arrays: Toy(*arrays)
+        return Packed(self.arrays(), lambda arrays: Toy(*arrays))
 
     def stand_in(self):
         return object.__new__(Toy)

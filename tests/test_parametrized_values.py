@@ -45,7 +45,6 @@ def test_linen_refuses_to_store_it(write):
     [
         lambda m, w: nnx.update(m, {"w": w}),
         lambda m, w: nnx.update(m, {"w": nnx.Param(w)}),
-        lambda m, w: nnx.update(m, {"w": m.w.replace(w)}),
         lambda m, w: m.w.set_raw_value(w),
         lambda m, w: m.w.copy_from(nnx.Param(w)),
         lambda m, w: setattr(m, "w", nnx.Param(w)),
@@ -57,6 +56,14 @@ def test_nnx_refuses_to_store_it(write, transform):
         transform(lambda model: model(1.0))(model)
     assert model.a.w[...] == 3
     assert model.a.w.get_metadata() == nnx.Param(0.0).get_metadata()
+
+
+def test_an_update_from_the_models_own_state_warns_and_is_made():
+    model = Nnx(writing(lambda m, w: nnx.update(m, jax.tree.map(jnp.negative, nnx.state(m)))))
+    with pytest.warns(jhooks.HookWarning, match="updates the parameter 'a.w' from a state"):
+        with on(model, double):
+            assert model(1.0) == 6
+    assert model.a.w[...] == -3
 
 
 @pytest.mark.parametrize("name", ["jit", "remat"])
@@ -110,6 +117,19 @@ def test_a_backward_hook_reads_what_the_forward_pass_read(library, by, wrt_param
         assert step() == 600
 
 
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit], ids=["plain", "jit"])
+def test_a_backward_hook_still_gets_the_users_own_nnx_module(inner):
+    model = Nnx(Spec(lambda m, x: inner(lambda x: m.a(x))(x), a=scale(3.0)))
+
+    def hook(module, grad_input, grad_output):
+        assert module is model
+        return (100 * module.a.w[...] * grad_output[0],)
+
+    with on(model, double), jhooks.register_full_backward_hook(model, hook):
+        assert jax.jit(jax.grad(lambda x: model(x)))(1.0) == 600
+    assert model.a.w.get_metadata() == nnx.Param(0.0).get_metadata()
+
+
 def test_a_backward_hook_reads_a_weight_made_from_the_steps_own_tracers(library):
     net = Net(library, scale(3.0))
 
@@ -126,13 +146,16 @@ def test_a_backward_hook_reads_a_weight_made_from_the_steps_own_tracers(library)
 def test_a_backward_hook_around_linens_scan_is_told_that_it_reads_the_stored_stack():
     lift = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}, "length": 2}
     run = nn.scan(lambda m, x, _: (m.a(x), None), **lift)
-    model = Linen(Spec(lambda m, x: run(m, x, None)[0], a=scale()))
-    step = warm(jax.grad(model.apply, 1), {"params": {"a": {"w": jnp.ones(2)}}}, 1.0)
+    model = Linen(
+        Spec(lambda m, x: m.s(x), s=Spec(lambda m, x: run(m, x, None)[0], a=scale()), g=5)
+    )
+    params = {"s": {"a": {"w": jnp.ones(2)}}, "g": jnp.float32(5)}
+    step = warm(jax.grad(model.apply, 1), {"params": params}, 1.0)
     on(model, double)
-    with jhooks.register_full_backward_hook(model, lambda m, gi, go: (-gi[0],)):
-        assert step() == -4
-    reading = lambda m, gi, go: (m.variables["params"]["a"]["w"].sum(),)  # noqa: E731
-    with pytest.warns(jhooks.HookWarning, match="'a.w' was not applied for a backward hook"):
+    with jhooks.register_full_backward_hook(model, lambda m, gi, go: (m.g * gi[0],)):
+        assert step() == 2 * 5 * 4
+    reading = lambda m, gi, go: (m.variables["params"]["s"]["a"]["w"].sum(),)  # noqa: E731
+    with pytest.warns(jhooks.HookWarning, match="'s.a.w' was not applied for a backward hook"):
         with jhooks.register_full_backward_hook(model, reading):
             step()
 

@@ -152,3 +152,38 @@ def test_a_sweep_leaves_a_models_refs_as_they_were():
     assert plain(swept(1.0)["layers.0"]) == [24, 26]
     assert model.layers[0].total.get_raw_value() is ref
     assert ref[...] == 10
+
+
+def test_a_hook_changes_nothing_else_in_the_trial_of_linens_scan():
+    count = jax.new_ref(jnp.float32(0))
+
+    class Counting(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            self.variable("consts", "size", lambda: 3)
+            count[...] += 1
+            return x, None
+
+    model = nn.scan(Counting, variable_broadcast="consts", length=2)()
+
+    def outcome():
+        count[...] = 0.0
+        variables = model.init(jax.random.key(0), 1.0, None)
+        return type(variables["consts"]["size"]), float(count[...])
+
+    want = outcome()
+    with jhooks.register_forward_wrapper(Counting, lambda m, forward, args, _: forward(*args)):
+        assert outcome() == want
+
+
+def test_find_nonfinite_sees_and_undoes_a_write_to_a_ref_that_the_model_shares():
+    divisor = jax.new_ref(jnp.float32(0))
+    model = nnx.Sequential(lambda x: x / model.divisor[...])
+    model.divisor = nnx.data(divisor)
+
+    def fn(x):
+        divisor[...] = 5.0
+        return model(x)
+
+    assert jhooks.find_nonfinite(fn, model)(1.0) is None
+    assert divisor[...] == 0

@@ -215,7 +215,7 @@ def test_it_hands_on_what_a_call_puts_into_an_object_among_its_arguments(library
 
 
 @pytest.mark.parametrize("how", ["closure", "new object"])
-def test_it_refuses_to_let_any_other_tracer_escape(library, how):
+def test_it_warns_of_any_other_tracer_that_escapes(library, how):
     def leak(m, x, keep):
         if how == "closure":
             keep(x**2)
@@ -228,5 +228,6 @@ def test_it_refuses_to_let_any_other_tracer_escape(library, how):
         kept = []
         net(x, lambda value: kept.append(value))
 
-    with pytest.raises(jhooks.HookError, match="cannot hand on an array"), jhooks.remat(net.model):
-        jax.jit(forward)(1.0)
+    with pytest.warns(jhooks.HookWarning, match="cannot hand on an array"):
+        with jhooks.remat(net.model):
+            jax.jit(forward)(1.0)

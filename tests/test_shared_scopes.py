@@ -111,3 +111,31 @@ def test_remat_works_on_a_module_that_shares_and_refuses_around_one():
     with pytest.raises(jhooks.HookError, match="'layers_0' inside it, which shares its scope"):
         with jhooks.remat(model):
             grad()
+
+
+def test_the_shared_path_selects_the_function_calls_of_all():
+    model = Outer(lambda: Gated(name="mlp"))
+    _, forward = compiled(model)
+    with jhooks.register_forward_hook(model, add_one, at="mlp:multiply"):
+        assert forward() == 2 * (2 + 1) + 1
+    with jhooks.register_forward_hook(model, add_one, at="mlp.out:multiply"):
+        assert forward() == 2 * 2 + 1
+
+
+def test_a_helper_method_of_a_child_that_has_no_scope_yet():
+    class Sized(Gain):
+        def size(self):
+            return 3
+
+    class Model(nn.Module):
+        def setup(self):
+            child = Sized("w")
+            self.size = child.size()
+            self.child = child
+
+        def __call__(self, x):
+            return self.size * self.child(x)
+
+    _, forward = compiled(Model())
+    with jhooks.register_forward_hook(Model(), add_one, at="child"):
+        assert forward() == 3 * (2 + 1)

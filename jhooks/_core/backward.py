@@ -9,18 +9,16 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 
 from jhooks._core import gradients, registry
 from jhooks._core.diagnostics import diagnostics
 from jhooks._core.gradients import Layout, Step
-from jhooks._core.site import Call, Match, Recorder
+from jhooks._core.site import Call, Match, Packed, Recorder
 from jhooks._jax import Grads, HookError, closures, taps, traces, trees, warn
-from jhooks._jax.types import Args, Kwargs, PyTree
-
-_RebuildModule: TypeAlias = Callable[[Sequence[Any]], Any]
+from jhooks._jax.types import Args, Kwargs, PyTree, Run
 
 
 def seed(recorders: Sequence[Recorder], kind: str, floats: list[Any]) -> list[Any]:
@@ -104,22 +102,24 @@ class Backward:
         The module's tracers may be dead when the backward pass runs. So its arrays are the first
         residuals, and a traced hook is given a module that is rebuilt from them.
         """
-        residuals: list[Any] = []
-        rebuild: _RebuildModule = _no_module
-        if needs_module:
-            residuals, rebuild = self._site.pack()
+        packed = self._site.pack() if needs_module else Packed([], rebuild=lambda arrays: None)
+        residuals, rebuild, around = packed
         array_count = len(residuals)
 
-        # Programs keep the next two functions, which must not close over `self` and its tracers.
+        # Programs keep the next three functions, which must not close over `self` and its tracers.
         def rebuilt_module(saved: list[Any]) -> Args:
             return (rebuild(saved[:array_count]),)
 
         def constant(module: object) -> Callable[[list[Any]], Args]:
             return lambda saved: (module,)
 
+        def run_around(run: Run, saved: list[Any], *grads: Grads) -> Grads | None:
+            return around(saved[:array_count], lambda: run(saved, *grads))
+
         def prepare(match: Match, *layouts: Layout) -> Step:
             module_later = constant(self._site.stand_in()) if match.hook.host else rebuilt_module
-            return gradients.prepare(match, layouts, residuals, (self._site.module,), module_later)
+            step = gradients.prepare(match, layouts, residuals, (self._site.module,), module_later)
+            return step._replace(run=functools.partial(run_around, step.run))
 
         rule = _OutputRule(
             pre_hooks=[prepare(match, outputs) for match in self._pre_hooks],
@@ -131,10 +131,6 @@ class Backward:
             input_rule=self._input_rule,
         )
         return rule, residuals
-
-
-def _no_module(arrays: Sequence[Any]) -> None:
-    return None
 
 
 class _InputRule(threading.local):

@@ -62,7 +62,8 @@ def run_plainly(found: Match, *args: Any, loops: Loops | None = None) -> Any:
         staleness.check_refs(hook)
     end_watch = ref_writes.watch()
     try:
-        result = stack.within(stack.Running(found, loops), hook.fn, *args)
+        with ref_writes.by_hook(True):
+            result = stack.within(stack.Running(found, loops), hook.fn, *args)
     except Exception as error:
         if isinstance(error, RecursionError) and stack.is_running(found):
             raise HookError(

@@ -41,8 +41,11 @@ class MutableObjects(Protocol):
     def revert(self) -> None:
         """Undoes every change, as after a trace that has failed."""
 
-    def unchanged_by(self, fn: Callable[[], T], arrays: PyTree) -> T:
-        """Calls `fn` with the objects holding `arrays`, and leaves them as they were."""
+    def unchanged_by(self, fn: Callable[[], T], arrays: PyTree, is_vmapped: bool = False) -> T:
+        """Calls `fn` with the objects holding `arrays`, and leaves them as they were.
+
+        `is_vmapped` says that the program of `fn` will be run under a vmap.
+        """
 
 
 class Library(Protocol):

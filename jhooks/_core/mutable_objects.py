@@ -58,7 +58,7 @@ class AllMutableObjects(MutableObjects):
         for part in self._parts:
             part.revert()
 
-    def unchanged_by(self, fn: Callable[[], T], arrays: PyTree) -> T:
+    def unchanged_by(self, fn: Callable[[], T], arrays: PyTree, is_vmapped: bool = False) -> T:
         for part, own in zip(self._parts, arrays, strict=True):
-            fn = functools.partial(part.unchanged_by, fn, own)
+            fn = functools.partial(part.unchanged_by, fn, own, is_vmapped)
         return fn()

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from jhooks._core.hook import Hook, Target
 from jhooks._core.paths import relative, tails
@@ -13,8 +13,17 @@ from jhooks._jax.types import PyTree, Run as Run
 T = TypeVar("T")
 
 
-# A module's arrays, and a function without tracers that rebuilds the module from them.
-Packed: TypeAlias = tuple[list[Any], Callable[[Sequence[Any]], Any]]
+class Packed(NamedTuple):
+    """A module, taken apart for its backward hooks. Its functions hold no tracer.
+
+    Attributes:
+        rebuild: Makes the module from the saved arrays.
+        around: Given the saved arrays, calls a function that runs a hook on that module.
+    """
+
+    arrays: list[Any]
+    rebuild: Callable[[Sequence[Any]], Any]
+    around: Callable[[Sequence[Any], Callable[[], Any]], Any] = lambda arrays, fn: fn()
 
 
 class Pinned(NamedTuple):
@@ -110,6 +119,10 @@ class Call(Site):
     def continues(self, caller: "Call") -> bool:
         """Whether `caller` is a call of the same module, of which a transform may have a copy."""
         return self.module is caller.module
+
+    def aliases(self) -> list[Site]:
+        """Other sites of the module, whose paths also select the functions that it calls."""
+        return []
 
     def is_open_to(self, hook: Hook) -> bool:
         """Whether hooks of that kind apply to this call, and to the calls that it makes."""

@@ -7,7 +7,7 @@ from jhooks._core import stack
 from jhooks._core.diagnostics import diagnostics
 from jhooks._core.dispatch import run_plainly
 from jhooks._core.site import Call, Match
-from jhooks._jax import HookError, checkpoint, closures, traces, trees
+from jhooks._jax import HookError, checkpoint, closures, ref_writes, traces, trees
 from jhooks._jax.types import PyTree, Run
 
 
@@ -26,7 +26,7 @@ def wrap(site: Call, body: Run, wrappers: list[Match], remats: list[Match]) -> R
 
 
 def _rematerialised(site: Call, body: Run, remat: Match) -> Run:
-    """`body` under remat, which refuses to let one of its tracers escape."""
+    """`body` under remat, with a warning if one of its tracers escapes."""
     options = checkpoint.Options(remat.hook.fn(), diagnostics.on_repeated_write(remat))
     under_remat = site.rematerialised(body, options)
 
@@ -38,9 +38,12 @@ def _rematerialised(site: Call, body: Run, remat: Match) -> Run:
         dead_before = dead_tracers((args, kwargs))
         output = under_remat(*args, **kwargs)
         if dead_tracers((args, kwargs, output)) - dead_before:
-            raise HookError(
-                f"{remat} cannot hand on an array that the call has put into a closure, or into a "
-                "new object that is no pytree. Return it in a pytree, or narrow `at`."
+            diagnostics.warn_once(
+                remat.hook,
+                "leak",
+                f"{remat} cannot hand on an array that the call has put into a closure, a slot or "
+                "a new object that is no pytree, and JAX will refuse to use it. Return it in a "
+                "pytree, or narrow `at`.",
             )
         return output
 
@@ -56,7 +59,8 @@ def _run_wrapper(
         nonlocal inner_returned_none
         # The wrapper is on top of our stack, so the module's body would seem to be a hook's code.
         # It runs with the stack as it was before the wrapper began.
-        output = stack.resuming(entries, lambda: inner(*args, **kwargs))
+        with ref_writes.by_hook(False):
+            output = stack.resuming(entries, lambda: inner(*args, **kwargs))
         inner_returned_none = output is None
         return output
 

@@ -103,7 +103,10 @@ class BodyRun(NamedTuple):
 
 
 def _token_of(frame: FrameType) -> object:
-    """Stands for a frame. Keeping the frame would keep its tracers, and its id is soon reused."""
+    """An object that stands for a loop's frame, and is kept among that frame's locals.
+
+    Keeping the frame itself would keep its tracers alive, and its id is soon used again.
+    """
     return frame.f_locals.setdefault("jhooks_token", object())
 
 

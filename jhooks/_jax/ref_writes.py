@@ -1,9 +1,10 @@
 """Deals with writes to refs in code that JAX runs twice.
 
 Remat repeats a write when it recomputes, and cannot be kept from that. So a marker is put beside
-the write, which reports when remat comes to repeat it. From a trial trace, writes are left out.
+the write, which reports when remat comes to repeat it. In a trial trace, hooks write nothing.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -13,41 +14,52 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import mlir, partial_eval
 
-from jhooks._jax import coming_flags, compat, interpreter, rewrite, traces, trees
-from jhooks._jax.types import Program
+from jhooks._jax import coming_flags, compat, emit, traces, trees
+from jhooks._jax.patches import Patches
+from jhooks._jax.types import Run
+
+# True while a hook runs in a trial. Being a user context, it is part of the key of an inner jit.
+_skipping = jax.make_user_context(False)
 
 
 @functools.cache
-def _write_effect_types() -> tuple[type, ...]:
-    """JAX exports the effect of neither a write nor an update, so they are taken from a trace."""
+def _example_writes() -> list[core.JaxprEqn]:
+    """JAX exports neither the primitives that write a ref nor their effects. A trace has both."""
 
     def write(ref: Any) -> None:
         ref[...] = 0
         jax.ref.addupdate(ref, (), 0)
 
     program = jax.make_jaxpr(lambda: write(jax.new_ref(jnp.int32(0))))()
-    writes = [eqn for eqn in program.eqns if eqn.primitive.name in ("swap", "addupdate")]
-    return tuple(type(effect) for eqn in writes for effect in eqn.effects)
+    return [eqn for eqn in program.eqns if eqn.primitive.name in ("swap", "addupdate")]
 
 
 def _writes(effects: Iterable[object]) -> list[object]:
-    return [effect for effect in effects if isinstance(effect, _write_effect_types())]
+    write_types = tuple(type(effect) for eqn in _example_writes() for effect in eqn.effects)
+    return [effect for effect in effects if isinstance(effect, write_types)]
 
 
-class _WriteDropper(rewrite.Visitor):
-    def wants(self, eqn: core.JaxprEqn) -> bool:
-        return bool(_writes(eqn.effects))
-
-    def visit(self, eqn: core.JaxprEqn, args: list[Any]) -> rewrite.Result:
-        return [trees.zeros(var.aval) for var in eqn.outvars], []
+def by_hook(is_hook: bool) -> contextlib.AbstractContextManager[Any]:
+    """Says whose code runs. In a trial a hook's writes are skipped, and the model's are not."""
+    return _skipping(is_hook) if emit.discarding.value else contextlib.nullcontext()
 
 
-def evaluate_without(program: Program, *args: Any) -> list[Any]:
-    """Evaluates `program`. If it writes to a ref from outside, that is done without any writes."""
-    if not _writes(program.effects):
-        return interpreter.interpret(program, lambda eqn, xs: interpreter.bind(eqn, *xs), *args)
-    outs, _ = rewrite.evaluate(program, _WriteDropper(), *args)
-    return outs
+def _bind_write(
+    primitive: core.Primitive, bind: Run, ref: Any, value: Any, *args: Any, **params: Any
+) -> Any:
+    if not _skipping.value:
+        return bind(ref, value, *args, **params)
+    # A swap returns what the ref held, which has the type of the new value.
+    return [] if primitive.multiple_results else trees.zeros(jax.typeof(value))
+
+
+def _install(patches: Patches) -> None:
+    for eqn in _example_writes():
+        primitive = eqn.primitive
+        patches.set(primitive, "bind", functools.partial(_bind_write, primitive, primitive.bind))
+
+
+patches = Patches(_install)
 
 
 _marker_p = core.Primitive("jhooks_ref_written")

@@ -28,8 +28,8 @@ from jhooks._sites.parameter_reads import Parameter
 
 T = TypeVar("T")
 
-# On the scope of a backward hook's module, a function to call when its parameters are read.
-_ON_READ_FLAG = "jhooks_on_read"
+# On the scope of a backward hook's module, the result of `_unread`.
+_UNREAD_FLAG = "jhooks_unread"
 
 
 class _Thread(threading.local):
@@ -260,43 +260,52 @@ def pack(call: CallInModel, variables: PyTree, unbound: nn.Module) -> Packed:
     """Packs a module for its backward hooks, with the parameters that its forward pass has used."""
     stored, skeleton = trees.split(variables)
     arrays, changed = parameter_reads.as_read(stored)
-    warn_of_unread = _warning_of_unread(call, variables.get("params", {}), skeleton.fill(arrays))
+    unread = _unread(call, variables.get("params", {}), {id(stored[i]) for i in changed})
 
     def rebuild(arrays: Sequence[Any]) -> nn.Module:
-        parameter_reads.keep_as_they_are(arrays, changed)
         module = unbound.bind(skeleton.fill(arrays))
         scope = cast(Scope, module.scope)
-        if warn_of_unread:
-            scope.flags = scope.flags.copy({_ON_READ_FLAG: warn_of_unread})
+        if unread:
+            scope.flags = scope.flags.copy({_UNREAD_FLAG: tuple(unread.items())})
         return module
 
-    return arrays, rebuild
+    def around(arrays: Sequence[Any], fn: Callable[[], T]) -> T:
+        return parameter_reads.replaying([(arrays[i], arrays[i]) for i in changed], fn)
+
+    return Packed(arrays, rebuild, around) if changed or unread else Packed(arrays, rebuild)
 
 
-def _warning_of_unread(
-    call: CallInModel, stored: Mapping[str, PyTree], as_read: PyTree
-) -> Callable[[], None] | None:
-    """If `stored` has a selected parameter whose parametrized value is not at hand, a warning."""
+def _unread(
+    call: CallInModel, stored: Mapping[str, PyTree], replaced: set[int]
+) -> dict[str, Callable[[], None]]:
+    """By its path in the module, a warning for each parameter whose hooked value is not at hand.
+
+    `replaced` has the ids of the stored arrays whose hooked values are.
+    """
     if not parameter_reads.hooks():
-        return None
-    unchanged = set(map(id, jax.tree.leaves(as_read)))
+        return {}
     place = call.model.place_of(call.module)
-    for name, entry in stored.items():
-        for site in _sites(place, name, entry):
-            is_read = id(site.subject) not in unchanged or site.path in parameter_reads.use.kept
-            for match in [] if is_read else matching(site, parameter_reads.hooks_for(site)):
-                message = (
-                    f"{match} was not applied for a backward hook on a module around it, which "
-                    "gets the stored value: it is read only inside a transform such as nn.scan, "
-                    "or not at all. Put the backward hook on the module that reads it."
-                )
-                return diagnostics.warning(match.hook, "stored", message)
-    return None
+    sites = [site for name, entry in stored.items() for site in _sites(place, name, entry)]
+    warnings = {}
+    for site in sites:
+        if id(site.subject) in replaced or site.path in parameter_reads.use.kept:
+            continue
+        for match in matching(site, parameter_reads.hooks_for(site)):
+            warnings[relative(site.path, place.path)] = diagnostics.warning(
+                match.hook,
+                "stored",
+                f"{match} was not applied for a backward hook, which gets the stored value: the "
+                "model reads it only inside a transform such as nn.scan or remat, or not at all. "
+                "Put the backward hook on a module inside that transform.",
+            )
+    return warnings
 
 
-def _report_read(scope: Scope | None) -> None:
-    if scope is not None and _ON_READ_FLAG in scope.flags:
-        scope.flags[_ON_READ_FLAG]()
+def _report_read(scope: Scope, *names: str) -> None:
+    """Warns if this is the module of a backward hook, and the read covers an unread parameter."""
+    for path, warn in scope.flags.get(_UNREAD_FLAG, ()):
+        if is_under(path, ".".join(map(str, (*scope.path, *names)))):
+            warn()
 
 
 def on_state_change(hook: Hook, state: State) -> None:
@@ -319,7 +328,7 @@ def _install(patches: Patches) -> None:
         is_parameter = col == "params" and value is not default
         if not is_parameter or not parameter_reads.hooks():
             return value
-        _report_read(scope)
+        _report_read(scope, name)
         place = _place_of(scope)
         return _read(place, name, value) if place else value
 
@@ -335,8 +344,9 @@ def _install(patches: Patches) -> None:
         stored = get_variables(module)
         if "params" not in stored or not parameter_reads.hooks():
             return stored
-        _report_read(module.scope)
-        place = _place_of(cast(Scope, module.scope))
+        scope = cast(Scope, module.scope)
+        _report_read(scope)
+        place = _place_of(scope)
         if place is None:
             return stored
         return {**stored, "params": _read_mapping(place, stored["params"])}

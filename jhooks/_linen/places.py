@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import weakref
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from flax import linen as nn
 
@@ -72,23 +72,25 @@ class Model:
         them, and each other one is called as a child of that, under its own name.
         """
         place = self.place_of(module)
+        if _has_parents_scope(module):
+            outer = self.site_of_call(cast(nn.Module, module.parent))
+            return Site(join(outer.path, module.name or ""), module, outer)
+        # A wrapper may have moved into this module's scope, or a transform may have cut this module
+        # off from its parent. Then only the calls in progress show who else has its place.
         calls = (entry for entry in stack.thread.entries if isinstance(entry, CallInModel))
         sharers = list(itertools.takewhile(lambda call: self._shares(call, place), calls))
-        if isinstance(module.parent, nn.Module) and module.path == module.parent.path:
-            outer = self.site_of_call(module.parent)
-            return Site(join(outer.path, module.name or ""), module, outer)
         for call in sharers:
             if call.module.name == module.name:  # It is the same module, or a transform's clone.
-                is_borrowed = call.path != place.path
-                return Site(call.path, place.subject, call.parent) if is_borrowed else place
+                is_renamed = call.path != place.path
+                return Site(call.path, place.subject, call.parent) if is_renamed else place
         if sharers and module.name:
             return Site(join(sharers[0].path, module.name), place.subject, sharers[0])
         return place
 
     def _shares(self, call: "CallInModel", place: Place) -> bool:
-        # Every model has the empty path, as has one that another runs through its own `apply`.
-        is_root = place.parent is None
-        return not is_root and self.place_of(call.module).path == place.path
+        # Every model has the empty path, and so has a module that is not bound yet.
+        is_placed = place.parent is not None and place.subject.scope is not None
+        return is_placed and self.place_of(call.module).path == place.path
 
     def _find(self, module: nn.Module) -> Place:
         if isinstance(module.parent, nn.Module):
@@ -117,12 +119,23 @@ class CallInModel(Call):
 
     model: Model
 
+    def aliases(self) -> list[Site]:
+        place = self.model.place_of(self.module)
+        return [] if place.path == self.path else [place]
+
     def covers_target(self, hook: Hook) -> bool:
         """False if the hook's target lies around this call, which then runs only a part of it.
 
         That is so for each call that a function given to `apply` as `method` makes.
         """
         return not (self.parent and self.parent.roots(hook.target))
+
+
+def _has_parents_scope(module: nn.Module) -> bool:
+    parent = module.parent
+    if not isinstance(parent, nn.Module) or module.scope is None or parent.scope is None:
+        return False
+    return module.path == parent.path
 
 
 class _Origin:

@@ -6,7 +6,7 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from flax import nnx
@@ -32,6 +32,8 @@ from jhooks._nnx import classes, compat, graph, marks, parameters
 from jhooks._nnx.mutation import NnxObjects
 from jhooks._nnx.survey import Model, Positions, ToMark, position_of
 from jhooks._sites import function_calls, parameter_reads, points
+
+T = TypeVar("T")
 
 # Hooks of these kinds run in the forward pass, and may change the NNX objects that they close over.
 _MUTATING_KINDS = (Kind.FORWARD_PRE, Kind.WRAPPER, Kind.FORWARD, points.VALUE)
@@ -110,21 +112,29 @@ class _Call(Call):
         graphdef, state = nnx.split(self.module, graph=True)
         stored, skeleton = trees.split(state, is_leaf=None)
         arrays, changed = parameter_reads.as_read(stored)
+        labels = parameters.labels_in(self.module)
         # A hook should get the user's own module where it can. A module that holds tracers is
-        # of no use once its trace has ended, so that one is always built again. So is one
-        # with parametrizations, which apply to the user's own module only during its call.
-        is_traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
-        is_rebuilt = is_traced or parameters.has_labels_in(self.module)
-        original = None if is_rebuilt else weakref.ref(self.module)
+        # of no use once its trace has ended, so that one is always built again.
+        is_traced = any(isinstance(x, jax.core.Tracer) for x in stored)
+        original = None if is_traced else weakref.ref(self.module)
+        replaced = {} if is_traced else {i: stored[i] for i in changed}
+
+        def own_module() -> nnx.Module | None:
+            # It has the stored values, so it will not do once its parametrizations have gone.
+            return original() if original and parameters.are_enabled(labels) else None
 
         def rebuild(arrays: Sequence[Any]) -> nnx.Module:
-            module = None if original is None else original()
-            if module is not None:
-                return module
-            parameter_reads.keep_as_they_are(arrays, changed)
-            return nnx.merge(graphdef, skeleton.fill(arrays))
+            module = own_module()
+            return nnx.merge(graphdef, skeleton.fill(arrays)) if module is None else module
 
-        return arrays, rebuild
+        def around(arrays: Sequence[Any], fn: Callable[[], T]) -> T:
+            module = own_module()
+            if module is not None:
+                fn = functools.partial(parameters.with_labels_again, module, labels, fn)
+            pairs = [(replaced.get(i, arrays[i]), arrays[i]) for i in changed]
+            return parameter_reads.replaying(pairs, fn)
+
+        return Packed(arrays, rebuild, around) if labels else Packed(arrays, rebuild)
 
     def stand_in(self) -> nnx.Module:
         return graph.stand_in(self.module, self.model.stand_ins)

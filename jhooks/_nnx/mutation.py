@@ -178,22 +178,30 @@ class NnxObjects(MutableObjects):
                 del current[name]
         _write(self._attributes, self.arrays)
 
-    def unchanged_by(self, fn: Callable[[], T], arrays: PyTree) -> T:
-        # A ref would be written when the program runs, so the objects get copies of their refs.
-        with_refs = list(_contents(self._nodes, take=lambda x: isinstance(x, jax.Ref)))
-        ref_attributes = [attribute for attribute, _ in with_refs]
-        refs = [own for _, own in with_refs]
-        copies = {id(ref): jax.new_ref(ref[...]) for own in refs for ref in own}
+    def unchanged_by(self, fn: Callable[[], T], arrays: PyTree, is_vmapped: bool = False) -> T:
+        def with_arrays() -> T:
+            return bracket(lambda: _write(self._attributes, arrays), fn, self.revert)
 
-        def enter() -> None:
-            _write(self._attributes, arrays)
-            _write(ref_attributes, [[copies[id(ref)] for ref in own] for own in refs])
+        run = functools.partial(self._permitting, self._states.values(), with_arrays)
+        if is_vmapped:
+            return self._with_copies_of_refs(run)
+        # A ref is written when the program runs, so the program must write the old value back.
+        refs = [(x, x[...]) for x in self._leaves().values() if isinstance(x, jax.Ref)]
+        result = run()
+        for ref, value in refs:
+            ref[...] = value
+        return result
 
-        def leave() -> None:
-            self.revert()
-            _write(ref_attributes, refs)
-
-        return self._permitting(self._states.values(), lambda: bracket(enter, fn, leave))
+    def _with_copies_of_refs(self, fn: Callable[[], T]) -> T:
+        """A vmap cannot write a ref from outside, so each example gets refs of its own."""
+        found = list(_contents(self._nodes, take=lambda x: isinstance(x, jax.Ref)))
+        attributes = [attribute for attribute, _ in found]
+        originals = [refs for _, refs in found]
+        copy_of = {id(ref): jax.new_ref(ref[...]) for refs in originals for ref in refs}
+        copies = [[copy_of[id(ref)] for ref in refs] for refs in originals]
+        return bracket(
+            lambda: _write(attributes, copies), fn, lambda: _write(attributes, originals)
+        )
 
     def across(self, transform: Callable[[Callable[[], Any]], Any], fn: Callable[[], T]) -> T:
         """`transform(fn)`, which traces `fn`, with the changes that it makes to the objects."""

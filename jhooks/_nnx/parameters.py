@@ -54,6 +54,9 @@ class _Label(NamedTuple):
     paths: tuple[str, ...]  # From the hook's targets.
 
 
+_LabelsByPath: TypeAlias = dict[str, frozenset[_Label]]
+
+
 class _NewLabels(NamedTuple):
     """The labels that one call gives to one parameter."""
 
@@ -70,7 +73,7 @@ class _Labelled:
 
 
 class _Thread(threading.local):
-    is_asking_for_shape = False
+    is_paused = False
 
 
 _thread = _Thread()
@@ -121,6 +124,7 @@ def _untied_places(model: nnx.Module, selector: Selector) -> list[_Place]:
         if not any(named):
             return []
         found += itertools.chain(*named)
+    # Counting adds references of its own, so the count is compared with that of a new object.
     single = _count_references({"": object()}, "")
     if any(_count_references(vars(owner.subject), name) != single for owner, name in found):
         return []
@@ -190,11 +194,11 @@ def _new_labels(places: list[_Place]) -> list[_NewLabels]:
     for place in places:
         variable = place.variable
         hooks = parameter_reads.candidates(place.path, marks.pins_of(place.owner.subject))
-        # Labels on a variable that no call has labelled were inherited from the variable that a
-        # transform copied. Those have the paths in the whole model, so they stand.
         if not graph.is_node(variable):
             _refuse_hijax(place, hooks)
             continue
+        # Labels on a variable that no call has labelled were inherited from the variable that a
+        # transform copied. Those have the paths in the whole model, so they stand.
         inherited = frozenset() if id(variable) in _labelled else _labels(variable)
         inherited_hooks = {label.hook_id for label in inherited}
         for hook in hooks:
@@ -267,10 +271,32 @@ def _was_read(variable: Variable) -> bool:
     return any(map(parameter_reads.has_read, jax.tree.leaves(variable.get_raw_value())))
 
 
-def has_labels_in(module: nnx.Module) -> bool:
+def labels_in(module: nnx.Module) -> _LabelsByPath:
+    """The labels that the parameters in `module` have now."""
     if not registry.view().parametrizations:
-        return False
-    return any(_labels(place.variable) for place in _places(module))
+        return {}
+    found = {place.path: _labels(place.variable) for place in _places(module)}
+    return {path: labels for path, labels in found.items() if labels}
+
+
+def are_enabled(labels: _LabelsByPath) -> bool:
+    enabled = registry.view().by_id
+    return all(label.hook_id in enabled for own in labels.values() for label in own)
+
+
+def with_labels_again(module: nnx.Module, labels: _LabelsByPath, run: Callable[[], T]) -> T:
+    """Calls `run`, a backward hook, with the `labels` that `module` had during its call."""
+    places = [place for place in _places(module) if place.path in labels]
+
+    def enter() -> None:
+        for place in places:
+            _set_labels_of_call(place.variable, run, set(labels[place.path]))
+
+    def leave() -> None:
+        for place in places:
+            _set_labels_of_call(place.variable, run, set())
+
+    return bracket(enter, run, leave)
 
 
 def _as_site(place: _Place, hooks: list[Hook]) -> Parameter:
@@ -314,7 +340,7 @@ def _clear_labels_of_copies(tree: PyTree) -> None:
 
 def _is_parametrized(variable: Variable) -> bool:
     """Whether a read of `variable`, here and now, goes through parametrizations."""
-    if not _labels(variable) or _thread.is_asking_for_shape:
+    if not _labels(variable) or _thread.is_paused:
         return False
     # A read outside any call gets the stored value, even while another thread is running the model.
     is_labelled_by_other_thread = id(variable) in _labelled and not stack.thread.entries
@@ -344,12 +370,35 @@ def _is_read(variable: Variable, attribute: str) -> bool:
     return attribute not in compat.metadata(variable)
 
 
+def _paused(fn: Callable[..., T], *args: Any) -> T:
+    """Calls `fn` as if no variable had a parametrization."""
+    was_paused = _thread.is_paused
+    try:
+        _thread.is_paused = True
+        return fn(*args)
+    finally:
+        _thread.is_paused = was_paused
+
+
+def _warn_of_update(variable: Variable) -> None:
+    label = min(_labels(variable))
+    hook = registry.view().by_id.get(label.hook_id)
+    if hook:
+        diagnostics.warn_once(
+            hook,
+            "update",
+            f"The model updates the parameter {label.path!r} from a state after reading it. If the "
+            f"new value is computed from that read, the result of {hook.name} is stored for good.",
+        )
+
+
 def _install(patches: Patches) -> None:
     compat.PARAMETRIZATIONS.require()
     get_value = nnx.Variable.get_value
     get_attribute = nnx.Variable.__getattr__
     set_value = nnx.Variable.set_value
     set_attribute = nnx.Variable.__setattr__
+    update_from_state = nnx.Variable.update_from_state
     get_shape = vars(nnx.Variable)["shape"].fget
 
     def get_parametrized(variable: Variable, **options: Any) -> Any:
@@ -384,15 +433,20 @@ def _install(patches: Patches) -> None:
             refuse_if_read(variable)
         set_attribute(variable, name, value)
 
+    def update_with_warning(variable: Variable, source: Variable) -> None:
+        """A `source` with labels is a copy of the parameter. Its value may be the stored one."""
+        if not _labels(source):
+            return update_from_state(variable, source)
+        is_write = source.get_raw_value() is not variable.get_raw_value()
+        if is_write and _was_read(variable) and not frames.is_called_through(compat.TRANSFORMS):
+            _warn_of_update(variable)
+        return _paused(update_from_state, variable, source)
+
     def stored_shape(variable: Variable) -> tuple[int, ...]:
         """NNX's own `shape` calls `get_value`, which would run the parametrizations."""
-        was_asking = _thread.is_asking_for_shape
-        try:
-            _thread.is_asking_for_shape = True
-            return get_shape(variable)
-        finally:
-            _thread.is_asking_for_shape = was_asking
+        return _paused(get_shape, variable)
 
+    patches.set(nnx.Variable, "update_from_state", update_with_warning)
     patches.set(nnx.Variable, "set_value", set_unless_parametrized)
     patches.set(nnx.Variable, "__setattr__", assign_unless_parametrized)
     patches.set(nnx.Variable, "get_value", get_parametrized)

@@ -55,8 +55,13 @@ class _InModuleCall(Site):
     def pinned(self) -> Mapping[int, Pinned]:
         return self.owner.pinned()
 
+    def possible_names(self) -> Iterable[str]:
+        for site in (self.owner, *self.owner.aliases()):
+            yield from site.possible_names()
+
     def names(self, hook: Hook) -> Iterable[tuple[str, Any]]:
-        return self.owner.names(hook)
+        for site in (self.owner, *self.owner.aliases()):
+            yield from site.names(hook)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

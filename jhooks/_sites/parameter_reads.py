@@ -2,9 +2,8 @@
 
 import dataclasses
 import threading
-import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 
@@ -12,7 +11,9 @@ from jhooks._core import Hook, Kind, Site, diagnostics, matching, registry, run_
 from jhooks._core.dispatch import run_order
 from jhooks._core.paths import stretches
 from jhooks._core.selector import NAME_ONLY
-from jhooks._jax import HookError, closures, traces, trees
+from jhooks._jax import HookError, bracket, closures, traces, trees
+
+T = TypeVar("T")
 
 
 def names(path: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -48,12 +49,14 @@ class _Use(threading.local):
             stored value, its path, and the ids of the hooks.
         stored: By the id of a parametrized value, the stored value from which it was made.
         kept: The paths of the parameters that were read and that no hook has changed.
+        replayed: In a backward hook, what the forward pass read, by the id of what the module has.
     """
 
     def __init__(self) -> None:
         self.reads: dict[tuple[object, ...], tuple[Any, Any]] = {}
         self.stored: dict[int, Any] = {}
         self.kept: set[str] = set()
+        self.replayed: dict[int, Any] = {}
 
     def end(self) -> None:
         self.reads = {}
@@ -62,8 +65,6 @@ class _Use(threading.local):
 
 
 use = _Use()
-# By id, the arrays that a backward hook's module holds in place of parametrized values.
-_saved = weakref.WeakValueDictionary[int, Any]()
 
 
 def hooks() -> list[Hook]:
@@ -94,7 +95,9 @@ def candidates(path: str, pinned: Collection[int] = ()) -> list[Hook]:
 def read(site: Parameter) -> Any:
     """The value that the model computes with in place of the parameter."""
     stored = site.subject
-    if id(stored) in use.stored or _saved.get(id(stored)) is stored:
+    if id(stored) in use.replayed:
+        return use.replayed[id(stored)]
+    if id(stored) in use.stored:
         # The value is parametrized already. The model has passed it on as another module's
         # parameter, as it does for a tied head.
         return stored
@@ -135,10 +138,15 @@ def as_read(arrays: Sequence[Any]) -> tuple[list[Any], list[int]]:
     return [values.get(id(x), x) for x in arrays], changed
 
 
-def keep_as_they_are(arrays: Sequence[Any], changed: Sequence[int]) -> None:
-    """Called with the saved results of `as_read`, so that no hook is applied to them again."""
-    for i in changed:
-        _saved[id(arrays[i])] = arrays[i]
+def replaying(pairs: Sequence[tuple[Any, Any]], fn: Callable[[], T]) -> T:
+    """Calls `fn`, a backward hook, in which the first array of each pair reads as the second."""
+    outer = dict(vars(use))
+
+    def enter() -> None:
+        use.end()
+        use.replayed = {id(x): value for held, value in pairs for x in (held, value)}
+
+    return bracket(enter, fn, lambda: vars(use).update(outer))
 
 
 def write_refusal(path: str, example: str = "") -> HookError:

@@ -27,7 +27,15 @@ class Inputs:
         arrays: The arrays in both, which are to be traced. All else about them is static.
     """
 
-    def __init__(self, functions: object, target: object, args: Args, kwargs: Kwargs) -> None:
+    def __init__(
+        self,
+        functions: object,
+        target: object,
+        args: Args,
+        kwargs: Kwargs,
+        is_vmapped: bool = False,
+    ) -> None:
+        self._is_vmapped = is_vmapped
         own_arrays, self._skeleton = trees.split((args, kwargs))
         self._objects = AllMutableObjects(functions, (args, kwargs, target))
         self.arrays = own_arrays, self._objects.arrays
@@ -37,7 +45,7 @@ class Inputs:
         own_arrays, held_arrays = arrays
         args, kwargs = self._skeleton.fill(own_arrays)
         run = functools.partial(numbering.apart, lambda: body(args, kwargs))
-        return self._objects.unchanged_by(run, held_arrays)
+        return self._objects.unchanged_by(run, held_arrays, self._is_vmapped)
 
 
 class _ConstantHoister(rewrite.Visitor):

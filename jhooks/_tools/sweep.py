@@ -109,7 +109,7 @@ def sweep(
         # A new recording has a cache key of its own, so jitted functions inside `fn` are traced
         # again too, and cannot be stale either.
         recording = Recording(fn, target, at, method, [value], reduce=None)
-        inputs = Inputs([fn, edit], target, args, kwargs)
+        inputs = Inputs([fn, edit], target, args, kwargs, is_vmapped=True)
         editing = Edit(edit, value, recording)
         results = _run_all(compiler, inputs, editing, items, items_shape, batch_size)
         if not editing.has_edited:
@@ -152,25 +152,26 @@ def _run_all(
             parts.append(run_batch(numbers[whole:]))
         return jax.tree.map(lambda *pieces: jnp.concatenate(pieces), *parts)
 
-    is_one_batch = batch_size is None or batch_size >= plan.count
+    size = batch_size or plan.count
+    is_one_batch = size >= plan.count
 
     def all_runs(arrays: PyTree, items: PyTree) -> Values:
-        if batch_size is None or is_one_batch:
+        if is_one_batch:
             results = growing_vmap(functools.partial(one_run, arrays, items), plan.runs)
         else:
-            results = in_batches(arrays, items, batch_size)
+            results = in_batches(arrays, items, size)
         return Values.of(plan.by_path(results))
 
-    if batch_size is None or is_one_batch or traces.current() is not None:
+    if is_one_batch or traces.current() is not None:
         return compiler.prepare(all_runs, inputs.arrays, items).run(inputs.arrays, items)
 
     # Outside any transform the batches are run from Python, which can show their progress.
-    batches = np.split(np.arange(plan.count), range(batch_size, plan.count, batch_size))
+    batches = np.split(np.arange(plan.count), range(size, plan.count, size))
     prepared = compiler.prepare(some_runs, inputs.arrays, items, batches[0])
     parts = []
     for numbers in _with_progress(batches):
         callbacks.raise_pending()  # A host hook's exception stops the sweep.
-        lacking = batch_size - len(numbers)
+        lacking = size - len(numbers)
         if lacking and prepared.has_effects:  # A host hook would see the runs that pad a batch.
             prepared = compiler.prepare(some_runs, inputs.arrays, items, numbers)
         elif lacking:  # The last run is repeated, so that this batch has the compiled shape.
