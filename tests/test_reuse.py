@@ -42,3 +42,15 @@ def test_a_dump_is_written(tmp_path):
             jax.config.update("jax_dump_ir_to", "")
     assert list((tmp_path / "xla").iterdir())
     assert list((tmp_path / "jax").glob("*compile*"))
+
+
+def test_a_sweep_compiles_nothing_when_its_arguments_stop_being_the_models_arrays(compiles):
+    model = nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
+    graphdef, state = nnx.split(model)
+    forward = lambda state, x: nnx.merge(graphdef, state)(x)  # noqa: E731
+    swept = jhooks.sweep(forward, nnx.Linear, jnp.add, at="", over=[1.0, 2.0])
+    doubled, x = jax.tree.map(lambda w: 2 * w, state), jnp.ones(2)
+    swept(state, x)
+    compiles.clear()
+    swept(doubled, x)
+    assert compiles == []

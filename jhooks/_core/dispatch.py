@@ -60,7 +60,7 @@ def run_plainly(found: Match, *args: Any, loops: Loops | None = None) -> Any:
         staleness.note_run(hook, hook.fn)
     if loops is None:
         staleness.check_refs(hook)
-    end_watch = ref_writes.watch()
+    has_written_ref = ref_writes.watch()
     try:
         with ref_writes.by_hook(True):
             result = stack.within(stack.Running(found, loops), hook.fn, *args)
@@ -72,7 +72,8 @@ def run_plainly(found: Match, *args: Any, loops: Loops | None = None) -> Any:
             ) from None
         _name_hook_in(error, found)
         raise
-    end_watch(diagnostics.on_repeated_write(found))
+    if has_written_ref():
+        ref_writes.mark(diagnostics.on_repeated_write(found))
     return result
 
 

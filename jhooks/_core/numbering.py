@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from jhooks._core.hook import Hook
 from jhooks._core.site import Match
-from jhooks._jax import bracket, cache_key, compat, frames, traces
+from jhooks._jax import bracket, cache_key, compat, emit, frames, traces
 from jhooks._jax.counts import Counts
 
 T = TypeVar("T")
@@ -77,12 +77,19 @@ def _current_counts() -> Counts | None:
     return counts
 
 
+def _may_be_in_loop() -> bool:
+    """False if no loop can have begun since the outermost call did, which saves a walk."""
+    if thread.call is None or emit.discarding.value or compat.is_on("jax_disable_jit"):
+        return True
+    return len(traces.staging()) > thread.call.depth
+
+
 def numbered(matches: list[Match]) -> list[Match]:
     """Counts each match, and gives it the number of earlier matches of its hook and path."""
     counts = _current_counts() if matches else None
     if counts is None:
         return matches
-    runs = frames.body_runs()
+    runs = frames.body_runs() if _may_be_in_loop() else []
     holds_frames = bool(runs) and compat.is_on("jax_disable_jit")
     if holds_frames and not thread.call and compat.LOCAL_HOOKS.is_available:
         traces.on_end(traces.outermost(), counts.forget_frames)

@@ -50,9 +50,10 @@ def through(transform: Callable[[Run], Any], body: Run, arguments: PyTree, optio
     side_channel: list[Any] = []  # For what `tracers_only` cannot return through `transform`.
 
     def tracers_only(*args: Any) -> list[Any]:
-        end_watch = ref_writes.watch()
+        has_written_ref = ref_writes.watch()
         output = body(*args)
-        end_watch(options.on_repeated_write)
+        if has_written_ref():
+            ref_writes.mark(options.on_repeated_write)
         changed = [x for x, before in snapshots if not trees.same(trees.contents(x), before)]
         tree = (output, list(map(trees.contents, changed)))
         tracers, skeleton = trees.split(tree, _is_traced)

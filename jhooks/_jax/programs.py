@@ -127,10 +127,12 @@ def _identity(
     )
     key = compat.persistent_key.get()(module, device_array, options, backend)
     # That key leaves out names, debugging options, and which of several like devices it is for.
-    return key, _digest_of_names(module), repr(settings), backend, devices
+    # A tool's arguments are only numbered, and those numbers shift with the arrays that it drops.
+    names = _digest_of_names(module, with_arguments=_thread.store is None)
+    return key, names, repr(settings), backend, devices
 
 
-def _digest_of_names(module: ir.Module) -> bytes:
+def _digest_of_names(module: ir.Module, with_arguments: bool) -> bytes:
     """Covers the scopes of operations and the names of arguments, which profiles and errors show.
 
     Files and lines are left out. As in JAX's own caches, they are those of the first caller.
@@ -144,12 +146,12 @@ def _digest_of_names(module: ir.Module) -> bytes:
                 add(location.child_loc)
 
     def visit(operation: ir.Operation) -> ir.WalkResult:
-        if operation.name == "func.func":
+        if operation.name != "func.func":
+            add(operation.location)
+        elif with_arguments:
             for block in operation.regions[0].blocks:
                 for argument in block.arguments:
                     add(argument.location)
-        else:
-            add(operation.location)
         return ir.WalkResult.ADVANCE
 
     module.operation.walk(visit)

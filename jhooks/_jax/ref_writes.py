@@ -85,20 +85,21 @@ partial_eval.partial_eval_jaxpr_custom_rules[_marker_p] = _split_for_remat
 coming_flags.checks[_marker_p] = _check_under_flag
 
 
-def watch() -> Callable[[Callable[[], None]], None]:
-    """Begins to watch for writes. Returns a function that ends the watch, given `on_repeat`.
+def mark(on_repeat: Callable[[], None]) -> None:
+    """Marks a write that has just been staged. `on_repeat` is called if remat repeats it."""
+    coming_flags.guard()
+    _marker_p.bind(on_repeat=on_repeat)
 
-    If a ref from outside was written in between, `on_repeat` is called when remat repeats that.
-    """
+
+def watch() -> Callable[[], bool]:
+    """Returns a test of whether a write to a ref from outside has been staged since this call."""
     new_equations = traces.watch_equations() if compat.HOOK_EFFECTS.is_available else list
 
-    def end(on_repeat: Callable[[], None]) -> None:
+    def has_written() -> bool:
         eqns = [eqn for eqn in new_equations() if getattr(eqn, "effects", None)]
         # A ref that is made here is made again by the recomputation, so its writes do no harm.
         own_refs = {var for eqn in eqns if eqn.primitive.name == "new_ref" for var in eqn.outvars}
         written = [compat.ref_of(effect) for eqn in eqns for effect in _writes(eqn.effects)]
-        if any(ref not in own_refs for ref in written):
-            coming_flags.guard()
-            _marker_p.bind(on_repeat=on_repeat)
+        return any(ref not in own_refs for ref in written)
 
-    return end
+    return has_written

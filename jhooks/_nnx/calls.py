@@ -28,7 +28,7 @@ from jhooks._core.mutable_objects import candidates
 from jhooks._core.site import Packed, Pinned
 from jhooks._jax import Patches, checkpoint, trees
 from jhooks._jax.types import Args, Kwargs, Run
-from jhooks._nnx import classes, compat, graph, marks, parameters
+from jhooks._nnx import classes, compat, graph, labels, marks
 from jhooks._nnx.mutation import NnxObjects
 from jhooks._nnx.survey import Model, Positions, ToMark, position_of
 from jhooks._sites import function_calls, parameter_reads, points
@@ -112,7 +112,7 @@ class _Call(Call):
         graphdef, state = nnx.split(self.module, graph=True)
         stored, skeleton = trees.split(state, is_leaf=None)
         arrays, changed = parameter_reads.as_read(stored)
-        labels = parameters.labels_in(self.module)
+        own_labels = labels.labels_in(self.module)
         # A hook should get the user's own module where it can. A module that holds tracers is
         # of no use once its trace has ended, so that one is always built again.
         is_traced = any(isinstance(x, jax.core.Tracer) for x in stored)
@@ -121,7 +121,7 @@ class _Call(Call):
 
         def own_module() -> nnx.Module | None:
             # It has the stored values, so it will not do once its parametrizations have gone.
-            return original() if original and parameters.are_enabled(labels) else None
+            return original() if original and labels.are_enabled(own_labels) else None
 
         def rebuild(arrays: Sequence[Any]) -> nnx.Module:
             module = own_module()
@@ -130,11 +130,11 @@ class _Call(Call):
         def around(arrays: Sequence[Any], fn: Callable[[], T]) -> T:
             module = own_module()
             if module is not None:
-                fn = functools.partial(parameters.with_labels_again, module, labels, fn)
+                fn = functools.partial(labels.with_labels_again, module, own_labels, fn)
             pairs = [(replaced.get(i, arrays[i]), arrays[i]) for i in changed]
             return parameter_reads.replaying(pairs, fn)
 
-        return Packed(arrays, rebuild, around) if labels else Packed(arrays, rebuild)
+        return Packed(arrays, rebuild, around) if own_labels else Packed(arrays, rebuild)
 
     def stand_in(self) -> nnx.Module:
         return graph.stand_in(self.module, self.model.stand_ins)
@@ -163,9 +163,7 @@ def _intercept(module: nnx.Module, method: str, body: Run, args: Args, kwargs: K
 
     run = functools.partial(call, site, function_calls.scoped(site, body), args, kwargs)
     if view.parametrizations:
-        run = functools.partial(
-            parameters.with_labels, site, site.model.labelled, (args, kwargs), run
-        )
+        run = functools.partial(labels.with_labels, site, site.model.labelled, (args, kwargs), run)
     if not to_mark:
         return run()
     output = marks.with_positions(to_mark, run)

@@ -11,7 +11,7 @@ from jhooks._core.library_protocol import Library, MutableObjects
 from jhooks._core.variable_tree import VariableTree
 from jhooks._jax import HookError
 from jhooks._jax.types import Args, Kwargs, PyTree
-from jhooks._nnx import calls, classes, construction, graph, marks, parameters
+from jhooks._nnx import calls, classes, construction, graph, marks, parameter_places, parameters
 from jhooks._nnx.mutation import NnxObjects
 from jhooks._nnx.target import of_object, selected_modules
 from jhooks._nnx.variables import tree_of
@@ -45,7 +45,7 @@ class Nnx(Library):
         if isinstance(target, type):
             found = targets.of_class(target)
         else:
-            found = of_object(target, at, parameters.owners(target, at))
+            found = of_object(target, at, parameter_places.owners(target, at))
         return dataclasses.replace(found, needs=(*found.needs, parameters.patches))
 
     def is_variable(self, x: object) -> bool:

@@ -39,7 +39,7 @@ class Model:
     Attributes:
         considered: The ids of the hooks on classes that were enabled when the call began.
         stand_ins: The copies without arrays that have been made for host hooks.
-        labelled: The modules whose parameters `parameters.with_labels` has labelled.
+        labelled: The modules whose parameters `labels.with_labels` has labelled.
     """
 
     module: nnx.Module
