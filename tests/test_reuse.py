@@ -48,7 +48,7 @@ def test_a_sweep_compiles_nothing_when_its_arguments_stop_being_the_models_array
     model = nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
     graphdef, state = nnx.split(model)
     forward = lambda state, x: nnx.merge(graphdef, state)(x)  # noqa: E731
-    swept = jhooks.sweep(forward, nnx.Linear, jnp.add, at="", over=[1.0, 2.0])
+    swept = jhooks.sweep(forward, model, jnp.add, at="layers.0", over=[1.0, 2.0])
     doubled, x = jax.tree.map(lambda w: 2 * w, state), jnp.ones(2)
     swept(state, x)
     compiles.clear()
