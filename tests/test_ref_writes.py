@@ -187,3 +187,21 @@ def test_find_nonfinite_sees_and_undoes_a_write_to_a_ref_that_the_model_shares()
 
     assert jhooks.find_nonfinite(fn, model)(1.0) is None
     assert divisor[...] == 0
+
+
+def test_the_trial_writes_nothing_for_an_nnx_module_behind_a_bridge():
+    class Double(nnx.Module):
+        def __call__(self, x):
+            return 2 * x
+
+    class Bridged(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            return nnx.bridge.to_linen(Double, skip_rng=True)(x), None
+
+    model = nn.scan(Bridged, length=3, variable_broadcast=True)()
+    forward = warm(model.apply, model.init(jax.random.key(0), 1.0, None), 1.0, None)
+    count = jax.new_ref(jnp.float32(0))
+    with jhooks.register_forward_hook(Double, counting(count), host=False):
+        forward()
+    assert count[...] == 3

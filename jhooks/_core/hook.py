@@ -9,7 +9,7 @@ from typing import Any
 
 from jhooks._core.kinds import Kind
 from jhooks._core.selector import Selector
-from jhooks._jax import HookError, Patches, accepts, describe
+from jhooks._jax import HookError, Patches, accepts, closures, describe, refs, trees
 from jhooks._jax.types import Run
 
 new_id = itertools.count(1).__next__
@@ -95,6 +95,19 @@ class Hook:
         for function in self.selector.functions:
             needs.extend(function.patches)
         return needs
+
+    @functools.cached_property
+    def minds_trials(self) -> bool:
+        """Whether it must be kept out of the trial traces of every library, not only its own.
+
+        Points and functions may lie in any library's loop. So may a module, behind a bridge, and
+        then it matters if the hook sends values to the host or writes a ref.
+        """
+        if self.kind.sees_points or self.selector.functions or self.host:
+            return True
+        if self.method is None and self.kind is not Kind.PARAMETRIZATION:
+            return False
+        return refs.any_in(closures.reachable(self.fn, stop=trees.is_opaque, roughly=True))
 
     @property
     def order(self) -> tuple[bool, int]:

@@ -153,8 +153,7 @@ class Table:
     def _update_patches(self, hook: Hook, is_live: bool) -> None:
         """Holds each patch that `hook` needs for as long as any hook of this table needs it."""
         needs = hook.needs
-        # Points and functions may lie in any library's loop. So may a module, behind a bridge.
-        if hook.kind.sees_points or hook.selector.functions or hook.host:
+        if hook.minds_trials:
             needs += libraries.trial_patches()
         # A hook that is local to a trace ends before that is compiled, and needs neither.
         if self is shared:
