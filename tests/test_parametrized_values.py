@@ -130,6 +130,36 @@ def test_a_backward_hook_still_gets_the_users_own_nnx_module(inner):
     assert model.a.w.get_metadata() == nnx.Param(0.0).get_metadata()
 
 
+@pytest.mark.parametrize("others", [[], [jnp.negative]])
+def test_a_backward_hook_tells_apart_two_parameters_that_hold_one_array(library, others):
+    net, three = Net(library, chain(a=scale(), b=scale())), jnp.float32(3)
+    net.params = {"a": {"w": three}, "b": {"w": three}}
+    forward = net
+    if library == "nnx":
+        nnx.update(net.model, net.params)
+        forward = net.model
+    on(net.model, double, at="a")
+    for other in others:
+        on(net.model, other, at="b")
+    net.on("full_backward", lambda m, gi, go: ((100 * m.a.p("w") + m.b.p("w")) * go[0],))
+    assert jax.jit(jax.grad(lambda x: forward(x)))(1.0) == (597 if others else 603)
+
+
+def test_a_backward_hook_reads_a_boxed_weight():
+    model = nn.Dense(
+        1, use_bias=False, kernel_init=nn.with_partitioning(jax.nn.initializers.ones, (None, None))
+    )
+    step = warm(
+        jax.grad(lambda v, x: model.apply(v, x).sum(), 1),
+        model.init(jax.random.key(0), jnp.ones(1)),
+        jnp.ones(1),
+    )
+    on(model, double)
+    read = lambda m: nn.unbox(m.variables)["params"]["kernel"][0]  # noqa: E731
+    with jhooks.register_full_backward_hook(model, lambda m, gi, go: (10 * read(m),)):
+        assert step() == 20
+
+
 def test_a_backward_hook_reads_a_weight_made_from_the_steps_own_tracers(library):
     net = Net(library, scale(3.0))
 

@@ -259,8 +259,16 @@ def end_use() -> None:
 def pack(call: CallInModel, variables: PyTree, unbound: nn.Module) -> Packed:
     """Packs a module for its backward hooks, with the parameters that its forward pass has used."""
     stored, skeleton = trees.split(variables)
-    arrays, changed = parameter_reads.as_read(stored)
-    unread = _unread(call, variables.get("params", {}), {id(stored[i]) for i in changed})
+    if not parameter_reads.hooks():
+        return Packed(stored, lambda arrays: unbound.bind(skeleton.fill(arrays)))
+    module_path = call.model.place_of(call.module).path
+    paths = [
+        join(module_path, trees.dotted(keys[1:])) if keys[0].key == "params" else None
+        for keys, leaf in jax.tree.leaves_with_path(variables, trees.is_opaque)
+        if trees.is_array(leaf)
+    ]
+    arrays, changed = parameter_reads.as_read(stored, paths)
+    unread = _unread(call, variables.get("params", {}), {paths[i] for i in changed})
 
     def rebuild(arrays: Sequence[Any]) -> nn.Module:
         module = unbound.bind(skeleton.fill(arrays))
@@ -272,23 +280,22 @@ def pack(call: CallInModel, variables: PyTree, unbound: nn.Module) -> Packed:
     def around(arrays: Sequence[Any], fn: Callable[[], T]) -> T:
         return parameter_reads.replaying([(arrays[i], arrays[i]) for i in changed], fn)
 
-    return Packed(arrays, rebuild, around) if changed or unread else Packed(arrays, rebuild)
+    return Packed(arrays, rebuild, around)
 
 
 def _unread(
-    call: CallInModel, stored: Mapping[str, PyTree], replaced: set[int]
+    call: CallInModel, stored: Mapping[str, PyTree], replaced: set[str | None]
 ) -> dict[str, Callable[[], None]]:
     """By its path in the module, a warning for each parameter whose hooked value is not at hand.
 
-    `replaced` has the ids of the stored arrays whose hooked values are.
+    `replaced` has the paths of the arrays whose hooked values are.
     """
-    if not parameter_reads.hooks():
-        return {}
     place = call.model.place_of(call.module)
     sites = [site for name, entry in stored.items() for site in _sites(place, name, entry)]
     warnings = {}
     for site in sites:
-        if id(site.subject) in replaced or site.path in parameter_reads.use.kept:
+        is_replaced = site.path in replaced or f"{site.path}.value" in replaced  # As in a box.
+        if is_replaced or site.path in parameter_reads.use.kept:
             continue
         for match in matching(site, parameter_reads.hooks_for(site)):
             warnings[relative(site.path, place.path)] = diagnostics.warning(
@@ -306,6 +313,15 @@ def _report_read(scope: Scope, *names: str) -> None:
     for path, warn in scope.flags.get(_UNREAD_FLAG, ()):
         if is_under(path, ".".join(map(str, (*scope.path, *names)))):
             warn()
+
+
+def _refuse_if_read(scope: Scope, name: str, stored: PyTree) -> None:
+    place = _place_of(scope)
+    if place is None:
+        return
+    path = join(place.path, name)
+    if any(parameter_reads.has_read_under(path, leaf) for leaf in jax.tree.leaves(stored)):
+        raise parameter_reads.write_refusal(path)
 
 
 def on_state_change(hook: Hook, state: State) -> None:
@@ -335,9 +351,7 @@ def _install(patches: Patches) -> None:
     def put_unless_parametrized(scope: Scope, col: str, name: str, value: PyTree) -> None:
         # A lifted transform puts back what is stored, whether or not its module has changed that.
         if col == "params" and frames.calling_module() != flax.core.lift.__name__:
-            stored = jax.tree.leaves(get_variable(scope, col, name))
-            if any(map(parameter_reads.has_read, stored)):
-                raise parameter_reads.write_refusal(".".join((*scope.path, name)))
+            _refuse_if_read(scope, name, stored=get_variable(scope, col, name))
         put_variable(scope, col, name, value)
 
     def parametrized_variables(module: nn.Module) -> Mapping[str, PyTree]:

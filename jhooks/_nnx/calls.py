@@ -1,5 +1,6 @@
 """Makes a site of each call of an NNX module."""
 
+import collections
 import dataclasses
 import functools
 import threading
@@ -111,13 +112,17 @@ class _Call(Call):
     def pack(self) -> Packed:
         graphdef, state = nnx.split(self.module, graph=True)
         stored, skeleton = trees.split(state, is_leaf=None)
-        arrays, changed = parameter_reads.as_read(stored)
         own_labels = labels.labels_in(self.module)
+        paths = labels.paths_of_arrays(state) if own_labels else [None] * len(stored)
+        arrays, changed = parameter_reads.as_read(stored, paths)
         # A hook should get the user's own module where it can. A module that holds tracers is
         # of no use once its trace has ended, so that one is always built again.
         is_traced = any(isinstance(x, jax.core.Tracer) for x in stored)
         original = None if is_traced else weakref.ref(self.module)
-        replaced = {} if is_traced else {i: stored[i] for i in changed}
+        # The user's module has the stored arrays. One that several parameters hold cannot stand for
+        # the value of any, so their parametrizations run again.
+        holders = collections.Counter(id(stored[i]) for i in changed)
+        replaced = {i: stored[i] for i in changed if not is_traced and holders[id(stored[i])] == 1}
 
         def own_module() -> nnx.Module | None:
             # It has the stored values, so it will not do once its parametrizations have gone.

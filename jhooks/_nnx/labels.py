@@ -14,7 +14,7 @@ from flax import nnx
 
 from jhooks._core import Call, Hook, matching, registry, stack
 from jhooks._core.paths import join
-from jhooks._jax import HookError, bracket
+from jhooks._jax import HookError, bracket, trees
 from jhooks._jax.types import PyTree
 from jhooks._nnx import compat, graph, marks
 from jhooks._nnx.compat import Variable
@@ -158,6 +158,18 @@ def labels_in(module: nnx.Module) -> _LabelsByPath:
         return {}
     found = {place.path: labels_of(place.variable) for place in places_in(module)}
     return {path: labels for path, labels in found.items() if labels}
+
+
+def paths_of_arrays(state: PyTree) -> list[str | None]:
+    """For each array in `state`, the path by which it is read, or None if it has no labels."""
+    paths: list[str | None] = []
+    for member in jax.tree.leaves(state, graph.is_node):
+        own = labels_of(member) if isinstance(member, nnx.Variable) else frozenset()
+        for keys, leaf in jax.tree.leaves_with_path(member):
+            if trees.is_array(leaf):
+                # The first key leads from the variable to its value.
+                paths.append(join(min(own).path, trees.dotted(keys[1:])) if own else None)
+    return paths
 
 
 def are_enabled(labels: _LabelsByPath) -> bool:

@@ -1,5 +1,6 @@
 """Makes a site of each read of a parameter. `_linen` and `_nnx` find the reads."""
 
+import collections
 import dataclasses
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 
 from jhooks._core import Hook, Kind, Site, diagnostics, matching, registry, run_plainly, stack
 from jhooks._core.dispatch import run_order
-from jhooks._core.paths import stretches
+from jhooks._core.paths import is_under, stretches
 from jhooks._core.selector import NAME_ONLY
 from jhooks._jax import HookError, bracket, closures, traces, trees
 
@@ -53,7 +54,7 @@ class _Use(threading.local):
     """
 
     def __init__(self) -> None:
-        self.reads: dict[tuple[object, ...], tuple[Any, Any]] = {}
+        self.reads: dict[tuple[Any, ...], tuple[Any, Any]] = {}
         self.stored: dict[int, Any] = {}
         self.kept: set[str] = set()
         self.replayed: dict[int, Any] = {}
@@ -131,11 +132,29 @@ def has_read(value: Any) -> bool:
     return any(stored is value for stored in use.stored.values())
 
 
-def as_read(arrays: Sequence[Any]) -> tuple[list[Any], list[int]]:
-    """For a backward hook, `arrays` as the forward pass has read them, and which have changed."""
-    values = {id(read[0]): read[1] for read in use.reads.values() if _is_usable(read)}
-    changed = [i for i, x in enumerate(arrays) if id(x) in values]
-    return [values.get(id(x), x) for x in arrays], changed
+def has_read_under(path: str, value: Any) -> bool:
+    """Like `has_read`, for a read at `path` or inside it."""
+    return any(key[0] == id(value) and is_under(key[1], path) for key in use.reads)
+
+
+def as_read(arrays: Sequence[Any], paths: Sequence[str | None]) -> tuple[list[Any], list[int]]:
+    """For a backward hook, `arrays` as the forward pass has read them, and which have changed.
+
+    Two parameters may hold one array, so each is also known by its path, or one inside its box.
+    """
+    reads = collections.defaultdict[int, list[tuple[str, Any]]](list)
+    for (stored_id, read_path, *_), read in use.reads.items():
+        if _is_usable(read):
+            reads[stored_id].append((read_path, read[1]))
+    values = list(arrays)
+    changed = []
+    for i, (array, path) in enumerate(zip(arrays, paths, strict=True)):
+        for read_path, value in reads.get(id(array), ()):
+            if path is not None and is_under(path, read_path):
+                values[i] = value
+                changed.append(i)
+                break
+    return values, changed
 
 
 def replaying(pairs: Sequence[tuple[Any, Any]], fn: Callable[[], T]) -> T:
