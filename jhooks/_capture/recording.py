@@ -218,7 +218,7 @@ class Recording:
             found = Match(hook, note.call.full_path, "")
             result = run_reduce(found, self.reduce, x, f"the {note.kind}")
             for leaf in jax.tree.leaves(result):
-                if not (trees.is_array(leaf) or isinstance(leaf, int | float | complex)):
+                if not trees.is_number(leaf):
                     raise HookError(f"{found} needs arrays from `reduce`, but got {leaf!r}.")
             return result
 

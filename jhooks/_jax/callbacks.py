@@ -96,6 +96,8 @@ def flush() -> None:
 
 def raise_pending() -> None:
     """Raises the exception of a host hook, if one is waiting for this thread."""
+    if not host_errors.is_any():  # Every call of a module comes here.
+        return
     host_errors.log_orphans()
     if host_errors.is_any_for_this_thread():
         flush()

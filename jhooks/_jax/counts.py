@@ -22,19 +22,15 @@ class _Body:
 
 
 class Counts:
-    """How often each key has come up so far.
-
-    Attributes:
-        totals: The counts, without the runs that only repeat another.
-    """
+    """How often each key has come up so far."""
 
     def __init__(self) -> None:
-        self.totals = collections.Counter[Hashable]()
+        self._totals = collections.Counter[Hashable]()  # Without the runs that repeat another.
         self._bodies: dict[Hashable, _Body] = {}
 
     def inside(self, runs: Iterable[BodyRun]) -> collections.Counter[Hashable]:
         """The counter to read and increment for a call inside `runs`, given outermost first."""
-        counts = self.totals
+        counts = self._totals
         for run in runs:
             body = self._bodies.get(run.body)
             if body is None:

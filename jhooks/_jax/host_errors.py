@@ -41,8 +41,12 @@ def keep(error: BaseException, threads: frozenset[threading.Thread]) -> None:
             cache_key.force_retracing(True)
 
 
+def is_any() -> bool:
+    return bool(_waiting)
+
+
 def is_any_for_this_thread() -> bool:
-    return bool(_waiting) and any(waiting.is_for_this_thread for waiting in _waiting.copy())
+    return any(waiting.is_for_this_thread for waiting in _waiting.copy())
 
 
 def _take(is_meant: Callable[[_Waiting], bool]) -> list[BaseException]:

@@ -35,6 +35,10 @@ def is_array(x: object) -> bool:
     return is_numpy or isinstance(x, jax.Array)
 
 
+def is_number(x: object) -> bool:
+    return is_array(x) or isinstance(x, int | float | complex)
+
+
 def is_shaped(x: object) -> bool:
     return is_array(x) or isinstance(x, jax.ShapeDtypeStruct)
 

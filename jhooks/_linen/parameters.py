@@ -100,8 +100,9 @@ def _read(place: Place, name: str, value: PyTree) -> PyTree:
         return _read_mapping(_child_place(place, name), value)
     if place.subject is not None:
         _thread.readers[id(place.subject)] = place.subject
-    sites = _sites(place, name, value)
-    if any(leaf.is_beside_value for leaf in named_leaves(str(name), value)):
+    named = named_leaves(str(name), value)
+    sites = [_site(place, leaf.path, leaf.value, hooks=None) for leaf in named]
+    if any(leaf.is_beside_value for leaf in named):
         _refuse_box(sites)
     for site in sites:
         _check_earlier_reads(site, is_class_known=place.subject is not None)

@@ -160,8 +160,8 @@ class Edit:
     def _choose(self, is_here: Any, new: PyTree, old: PyTree) -> PyTree:
         """`new` in the run whose site this is, and `old` in all the others."""
         who = f"The edit {describe(self.fn)} on {stack.current_path()!r}"
-        news, new_skeleton = trees.split(new, _is_number)
-        olds, skeleton = trees.split(old, _is_number)
+        news, new_skeleton = trees.split(new, trees.is_number)
+        olds, skeleton = trees.split(old, trees.is_number)
         problem = closures.blind_spot(skeleton.rest, f"the {self.value}", constants_too=True)
         if problem:
             raise HookError(f"{who} {problem}")
@@ -191,7 +191,3 @@ def _types(numbers: list[Any], skeleton: trees.Skeleton) -> list[object]:
 def _copy(tree: PyTree) -> PyTree:
     """New containers around the same leaves: an edit made in place must not reach every run."""
     return copy.deepcopy(tree, {id(x): x for x in jax.tree.leaves(tree, trees.is_opaque)})
-
-
-def _is_number(x: object) -> bool:
-    return trees.is_array(x) or isinstance(x, int | float | complex)
