@@ -20,6 +20,8 @@ X = np.float32([0.5, -0.8])
 SCALES = np.float32([1.0, -0.6])  # One for each iteration, example or device.
 LIFTED = ["jit", "remat", "scan", "vmap", "cond", "while", "custom_vjp"]
 OUTER = [*LIFTED, "shard_map", "grad", "grad", "grad", "hvp"]
+# A state has an axis for each of the last two, and is refused in `shard_map`.
+OUTER_WITH_STATE = [name for name in OUTER if name != "shard_map"] + ["layers", "ensemble"]
 MODULE_HOOKS = ["forward_pre", "forward", "full_backward_pre", "full_backward"]
 EDITS = ["wrapper", "remat", "parametrization"]
 POINT_HOOKS = ["tensor", "value"]
@@ -31,6 +33,11 @@ def bend(x):
 
 def spread(x):
     return SCALES[:, None] * x
+
+
+def stack(params):
+    """Parameters for two layers, or for two members of an ensemble."""
+    return jax.tree.map(lambda w: w * SCALES, params)
 
 
 def gather(ys):
@@ -55,6 +62,7 @@ class Hook:
     path: str | None  # None for a global hook, or for one on every module. With ":sin", a call.
     by_class: bool
     host: bool
+    has_state: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +73,7 @@ class Program:
     captured: tuple
 
     @classmethod
-    def random(cls, seed):
+    def random(cls, seed, with_state=False):
         rng = random.Random(seed)
         outer = []
         for _ in range(rng.randint(1, 4)):
@@ -76,7 +84,8 @@ class Program:
                 "while": order > 0,  # JAX cannot differentiate it in reverse.
                 "shard_map": "shard_map" in outer,
             }
-            outer.append(rng.choice([name for name in OUTER if not refused.get(name)]))
+            names = OUTER_WITH_STATE if with_state else OUTER
+            outer.append(rng.choice([name for name in names if not refused.get(name)]))
         is_differentiated = "grad" in outer or "hvp" in outer
         kinds = ["pair", *(k for k in LIFTED if not (k == "while" and is_differentiated))]
 
@@ -97,6 +106,15 @@ class Program:
 
         all_kinds = 2 * MODULE_HOOKS + EDITS + POINT_HOOKS
         hooks = tuple(map(hook, rng.choices(all_kinds, k=rng.randint(1, 6))))
+        if with_state:
+            forward = rng.choice(["forward_pre", "forward", "forward", "value"])
+            backward = rng.choice(["full_backward_pre", "full_backward", "full_backward", "tensor"])
+            remembering = [
+                dataclasses.replace(hook(kind), host=False, has_state=True)
+                for kind in (forward, backward)
+            ]
+            mixed = [*hooks[:3], *remembering]
+            hooks = tuple(rng.sample(mixed, len(mixed)))
         values = ["input", "output"] + ["grad_input", "grad_output"] * is_differentiated
         return cls(model, tuple(outer), hooks, tuple(rng.sample(values, rng.randint(0, 2))))
 
@@ -126,6 +144,16 @@ def edit(kind, *values):
     return bend(values[0]) - 0.1
 
 
+def recall(result, state):
+    """What a hook with state returns in place of `result`."""
+    return jax.tree.map(lambda x: x + state / 8, result)
+
+
+def remember(state, values):
+    """The new state of such a hook. It depends on the order of the calls."""
+    return 0.7 * state + bend(jax.tree.leaves(values)[-1])
+
+
 def gradient(f, params, x):
     """The gradient for `x`, with that for the parameters mixed in."""
     dp, dx = jax.grad(lambda p, x: jnp.sin(f(p, x)).sum(), (0, 1))(params, x)
@@ -148,6 +176,10 @@ def transformed(name, f, params, x):
             return jax.lax.scan(lambda x, k: (g(k * x), None), x, SCALES)[0]
         case "vmap":
             return gather(jax.vmap(g)(spread(x)))
+        case "layers":
+            return jax.lax.scan(lambda x, layer: (f(layer, x), None), x, stack(params))[0]
+        case "ensemble":
+            return gather(jax.vmap(f, (0, None))(stack(params), x))
         case "cond":
             return jax.lax.cond(True, f, lambda params, x: x, params, x)
         case "while":

@@ -1,7 +1,7 @@
 """Hooks and capture under random nestings of transforms, against the program unrolled by hand.
 
-JHOOKS_PROGRAMS sets how many programs run, half in Linen and half in NNX. It may be a range of
-seeds, as in 1000:2000.
+JHOOKS_PROGRAMS sets how many programs each test runs, half in Linen and half in NNX. It may be a
+range of seeds, as in 1000:2000.
 """
 
 import collections
@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from nested import MODULE_HOOKS, POINT_HOOKS, Program, X, edit, spec, transformed
+from nested import MODULE_HOOKS, POINT_HOOKS, Program, X, edit, recall, remember, spec, transformed
 from nets import Net, close
 from unrolled import Unrolled
 
@@ -24,20 +24,27 @@ QUICK = {"xla_backend_optimization_level": 0}
 
 
 def register(net, hook, observe):
+    options = {"host": hook.host, "state": np.zeros(2, np.float32) if hook.has_state else None}
+
+    def on_values(*values):
+        if hook.has_state:
+            *values, state = values
+            return recall(edit(hook.kind, *values), state), remember(state, values)
+        return observe(*values) if hook.host else edit(hook.kind, *values)
+
     if hook.kind in POINT_HOOKS:
-        fn = observe if hook.host else functools.partial(edit, hook.kind)
         add = jhooks.register_hook if hook.kind == "tensor" else jhooks.register_value_hook
-        return add("point", fn, host=hook.host)
+        return add("point", on_values, **options)
     target = net.cls if hook.by_class else net.model
     if hook.kind == "parametrization":
         at = "**" if hook.path is None else f"{hook.path}.w"
         return jhooks.register_parametrization(net.model, lambda w: edit(hook.kind, w), at=at)
 
     def fn(module, *values):
-        return observe(*values) if hook.host else edit(hook.kind, *values)
+        return on_values(*values)
 
     if hook.path is None and hook.kind in MODULE_HOOKS:
-        return getattr(jhooks, f"register_module_{hook.kind}_hook")(fn, host=hook.host)
+        return getattr(jhooks, f"register_module_{hook.kind}_hook")(fn, **options)
     at = "**" if hook.path is None else hook.path
     if hook.by_class and hook.path is not None:
         path, _, function = hook.path.partition(":")
@@ -48,7 +55,7 @@ def register(net, hook, observe):
         return jhooks.remat(target, at=at)
     if hook.kind == "wrapper":
         return jhooks.register_forward_wrapper(target, fn, at=at)
-    return getattr(jhooks, f"register_{hook.kind}_hook")(target, fn, at=at, host=hook.host)
+    return getattr(jhooks, f"register_{hook.kind}_hook")(target, fn, at=at, **options)
 
 
 def rows(calls):
@@ -60,7 +67,17 @@ def rows(calls):
 @pytest.mark.filterwarnings("ignore:.*has been registered 10 times")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_nesting_gives_the_values_of_its_unrolled_form(seed):
-    program, library = Program.random(seed), ("linen", "nnx")[seed % 2]
+    compare(seed, Program.random(seed))
+
+
+@pytest.mark.filterwarnings("ignore:.*has been registered 10 times")
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_nesting_gives_the_states_of_its_unrolled_form(seed):
+    compare(seed, Program.random(seed, with_state=True))
+
+
+def compare(seed, program):
+    library = ("linen", "nnx")[seed % 2]
     print(library, program)
     net, oracle = Net(library, spec(program.model, library)), Unrolled(program)
     net.params = jax.device_get(net.params)
@@ -78,8 +95,9 @@ def test_a_nesting_gives_the_values_of_its_unrolled_form(seed):
     def observe(i, *values):
         seen[i, jhooks.current_path()].append(jax.tree.leaves(values))
 
-    for i, hook in enumerate(program.hooks):
-        register(net, hook, functools.partial(observe, i))
+    handles = [
+        register(net, hook, functools.partial(observe, i)) for i, hook in enumerate(program.hooks)
+    ]
     result = step(net.params, X)
     jhooks.flush()
     if program.captured:
@@ -92,5 +110,10 @@ def test_a_nesting_gives_the_values_of_its_unrolled_form(seed):
     assert seen.keys() == oracle.seen.keys()
     for key, calls in seen.items():
         close(rows(calls), rows(oracle.seen[key]), 1e-3)
+    states = {i: handles[i].state for i, hook in enumerate(program.hooks) if hook.has_state}
+    states = {i: by_path for i, by_path in states.items() if by_path}
+    assert jax.tree.structure(states) == jax.tree.structure(oracle.states())
+    if states:
+        close(states, oracle.states(), 1e-3)
     if seed % 250 == 249:
         jax.clear_caches()  # A long run would otherwise keep every program.

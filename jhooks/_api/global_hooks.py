@@ -3,26 +3,43 @@
 from typing import Any, Literal, Unpack, overload
 
 from jhooks._api import protocols
-from jhooks._api.module_hooks import Host, Options, deprecated
-from jhooks._api.protocols import BackwardHook, BackwardPreHook, Reduce, RegistrationHook
+from jhooks._api.module_hooks import Host, Options, StatefulOptions, deprecated
+from jhooks._api.protocols import InitialState, Reduce, RegistrationHook, S
 from jhooks._core import Hook, Kind, RemovableHandle, targets
 from jhooks._sites import new_members
 
 
-def _on_calls(kind: Kind, fn: Any, method: str, **options: Any) -> RemovableHandle:
+def _on_calls(
+    kind: Kind, fn: Any, method: str, state: InitialState, **options: Any
+) -> RemovableHandle:
     method = targets.checked_method(method)
-    return RemovableHandle(Hook(kind, fn, targets.every_module(), method=method, **options))
+    hook = Hook(kind, fn, targets.every_module(), method=method, **options)
+    return RemovableHandle(hook.with_state(state))
 
 
 @overload
 def register_module_forward_pre_hook(
     hook: protocols.ForwardPreHook, *,
-    with_kwargs: Literal[False] = ..., **options: Unpack[Options],
+    with_kwargs: Literal[False] = ..., state: None = ...,
+    **options: Unpack[Options],
 ) -> RemovableHandle: ...  # fmt: skip
 @overload
 def register_module_forward_pre_hook(
     hook: protocols.ForwardPreHookWithKwargs, *,
-    with_kwargs: Literal[True], **options: Unpack[Options],
+    with_kwargs: Literal[True], state: None = ...,
+    **options: Unpack[Options],
+) -> RemovableHandle: ...  # fmt: skip
+@overload
+def register_module_forward_pre_hook(
+    hook: protocols.StatefulForwardPreHook[S], *,
+    with_kwargs: Literal[False] = ..., state: InitialState,
+    **options: Unpack[StatefulOptions],
+) -> RemovableHandle: ...  # fmt: skip
+@overload
+def register_module_forward_pre_hook(
+    hook: protocols.StatefulForwardPreHookWithKwargs[S], *,
+    with_kwargs: Literal[True], state: InitialState,
+    **options: Unpack[StatefulOptions],
 ) -> RemovableHandle: ...  # fmt: skip
 def register_module_forward_pre_hook(
     hook: Any,
@@ -32,21 +49,36 @@ def register_module_forward_pre_hook(
     with_kwargs: bool = False,
     host: Host = None,
     reduce: Reduce = None,
+    state: InitialState = None,
 ) -> RemovableHandle:
     """`register_forward_pre_hook` for every module. Global hooks run before all others."""
     options = {"prepend": prepend, "with_kwargs": with_kwargs, "host": host, "reduce": reduce}
-    return _on_calls(Kind.FORWARD_PRE, hook, method, **options)
+    return _on_calls(Kind.FORWARD_PRE, hook, method, state, **options)
 
 
 @overload
 def register_module_forward_hook(
-    hook: protocols.ForwardHook, *, always_call: bool = ...,
-    with_kwargs: Literal[False] = ..., **options: Unpack[Options],
+    hook: protocols.ForwardHook, *,
+    always_call: bool = ..., with_kwargs: Literal[False] = ..., state: None = ...,
+    **options: Unpack[Options],
 ) -> RemovableHandle: ...  # fmt: skip
 @overload
 def register_module_forward_hook(
-    hook: protocols.ForwardHookWithKwargs, *, always_call: bool = ...,
-    with_kwargs: Literal[True], **options: Unpack[Options],
+    hook: protocols.ForwardHookWithKwargs, *,
+    always_call: bool = ..., with_kwargs: Literal[True], state: None = ...,
+    **options: Unpack[Options],
+) -> RemovableHandle: ...  # fmt: skip
+@overload
+def register_module_forward_hook(
+    hook: protocols.StatefulForwardHook[S], *,
+    always_call: bool = ..., with_kwargs: Literal[False] = ..., state: InitialState,
+    **options: Unpack[StatefulOptions],
+) -> RemovableHandle: ...  # fmt: skip
+@overload
+def register_module_forward_hook(
+    hook: protocols.StatefulForwardHookWithKwargs[S], *,
+    always_call: bool = ..., with_kwargs: Literal[True], state: InitialState,
+    **options: Unpack[StatefulOptions],
 ) -> RemovableHandle: ...  # fmt: skip
 def register_module_forward_hook(
     hook: Any,
@@ -57,6 +89,7 @@ def register_module_forward_hook(
     always_call: bool = False,
     host: Host = None,
     reduce: Reduce = None,
+    state: InitialState = None,
 ) -> RemovableHandle:
     """`register_forward_hook` for every module. Global hooks run before all others.
 
@@ -69,31 +102,59 @@ def register_module_forward_hook(
         Sequential (3,)
     """
     options = {"prepend": prepend, "with_kwargs": with_kwargs, "always_call": always_call}
-    return _on_calls(Kind.FORWARD, hook, method, host=host, reduce=reduce, **options)
+    return _on_calls(Kind.FORWARD, hook, method, state, host=host, reduce=reduce, **options)
 
 
+@overload
 def register_module_full_backward_pre_hook(
-    hook: BackwardPreHook,
+    hook: protocols.BackwardPreHook, *,
+    state: None = ...,
+    **options: Unpack[Options],
+) -> RemovableHandle: ...  # fmt: skip
+@overload
+def register_module_full_backward_pre_hook(
+    hook: protocols.StatefulBackwardPreHook[S], *,
+    state: InitialState,
+    **options: Unpack[StatefulOptions],
+) -> RemovableHandle: ...  # fmt: skip
+def register_module_full_backward_pre_hook(
+    hook: Any,
     *,
     method: str = "__call__",
     prepend: bool = False,
     host: Host = None,
     reduce: Reduce = None,
+    state: InitialState = None,
 ) -> RemovableHandle:
     """`register_full_backward_pre_hook` for every module. Global hooks run before all others."""
-    return _on_calls(Kind.BACKWARD_PRE, hook, method, prepend=prepend, host=host, reduce=reduce)
+    return _on_calls(
+        Kind.BACKWARD_PRE, hook, method, state, prepend=prepend, host=host, reduce=reduce
+    )
 
 
+@overload
 def register_module_full_backward_hook(
-    hook: BackwardHook,
+    hook: protocols.BackwardHook, *,
+    state: None = ...,
+    **options: Unpack[Options],
+) -> RemovableHandle: ...  # fmt: skip
+@overload
+def register_module_full_backward_hook(
+    hook: protocols.StatefulBackwardHook[S], *,
+    state: InitialState,
+    **options: Unpack[StatefulOptions],
+) -> RemovableHandle: ...  # fmt: skip
+def register_module_full_backward_hook(
+    hook: Any,
     *,
     method: str = "__call__",
     prepend: bool = False,
     host: Host = None,
     reduce: Reduce = None,
+    state: InitialState = None,
 ) -> RemovableHandle:
     """`register_full_backward_hook` for every module. Global hooks run before all others."""
-    return _on_calls(Kind.BACKWARD, hook, method, prepend=prepend, host=host, reduce=reduce)
+    return _on_calls(Kind.BACKWARD, hook, method, state, prepend=prepend, host=host, reduce=reduce)
 
 
 register_module_backward_hook = deprecated(

@@ -2,16 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, ParamSpec, TypedDict, Unpack, overload
+from typing import Any, Literal, TypedDict, TypeVar, Unpack, cast, overload
 
 from jhooks._api import protocols
 from jhooks._api.module_types import ModuleOrClass
-from jhooks._api.protocols import BackwardHook, BackwardPreHook, Reduce
+from jhooks._api.protocols import InitialState, Reduce, S
 from jhooks._core import At, Hook, Kind, RemovableHandle, diagnostics, targets
 from jhooks._core.targets import checked_method
 from jhooks._jax import HookError, warn
 
-P = ParamSpec("P")
+F = TypeVar("F", bound=Callable[..., RemovableHandle])
 Host = bool | None
 
 
@@ -22,13 +22,25 @@ class Options(TypedDict, total=False):
     reduce: Reduce
 
 
+class StatefulOptions(TypedDict, total=False):
+    method: str
+    prepend: bool
+    host: Literal[False] | None
+
+
 def register(
-    kind: Kind, target: Any, fn: Any, at: At, method: str | None, **options: Any
+    kind: Kind,
+    target: Any,
+    fn: Any,
+    at: At,
+    method: str | None,
+    state: InitialState = None,
+    **options: Any,
 ) -> RemovableHandle:
     selector = targets.selector(at, with_functions=method is not None)
     hook = Hook(kind, fn, targets.resolve(target, selector, method), selector, method, **options)
     having = "" if method is None else f" that has the method {method!r}"
-    return add(hook, "module", having)
+    return add(hook.with_state(state), "module", having)
 
 
 def add(hook: Hook, what: str, having: str = "") -> RemovableHandle:
@@ -45,26 +57,40 @@ def add(hook: Hook, what: str, having: str = "") -> RemovableHandle:
     return RemovableHandle(hook)
 
 
-def deprecated(name: str, full: Callable[P, RemovableHandle]) -> Callable[P, RemovableHandle]:
+def deprecated(name: str, full: F) -> F:
     @functools.wraps(full)
-    def register(*args: P.args, **kwargs: P.kwargs) -> RemovableHandle:
+    def register(*args: Any, **kwargs: Any) -> RemovableHandle:
         warn(f"{name} is deprecated, and behaves as {full.__name__}. Use that.", FutureWarning)
         return full(*args, **kwargs)
 
     register.__name__ = register.__qualname__ = name
     register.__doc__ = f"Deprecated, as in PyTorch: `{full.__name__}`, with a `FutureWarning`."
-    return register
+    return cast(F, register)
 
 
 @overload
 def register_forward_pre_hook(
-    target: ModuleOrClass, hook: protocols.ForwardPreHook, *, at: At = ...,
-    with_kwargs: Literal[False] = ..., **options: Unpack[Options],
+    target: ModuleOrClass, hook: protocols.ForwardPreHook, *,
+    at: At = ..., with_kwargs: Literal[False] = ..., state: None = ...,
+    **options: Unpack[Options],
 ) -> RemovableHandle: ...  # fmt: skip
 @overload
 def register_forward_pre_hook(
-    target: ModuleOrClass, hook: protocols.ForwardPreHookWithKwargs, *, at: At = ...,
-    with_kwargs: Literal[True], **options: Unpack[Options],
+    target: ModuleOrClass, hook: protocols.ForwardPreHookWithKwargs, *,
+    at: At = ..., with_kwargs: Literal[True], state: None = ...,
+    **options: Unpack[Options],
+) -> RemovableHandle: ...  # fmt: skip
+@overload
+def register_forward_pre_hook(
+    target: ModuleOrClass, hook: protocols.StatefulForwardPreHook[S], *,
+    at: At = ..., with_kwargs: Literal[False] = ..., state: InitialState,
+    **options: Unpack[StatefulOptions],
+) -> RemovableHandle: ...  # fmt: skip
+@overload
+def register_forward_pre_hook(
+    target: ModuleOrClass, hook: protocols.StatefulForwardPreHookWithKwargs[S], *,
+    at: At = ..., with_kwargs: Literal[True], state: InitialState,
+    **options: Unpack[StatefulOptions],
 ) -> RemovableHandle: ...  # fmt: skip
 def register_forward_pre_hook(
     target: ModuleOrClass,
@@ -76,6 +102,7 @@ def register_forward_pre_hook(
     with_kwargs: bool = False,
     host: Host = None,
     reduce: Reduce = None,
+    state: InitialState = None,
 ) -> RemovableHandle:
     """Calls `hook(module, args)` before each call of the selected modules.
 
@@ -90,18 +117,32 @@ def register_forward_pre_hook(
         9.0
     """
     options = {"prepend": prepend, "with_kwargs": with_kwargs, "host": host, "reduce": reduce}
-    return register(Kind.FORWARD_PRE, target, hook, at, checked_method(method), **options)
+    return register(Kind.FORWARD_PRE, target, hook, at, checked_method(method), state, **options)
 
 
 @overload
 def register_forward_hook(
-    target: ModuleOrClass, hook: protocols.ForwardHook, *, at: At = ...,
-    always_call: bool = ..., with_kwargs: Literal[False] = ..., **options: Unpack[Options],
+    target: ModuleOrClass, hook: protocols.ForwardHook, *,
+    at: At = ..., always_call: bool = ..., with_kwargs: Literal[False] = ..., state: None = ...,
+    **options: Unpack[Options],
 ) -> RemovableHandle: ...  # fmt: skip
 @overload
 def register_forward_hook(
-    target: ModuleOrClass, hook: protocols.ForwardHookWithKwargs, *, at: At = ...,
-    always_call: bool = ..., with_kwargs: Literal[True], **options: Unpack[Options],
+    target: ModuleOrClass, hook: protocols.ForwardHookWithKwargs, *,
+    at: At = ..., always_call: bool = ..., with_kwargs: Literal[True], state: None = ...,
+    **options: Unpack[Options],
+) -> RemovableHandle: ...  # fmt: skip
+@overload
+def register_forward_hook(
+    target: ModuleOrClass, hook: protocols.StatefulForwardHook[S], *,
+    at: At = ..., always_call: bool = ..., with_kwargs: Literal[False] = ..., state: InitialState,
+    **options: Unpack[StatefulOptions],
+) -> RemovableHandle: ...  # fmt: skip
+@overload
+def register_forward_hook(
+    target: ModuleOrClass, hook: protocols.StatefulForwardHookWithKwargs[S], *,
+    at: At = ..., always_call: bool = ..., with_kwargs: Literal[True], state: InitialState,
+    **options: Unpack[StatefulOptions],
 ) -> RemovableHandle: ...  # fmt: skip
 def register_forward_hook(
     target: ModuleOrClass,
@@ -114,6 +155,7 @@ def register_forward_hook(
     always_call: bool = False,
     host: Host = None,
     reduce: Reduce = None,
+    state: InitialState = None,
 ) -> RemovableHandle:
     """Calls `hook(module, args, output)` after each call of the selected modules.
 
@@ -133,6 +175,10 @@ def register_forward_hook(
         host: If True, run in Python at every execution, with NumPy arrays, and only observe. If
             False, do not warn when the traced hook keeps a tracer or changes nothing.
         reduce: With `host`, applied to each array on the device, so that only its result is copied.
+        state: Gives the hook a memory at each path, which stays on the device. It is the initial
+            state: a pytree of arrays, or a function that makes one from the shapes of the hook's
+            arguments. The hook then takes its state last, and returns `(result, new_state)`. The
+            handle's `state` reads and sets it.
 
     Example:
         >>> model = nnx.Sequential(nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
@@ -144,19 +190,40 @@ def register_forward_hook(
     """
     options = {"prepend": prepend, "with_kwargs": with_kwargs, "always_call": always_call}
     return register(
-        Kind.FORWARD, target, hook, at, checked_method(method), host=host, reduce=reduce, **options
+        Kind.FORWARD,
+        target,
+        hook,
+        at,
+        checked_method(method),
+        state,
+        host=host,
+        reduce=reduce,
+        **options,
     )
 
 
+@overload
+def register_full_backward_pre_hook(
+    target: ModuleOrClass, hook: protocols.BackwardPreHook, *,
+    at: At = ..., state: None = ...,
+    **options: Unpack[Options],
+) -> RemovableHandle: ...  # fmt: skip
+@overload
+def register_full_backward_pre_hook(
+    target: ModuleOrClass, hook: protocols.StatefulBackwardPreHook[S], *,
+    at: At = ..., state: InitialState,
+    **options: Unpack[StatefulOptions],
+) -> RemovableHandle: ...  # fmt: skip
 def register_full_backward_pre_hook(
     target: ModuleOrClass,
-    hook: BackwardPreHook,
+    hook: Any,
     *,
     at: At = None,
     method: str = "__call__",
     prepend: bool = False,
     host: Host = None,
     reduce: Reduce = None,
+    state: InitialState = None,
 ) -> RemovableHandle:
     """Calls `hook(module, grad_output)` when a gradient reaches a selected module's output.
 
@@ -170,18 +237,31 @@ def register_full_backward_pre_hook(
         -6.0
     """
     options = {"prepend": prepend, "host": host, "reduce": reduce}
-    return register(Kind.BACKWARD_PRE, target, hook, at, checked_method(method), **options)
+    return register(Kind.BACKWARD_PRE, target, hook, at, checked_method(method), state, **options)
 
 
+@overload
+def register_full_backward_hook(
+    target: ModuleOrClass, hook: protocols.BackwardHook, *,
+    at: At = ..., state: None = ...,
+    **options: Unpack[Options],
+) -> RemovableHandle: ...  # fmt: skip
+@overload
+def register_full_backward_hook(
+    target: ModuleOrClass, hook: protocols.StatefulBackwardHook[S], *,
+    at: At = ..., state: InitialState,
+    **options: Unpack[StatefulOptions],
+) -> RemovableHandle: ...  # fmt: skip
 def register_full_backward_hook(
     target: ModuleOrClass,
-    hook: BackwardHook,
+    hook: Any,
     *,
     at: At = None,
     method: str = "__call__",
     prepend: bool = False,
     host: Host = None,
     reduce: Reduce = None,
+    state: InitialState = None,
 ) -> RemovableHandle:
     """Calls `hook(module, grad_input, grad_output)` when a gradient has passed through a module.
 
@@ -196,16 +276,8 @@ def register_full_backward_hook(
         ...     float(jax.jit(jax.grad(model))(3.0))
         1.0
     """
-    return register(
-        Kind.BACKWARD,
-        target,
-        hook,
-        at,
-        checked_method(method),
-        prepend=prepend,
-        host=host,
-        reduce=reduce,
-    )
+    options = {"prepend": prepend, "host": host, "reduce": reduce}
+    return register(Kind.BACKWARD, target, hook, at, checked_method(method), state, **options)
 
 
 register_backward_hook = deprecated("register_backward_hook", register_full_backward_hook)

@@ -1,10 +1,11 @@
 """Hooks around an Optax update."""
 
-from typing import TypeAlias
+from typing import Any, Literal, TypeAlias, overload
 
 import optax
 
-from jhooks._api.protocols import GradHook, Reduce, StepHook
+from jhooks._api import protocols
+from jhooks._api.protocols import InitialState, Reduce, S, StepHook
 from jhooks._core import At, Hook, RemovableHandle, Selector
 from jhooks._jax import HookError
 from jhooks._sites.optimizer_steps import (
@@ -42,13 +43,24 @@ def hooked_optimizer(tx: optax.GradientTransformation) -> optax.GradientTransfor
     return hooked(optax.with_extra_args_support(tx) if is_plain else tx)
 
 
+@overload
+def register_param_grad_hook(
+    optimizer: Optimizer, hook: protocols.GradHook, *, at: At = ...,
+    host: bool | None = ..., reduce: Reduce = ..., state: None = ...,
+) -> RemovableHandle: ...  # fmt: skip
+@overload
+def register_param_grad_hook(
+    optimizer: Optimizer, hook: protocols.StatefulGradHook[S], *, at: At = ...,
+    host: Literal[False] | None = ..., state: InitialState,
+) -> RemovableHandle: ...  # fmt: skip
 def register_param_grad_hook(
     optimizer: Optimizer,
-    hook: GradHook,
+    hook: Any,
     *,
     at: At = "**",
     host: bool | None = None,
     reduce: Reduce = None,
+    state: InitialState = None,
 ) -> RemovableHandle:
     """Calls `hook(grad)` on the gradient of each matching parameter, before the step hooks.
 
@@ -57,12 +69,11 @@ def register_param_grad_hook(
         hook: Returns a gradient like the one it is given, or None to keep it.
         at: A path or glob of parameters (`"fc.kernel"`) or of modules above them (`"fc"`), a
             predicate `(path, grad)`, or a list of these.
-        host: As for `register_forward_hook`, and so is `reduce`.
+        host: As for `register_forward_hook`, and so are `reduce` and `state`.
     """
     selector = Selector.parse("**" if at is None else at)
-    return RemovableHandle(
-        Hook(PARAM_GRAD, hook, target(optimizer), selector, host=host, reduce=reduce)
-    )
+    record = Hook(PARAM_GRAD, hook, target(optimizer), selector, host=host, reduce=reduce)
+    return RemovableHandle(record.with_state(state))
 
 
 def register_step_pre_hook(

@@ -3,13 +3,14 @@
 import dataclasses
 import operator
 from collections.abc import Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
 
-from jhooks._api.protocols import GradHook, Reduce, ValueHook
-from jhooks._core import Hook, Kind, Match, RemovableHandle, Selector
+from jhooks._api import protocols
+from jhooks._api.protocols import GradHook, InitialState, Reduce, S
+from jhooks._core import Hook, Kind, Match, RemovableHandle, Selector, targets
 from jhooks._core.paths import normalise
 from jhooks._jax import HookError, callbacks
 from jhooks._jax.types import PyTree
@@ -19,10 +20,15 @@ from jhooks._sites.multi_grad import MultiGrad
 T = TypeVar("T")
 
 
-def _on_points(kind: Kind, names: Sequence[str], fn: GradHook, **options: Any) -> Hook:
+def _on_points(
+    kind: Kind, names: Sequence[str], fn: GradHook, state: InitialState = None, **options: Any
+) -> Hook:
     for name in names:
         _check_name(name)
-    return Hook(kind, fn, points.TARGET, Selector.parse(names), **options)
+    target = points.TARGET
+    if state is not None:  # A point finds its state by the parameters of the module around it.
+        target = dataclasses.replace(target, needs=targets.any_model().needs)
+    return Hook(kind, fn, target, Selector.parse(names), **options).with_state(state)
 
 
 def _check_name(name: object) -> None:
@@ -69,13 +75,24 @@ def point(x: T, name: str) -> T:
     return points.visit(x, name)
 
 
+@overload
+def register_value_hook(
+    name: str, hook: protocols.ValueHook, *, prepend: bool = ...,
+    host: bool | None = ..., reduce: Reduce = ..., state: None = ...,
+) -> RemovableHandle: ...  # fmt: skip
+@overload
+def register_value_hook(
+    name: str, hook: protocols.StatefulValueHook[S], *, prepend: bool = ...,
+    host: Literal[False] | None = ..., state: InitialState,
+) -> RemovableHandle: ...  # fmt: skip
 def register_value_hook(
     name: str,
-    hook: ValueHook,
+    hook: Any,
     *,
     prepend: bool = False,
     host: bool | None = None,
     reduce: Reduce = None,
+    state: InitialState = None,
 ) -> RemovableHandle:
     """Calls `hook(value)` at each `point` whose name matches. It returns a new value, or None.
 
@@ -89,17 +106,28 @@ def register_value_hook(
         9.0
     """
     return RemovableHandle(
-        _on_points(points.VALUE, [name], hook, prepend=prepend, host=host, reduce=reduce)
+        _on_points(points.VALUE, [name], hook, state, prepend=prepend, host=host, reduce=reduce)
     )
 
 
+@overload
+def register_hook(
+    name: str, hook: protocols.GradHook, *, prepend: bool = ...,
+    host: bool | None = ..., reduce: Reduce = ..., state: None = ...,
+) -> RemovableHandle: ...  # fmt: skip
+@overload
+def register_hook(
+    name: str, hook: protocols.StatefulGradHook[S], *, prepend: bool = ...,
+    host: Literal[False] | None = ..., state: InitialState,
+) -> RemovableHandle: ...  # fmt: skip
 def register_hook(
     name: str,
-    hook: GradHook,
+    hook: Any,
     *,
     prepend: bool = False,
     host: bool | None = None,
     reduce: Reduce = None,
+    state: InitialState = None,
 ) -> RemovableHandle:
     """Calls `hook(grad)` on the gradient at each `point` whose name matches.
 
@@ -110,10 +138,10 @@ def register_hook(
         name: A name, or a glob such as `"blocks.*.residual"`.
         hook: Returns a gradient like the one it is given, or None to keep it.
         prepend: Run before the hooks already there.
-        host: As for `register_forward_hook`, and so is `reduce`.
+        host: As for `register_forward_hook`, and so are `reduce` and `state`.
     """
     return RemovableHandle(
-        _on_points(points.TENSOR, [name], hook, prepend=prepend, host=host, reduce=reduce)
+        _on_points(points.TENSOR, [name], hook, state, prepend=prepend, host=host, reduce=reduce)
     )
 
 

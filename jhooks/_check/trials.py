@@ -81,6 +81,16 @@ def _host_hooks(sample: Sample) -> Any:
     return seen
 
 
+def _states(sample: Sample) -> Any:
+    def add_up(module: Any, args: Any, output: Any, total: Any) -> Any:
+        return None, total + output
+
+    with jhooks.register_forward_hook(sample.model, add_up, at="layers", state=0.0) as handle:
+        sample.forward(ONE)
+        sample.gradient(ONE)
+    return handle.state["layers"]
+
+
 def _capture(sample: Sample) -> Any:
     _, got = jax.jit(jhooks.capture(sample.run, sample.model, at="layers", grad=True))(ONE)
     return got["output"]["layers"], got["grad_output"]["layers"]
@@ -145,6 +155,7 @@ TRIALS = (
     Trial("tensor hooks", _tensor_hooks, 9),
     Trial("hooks registered inside jit", _local_hooks, [27, 18]),
     Trial("host hooks", _host_hooks, [[0, 6], [1, 18]]),
+    Trial("hooks with state", _states, [12, 36]),
     Trial("capture", _capture, [[6, 18], [3, 1]]),
     Trial("hooks on functions", _function_sites, [27, 18]),
     Trial("wrappers", _wrappers, 36),

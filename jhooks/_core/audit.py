@@ -22,10 +22,10 @@ ListArrays: TypeAlias = Callable[[], list[Any]]
 _CALLS_ALWAYS_AUDITED = 8
 
 
-def run_audited(match: Match, run: Run, args: Args, state: ListArrays) -> Any:
+def run_audited(match: Match, run: Run, args: Args, watched: ListArrays) -> Any:
     """Returns `run(*args)`, and warns if the hook kept a tracer or had no effect.
 
-    `state` lists the arrays that the hook might replace instead of returning something.
+    `watched` lists the arrays that the hook might replace instead of returning something.
     """
     hook = match.hook
     notes = diagnostics[hook.selector]
@@ -42,7 +42,7 @@ def run_audited(match: Match, run: Run, args: Args, state: ListArrays) -> Any:
     def replaceable_values() -> list[Any]:
         if notes.has_acted:
             return []
-        return [*jax.tree.leaves(args, trees.is_opaque), *state()]
+        return [*jax.tree.leaves(args, trees.is_opaque), *watched()]
 
     def warn_if_idle() -> None:
         # If the trace is ending with an error, the hook may not have had its chance.
@@ -63,6 +63,7 @@ def run_audited(match: Match, run: Run, args: Args, state: ListArrays) -> Any:
         _warn(match, "keeps a tracer, which has no value once its transform returns.")
     elif (
         result is not None
+        or hook.states
         or not trees.same(replaceable_values(), values_before)
         or has_added_effect()
     ):
@@ -83,6 +84,8 @@ def _watch_effects() -> Callable[[], bool]:
 
 
 def _warn(match: Match, problem: str) -> None:
-    fix = "To get values out, pass host=True or use jhooks.capture."
+    fix = (
+        "To remember values, pass `state=`. To get them out, pass host=True or use jhooks.capture."
+    )
     message = f"{match} {problem} {fix} If this is what you meant, pass host=False."
     diagnostics.warn_once(match.hook, "traced", message)

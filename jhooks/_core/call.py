@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from jhooks._core import numbering, registry, stack, wrapping
+from jhooks._core import numbering, registry, stack, stateful, wrapping
 from jhooks._core.backward import Backward
 from jhooks._core.dispatch import dispatch, run
 from jhooks._core.kinds import Kind
@@ -128,7 +128,10 @@ class _HookedCall:
         inputs = (self.args, self.kwargs) if match.hook.with_kwargs else (self.args,)
         # A host hook runs after the trace has ended, when the module's tracers are dead.
         module = site.stand_in() if match.hook.host else site.module
-        return run(match, *inputs, *output, module=(module,), state=site.arrays)
+        position = stateful.locate(match)
+        return run(
+            match, *inputs, *output, module=(module,), watched=site.arrays, position=position
+        )
 
 
 def _new_arguments(match: Match, result: Any, kwargs: Kwargs) -> tuple[Args, Kwargs]:

@@ -128,8 +128,8 @@ class Diagnostics:
             match.hook,
             "written twice",
             f"{match} runs a write to a ref, which remat repeats when it recomputes. So the ref, "
-            "and any gradient that depends on it, may be wrong. Get values out with jhooks.capture "
-            "or host=True, or make the write outside the remat.",
+            "and any gradient that depends on it, may be wrong. Keep the value in the hook's "
+            "`state=`, which is updated once, or make the write outside the remat.",
         )
 
     def misses(self, selector: Selector) -> list[Part]:
@@ -251,6 +251,16 @@ class Diagnostics:
                     f"it was traced with: register before `lower` or `export`. Otherwise: {why}"
                 )
             self.warn_once(hook, "unmatched", f"{problem} {why}")
+
+    def report_unused_states(self, hook: Hook) -> None:
+        """As `hook` is removed, warns of a state that was assigned to a path where it never ran."""
+        used, unused = hook.states.paths() if hook.states else ([], [])
+        if unused:
+            problem = (
+                f"{hook.name} never ran at {unused}, so the state assigned there was not used."
+            )
+            hint = paths.closest(unused[0], used)
+            self.warn_once(hook, "state", f"{problem} {hint}".strip())
 
     def report_hidden(self, hook: Hook) -> None:
         """Warns if a class, function or method that `hook` is meant for has been replaced."""

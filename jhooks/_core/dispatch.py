@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jhooks._core import audit, numbering, registry, stack, staleness
+from jhooks._core import audit, numbering, registry, stack, staleness, stateful
 from jhooks._core.diagnostics import diagnostics
 from jhooks._core.hook import Hook
 from jhooks._core.kinds import Kind
 from jhooks._core.site import Match, Site, match
 from jhooks._jax import HookError, callbacks, closures, ref_writes, traces, trees
 from jhooks._jax.emit import Loops
+from jhooks._jax.positions import Position
 from jhooks._jax.types import Args, PyTree
 
 
@@ -50,12 +51,16 @@ def run_order(site: Site, hooks: Iterable[Hook]) -> list[Match]:
     return sorted(matches, key=lambda found: found.hook.order)
 
 
-def run_plainly(found: Match, *args: Any, loops: Loops | None = None) -> Any:
+def run_plainly(
+    found: Match, *args: Any, loops: Loops | None = None, position: Position | None = None
+) -> Any:
     """Calls the hook's function at once, with no audit and no transfer to the host.
 
     `loops` is given only for a call on the host, and says where the enclosing loops stand.
+    `position` is given only for a hook with state, by `stateful.locate`.
     """
     hook = found.hook
+    fn = functools.partial(stateful.run, found, position) if position else hook.fn
     if hook.host is None:
         staleness.note_run(hook, hook.fn)
     if loops is None:
@@ -63,7 +68,7 @@ def run_plainly(found: Match, *args: Any, loops: Loops | None = None) -> Any:
     has_written_ref = ref_writes.watch()
     try:
         with ref_writes.by_hook(True):
-            result = stack.within(stack.Running(found, loops), hook.fn, *args)
+            result = stack.within(stack.Running(found, loops), fn, *args)
     except Exception as error:
         if isinstance(error, RecursionError) and stack.is_running(found):
             raise HookError(
@@ -91,16 +96,21 @@ def _add_note(error: Exception, note: str) -> None:
 
 
 def run(
-    found: Match, *args: Any, module: Sequence[Any] = (), state: audit.ListArrays = list
+    found: Match,
+    *args: Any,
+    module: Sequence[Any] = (),
+    watched: audit.ListArrays = list,
+    position: Position | None = None,
 ) -> Any:
     """Runs `hook(*module, *args)` as part of the program. A host hook gives None.
 
-    `state` lists arrays that the hook might replace instead of returning something.
+    `watched` lists arrays that the hook might replace instead of returning something.
     """
     if found.hook.host:
         _send_to_host(found, module, args)
         return None
-    return audit.run_audited(found, functools.partial(run_plainly, found), (*module, *args), state)
+    plainly = functools.partial(run_plainly, found, position=position)
+    return audit.run_audited(found, plainly, (*module, *args), watched)
 
 
 def _send_to_host(found: Match, module: Sequence[Any], args: Args) -> None:

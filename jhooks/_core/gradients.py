@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jhooks._core import stateful
 from jhooks._core.dispatch import run, run_plainly
 from jhooks._core.site import Match
 from jhooks._jax import Grads, HookError, closures, refs, traces, trees, undo
+from jhooks._jax.positions import Position
 from jhooks._jax.staging import Staged
 from jhooks._jax.types import Args, PyTree, Run
 
@@ -135,23 +137,31 @@ def prepare(
     hook that is traced at once, and `module_later` makes it from the residuals for any other.
     """
     who = str(match)
+    # Only the forward pass can tell where the hook's state is, so it saves that as a residual.
+    position = stateful.locate(match)
+    place = position.place if position else None
+    index_at = len(residuals)
+    if position:
+        residuals.append(position.index_in_state)
 
     def build(grads: Sequence[Grads]) -> list[PyTree]:
         return [layout.build(flat) for layout, flat in zip(layouts, grads, strict=True)]
 
     def run_now(*grads: Grads) -> Grads | None:
-        result = run_plainly(match, *module_now, *build(grads))
+        result = run_plainly(match, *module_now, *build(grads), position=position)
         return layouts[0].parse(result, who)
 
     def run_later(residuals: list[Any], *grads: Grads) -> Grads | None:
         module = module_later(residuals)
         watched = () if match.hook.host else module
         state_before = jax.tree.leaves(watched)
-        result = run(match, *build(grads), module=module)
+        saved_position = Position(place, residuals[index_at]) if place else None
+        result = run(match, *build(grads), module=module, position=saved_position)
         if not trees.same(jax.tree.leaves(watched), state_before):
             raise HookError(
                 f"{who} changed its module's state, but a backward pass cannot hand that to "
-                "the model. Get the gradient out with jhooks.capture, and update from there."
+                "the model. Keep it in the hook's own `state=`, or get the gradient out with "
+                "jhooks.capture and update from there."
             )
         return layouts[0].parse(result, who)
 

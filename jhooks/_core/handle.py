@@ -3,13 +3,18 @@
 import atexit
 import dataclasses
 import weakref
-from collections.abc import Callable
-from typing import Self
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 from jhooks._core import registry, staleness
 from jhooks._core.diagnostics import diagnostics
 from jhooks._core.hook import Hook, State
-from jhooks._jax import HookError, callbacks, describe, host_errors, programs
+from jhooks._core.states import States
+from jhooks._jax import HookError, callbacks, describe, host_errors, programs, traces
+
+
+class _NoState(HookError, AttributeError):
+    """It is an `AttributeError` too, for `hasattr` and for tools that list an object's members."""
 
 
 class RemovableHandle:
@@ -33,6 +38,46 @@ class RemovableHandle:
         self._table = registry.add(hook)
         # A handle may outlive its hook, and must not keep the hook's closure in memory.
         self._ref = weakref.ref(hook)
+        self._states = hook.states
+        if hook.states:
+            # At exit the states are left alone, for the warnings about hooks that are still there.
+            weakref.finalize(self, hook.states.release, "handle").atexit = False
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """For a hook that was given `state=`, a new dict with its state at each path.
+
+        Reading it waits for running steps, and works after removal too. Assigning such a dict sets
+        the state, with no trace, also before the first call. A path that it lacks starts afresh.
+
+        Example:
+            >>> square = jax.jit(lambda x: jhooks.point(x, "x") ** 2)
+            >>> add_up = lambda x, total: (None, total + x)
+            >>> with jhooks.register_value_hook("x", add_up, state=0.0) as handle:
+            ...     handle.state = {"x": 10.0}
+            ...     _ = square(1.0), square(2.0)
+            >>> float(handle.state["x"])
+            13.0
+        """
+        return self._reachable_states().read()
+
+    @state.setter
+    def state(self, states: Mapping[str, Any]) -> None:
+        self._reachable_states().assign(states)
+
+    def reset(self) -> None:
+        """Gives a hook with `state=` its initial state back, at every path."""
+        self._reachable_states().assign({})
+
+    def _reachable_states(self) -> States:
+        if self._states is None:
+            raise _NoState("This hook has no state. Register it with an initial `state=`.")
+        if traces.current() is not None or callbacks.is_in_callback():
+            raise HookError(
+                "A handle's state can be read and set only between steps, not inside a transform "
+                "such as jit or inside a host hook. A hook gets its own as its last argument."
+            )
+        return self._states
 
     def _live(self) -> Hook | None:
         """The hook, unless it has been removed."""
@@ -166,11 +211,13 @@ def _report_never_removed() -> None:
     for _, hook in _registered():
         diagnostics.switched(hook, is_enabled=False)
         diagnostics.report_unmatched(hook)
+        diagnostics.report_unused_states(hook)
 
 
 def _report_removed(hooks: list[Hook]) -> None:
     for hook in hooks:
         diagnostics.report_hidden(hook)
+        diagnostics.report_unused_states(hook)
         staleness.check(hook)
     if any(diagnostics[hook.selector].is_compiled for hook in hooks):
         held = programs.bytes_held(registry.shared.keys.is_retired)

@@ -9,8 +9,19 @@ from typing import Any
 
 from jhooks._core.kinds import Kind
 from jhooks._core.selector import Selector
-from jhooks._jax import HookError, Patches, accepts, closures, describe, refs, trees
-from jhooks._jax.types import Run
+from jhooks._core.states import States
+from jhooks._jax import (
+    HookError,
+    Patches,
+    accepts,
+    closures,
+    describe,
+    refs,
+    state_passing,
+    traces,
+    trees,
+)
+from jhooks._jax.types import PyTree, Run
 
 new_id = itertools.count(1).__next__
 
@@ -77,6 +88,7 @@ class Hook:
     always_call: bool = False
     host: bool | None = None
     reduce: Callable[[Any], Any] | None = None
+    states: States | None = None
     id: int = dataclasses.field(default_factory=new_id)
 
     @functools.cached_property
@@ -87,6 +99,18 @@ class Hook:
         if is_internal:  # Its function is one of ours, whose name would tell the user nothing.
             return f"The {title}"
         return f"{title.capitalize()} {describe(self.fn)}"
+
+    def with_state(self, state: PyTree) -> "Hook":
+        """This hook, with the `state` that it was registered with. None stands for no state."""
+        if state is None:
+            return self
+        if traces.current() is not None:
+            raise HookError(
+                f"{self.name} has `state`, but is registered inside a transform such as jit, and "
+                "would end with that trace. Register it outside."
+            )
+        state_passing.intercept()
+        return dataclasses.replace(self, states=States(state, self.name))
 
     @property
     def needs(self) -> list[Patches]:
@@ -101,9 +125,9 @@ class Hook:
         """Whether it must be kept out of the trial traces of every library, not only its own.
 
         Points and functions may lie in any library's loop. So may a module, behind a bridge, and
-        then it matters if the hook sends values to the host or writes a ref.
+        then it matters if the hook sends values to the host, has state or writes a ref.
         """
-        if self.kind.sees_points or self.selector.functions or self.host:
+        if self.kind.sees_points or self.selector.functions or self.host or self.states:
             return True
         if self.method is None and self.kind is not Kind.PARAMETRIZATION:
             return False
@@ -122,7 +146,14 @@ class Hook:
             raise HookError(
                 f"{self.name} has `reduce`, which shrinks what goes to the host. Pass host=True."
             )
+        if self.states and self.host:
+            raise HookError(
+                f"{self.name} has both `state`, which stays on the device, and host=True. On the "
+                "host a hook is plain Python, and can remember in a list or an object. Pass one."
+            )
         parameters = list(self.kind.parameters)
+        if self.states:
+            parameters.append("state")
         if self.with_kwargs:
             parameters.insert(parameters.index("args") + 1, "kwargs")
         count = len(parameters)
@@ -132,12 +163,25 @@ class Hook:
                 f"A {self.kind.title} must be a function of {signature}, but got {self.fn!r}."
             )
         if not accepts(self.fn, count):
-            could_take_kwargs = "args" in parameters and not self.with_kwargs
-            expects_kwargs = could_take_kwargs and accepts(self.fn, count + 1)
-            alternative = ", or pass with_kwargs=True" if expects_kwargs else ""
+            options = []  # Those that would give it one more argument.
+            if "args" in parameters and not self.with_kwargs:
+                options.append("with_kwargs=True")
+            if self.kind.may_have_state and not self.states and not self.host:
+                options.append("an initial `state`")
+            expects_more = options and accepts(self.fn, count + 1)
+            alternative = f", or pass {' or '.join(options)}" if expects_more else ""
             raise HookError(
                 f"{self.name} cannot be called with the {count} arguments {signature}. Give "
                 f"it that signature{alternative}."
+            )
+        if self.states and callable(self.states.initial):
+            self._check_state_function(self.states.initial, parameters[:-1])
+
+    def _check_state_function(self, fn: Run, parameters: list[str]) -> None:
+        if not accepts(fn, len(parameters)):
+            raise HookError(
+                f"{self.name} has a `state` function that cannot be called with the hook's other "
+                f"arguments ({', '.join(parameters)}). Give it that signature."
             )
 
 

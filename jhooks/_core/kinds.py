@@ -11,6 +11,7 @@ class Kind:
 
     Attributes:
         sees_points: Whether its hooks run at points in the forward pass.
+        may_have_state: Whether its hooks can be registered with `state=`.
     """
 
     FORWARD_PRE: ClassVar["Kind"]
@@ -23,22 +24,25 @@ class Kind:
     CAPTURE: ClassVar["Kind"]
     ANOMALY: ClassVar["Kind"]
 
-    def __init__(self, title: str, *parameters: str, sees_points: bool = False) -> None:
+    def __init__(
+        self, title: str, *parameters: str, sees_points: bool = False, may_have_state: bool = False
+    ) -> None:
         self.title = title
         self.parameters = parameters
         self.sees_points = sees_points
+        self.may_have_state = may_have_state
 
     def __repr__(self) -> str:
         return f"Kind({self.title!r})"
 
 
-Kind.FORWARD_PRE = Kind("forward pre-hook", "module", "args")
-Kind.FORWARD = Kind("forward hook", "module", "args", "output")
+Kind.FORWARD_PRE = Kind("forward pre-hook", "module", "args", may_have_state=True)
+Kind.FORWARD = Kind("forward hook", "module", "args", "output", may_have_state=True)
 Kind.WRAPPER = Kind("forward wrapper", "module", "forward", "args", "kwargs")
 Kind.REMAT = Kind("remat")  # Its function gives the policy.
 Kind.PARAMETRIZATION = Kind("parametrization", "value")
-Kind.BACKWARD_PRE = Kind("backward pre-hook", "module", "grad_output")
-Kind.BACKWARD = Kind("backward hook", "module", "grad_input", "grad_output")
+Kind.BACKWARD_PRE = Kind("backward pre-hook", "module", "grad_output", may_have_state=True)
+Kind.BACKWARD = Kind("backward hook", "module", "grad_input", "grad_output", may_have_state=True)
 # The functions of these two give a `Recorder`.
 Kind.CAPTURE = Kind("capture", "match", "site", sees_points=True)
 Kind.ANOMALY = Kind("anomaly detection", "match", "site")

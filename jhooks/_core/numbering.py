@@ -34,7 +34,7 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
-_counting_hooks = weakref.WeakValueDictionary[int, Hook]()  # Those that have called `site_key()`.
+_counting_hooks = weakref.WeakValueDictionary[int, Hook]()  # With state, or using `site_key()`.
 _counts_by_transform = weakref.WeakKeyDictionary[Any, Counts]()
 
 
@@ -102,9 +102,14 @@ def numbered(matches: list[Match]) -> list[Match]:
     return result
 
 
-def keep_counting(hook: Hook) -> None:
-    """Notes that `hook`, which is running, depends on the number of its match."""
+def start_counting(hook: Hook) -> None:
+    """While `hook` is enabled, gives the inner traces of each model a cache key of their own."""
     _counting_hooks[hook.id] = hook
+
+
+def keep_counting(hook: Hook) -> None:
+    """Notes that `hook`, which is due to run, depends on the number of its match or its callers."""
+    start_counting(hook)
     staging = traces.staging()
     if thread.call:
         is_in_inner_trace = len(staging) > thread.call.depth

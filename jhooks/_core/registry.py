@@ -53,10 +53,12 @@ class View:
 
         self.on_functions = [hook for hook in hooks.values() if hook.selector.functions]
         self.functions = list({f for hook in self.on_functions for f in hook.selector.functions})
-        self.sees_calls = bool(self.methods or self.parametrizations)
+        # A site without parameters finds its state by those of the modules around it.
+        has_states = any(hook.states for hook in hooks.values())
+        self.sees_calls = bool(self.methods or self.parametrizations or has_states)
         # A module that no hook selects is usually skipped. But its function calls would then seem
-        # to be its caller's, and it may read a parameter that has a parametrization.
-        self.needs_every_call = bool(self.functions or self.parametrizations)
+        # to be its caller's, and its parameters may have a parametrization or place a state.
+        self.needs_every_call = bool(self.functions or self.parametrizations or has_states)
 
     def needing(self, patches: Patches) -> frozenset[int]:
         """The ids of the unpinned hooks that need `patches` to see their sites."""
@@ -127,6 +129,8 @@ class Table:
             if not is_live:
                 self.keys.forget(hook.id)
                 numbering.forget(hook)
+            if hook.states and not is_live:
+                hook.states.release("hook")
             # A handle may be used on another thread, whose own cache key must stay as it is.
             if self is shared or self is _thread.table:
                 self.keys.after_change(frozenset(self._patch_users), tuple(self.internal))
@@ -204,6 +208,8 @@ def add(hook: Hook) -> Table:
     compat.EVERY_HOOK.require()
     if hook.host:
         compat.HOST_HOOKS.require()
+    if hook.states:
+        numbering.start_counting(hook)
     trace = traces.current()
     table = shared if trace is None else local()
 

@@ -1,8 +1,11 @@
 """Sites, the places where hooks apply, and the one rule for which hook applies where."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple, Protocol, TypeVar
+
+from jax.extend import core
 
 from jhooks._core.hook import Hook, Target
 from jhooks._core.paths import relative, tails
@@ -111,6 +114,10 @@ class Call(Site):
 
     module: Any  # What the hooks are given. It may be a transform's copy of the subject.
     method: str
+    # The trace in which the call is made.
+    trace: weakref.ref[Any] = dataclasses.field(
+        default_factory=lambda: weakref.ref(core.find_top_trace(())), init=False
+    )
 
     def runs(self, method: str | None) -> bool:
         """Whether it is a call of the module's `method`."""
@@ -159,6 +166,10 @@ class Call(Site):
     def arrays(self) -> list[Any]:
         """The arrays that the module holds or draws on."""
         raise NotImplementedError
+
+    def parameters(self) -> list[Any]:
+        """The arrays of the parameters in the module. A hook's state lies where these lie."""
+        return []
 
     def pack(self) -> Packed:
         """The module, taken apart for its backward hooks."""

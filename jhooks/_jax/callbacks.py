@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.interpreters import mlir
 
-from jhooks._jax import coming_flags, compat, host_errors, launches, loops, trees
+from jhooks._jax import coming_flags, compat, host_errors, launches, loops, meshes, trees
 from jhooks._jax.emit import (
     Axis,
     HostEffect,
@@ -33,7 +33,6 @@ class _Thread(threading.local):
     in_callback = False
 
 
-_NO_MESH = jax.sharding.Mesh(np.empty((), object), ())
 _thread = _Thread()
 
 
@@ -124,11 +123,7 @@ def _deliver(sink: Sink, axes: Sequence[Axis], *args: Any) -> None:
     try:
         # The accelerator is waiting for this hook, so a hook that computed there could deadlock.
         # Its JAX operations run on the CPU instead, outside any mesh.
-        with (
-            jax.default_device(_cpu()),
-            compat.use_mesh.get()(_NO_MESH),
-            jax.sharding.use_abstract_mesh(_NO_MESH.abstract_mesh),
-        ):
+        with jax.default_device(_cpu()), meshes.no_mesh():
             values, indices = values_and_indices(list(map(np.asarray, args)), axes)
             if sink.only_if_any and not any(flags.any() for flags in values):
                 return

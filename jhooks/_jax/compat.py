@@ -36,6 +36,14 @@ token_set = LAUNCHING_THREAD.needs("jax._src.dispatch:RuntimeTokenSet")
 LAUNCHING_THREAD.needs("jax._src.dispatch:RuntimeTokenSet.get_token_input")
 LAUNCHING_THREAD.needs("jax._src.dispatch:RuntimeTokenSet.set_token_result")
 
+# JAX has no public step between the last transform of a program and its lowering, and no way to
+# give an executable arguments that its caller does not know of, other than refs.
+STATE = Feature("hooks with state")
+discharge_refs = STATE.needs("jax._src.interpreters.pxla:_discharge_refs_jaxpr")
+mutation_data = STATE.needs("jax._src.interpreters.pxla:MutationData")
+build_call = STATE.needs("jax._src.interpreters.pxla:UnloadedMeshExecutable.build_unsafe_call")
+STATE.needs(use_mesh.path)  # An initial state is made outside any mesh.
+
 FUNCTION_SITES = Feature("hooks on the calls of functions, and summary")
 # Transposition rules call the same functions as a model. This frame tells their calls apart.
 backward_pass = FUNCTION_SITES.needs("jax._src.interpreters.ad:backward_pass3")
@@ -64,6 +72,7 @@ FEATURES = (
     LOCAL_HOOKS,
     HOST_HOOKS,
     LAUNCHING_THREAD,
+    STATE,
     FUNCTION_SITES,
     COMING_FLAGS,
     HOOK_EFFECTS,

@@ -84,6 +84,8 @@ collected = weakref.WeakSet[Sink]()  # The sinks whose emits a capture has turne
 # values have been `differentiated`.
 emit_p = core.Primitive("jhooks_emit")
 emit_p.multiple_results = True
+# The primitives that are told of each loop around them, by one more operand and entry in `axes`.
+indexed = {emit_p}
 
 
 def emit(values: Sequence[Any], sink: Sink) -> None:

@@ -153,6 +153,11 @@ def is_in_python_branch() -> bool:
     return compat.is_on("jax_disable_jit") and _is_running(_CONDITIONALS)
 
 
+def is_in_rule() -> bool:
+    """Whether a primitive is being bound, as when JAX traces the rule of a custom derivative."""
+    return _is_running([_BIND])
+
+
 def calling_module() -> str:
     """The name of the Python module whose code has called the caller of this."""
     return sys._getframe(2).f_globals.get("__name__", "")

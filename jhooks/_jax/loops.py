@@ -10,7 +10,7 @@ the loop nests among the vmaps around it.
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -21,7 +21,7 @@ from jax.extend.core.primitives import scan_p, while_p
 from jax.interpreters import mlir
 
 from jhooks._jax import coming_flags, compat, jaxprs, rewrite, scans
-from jhooks._jax.emit import Axis, Loops, count_loops, discarding, emit_p, pending_effect
+from jhooks._jax.emit import Axis, Loops, count_loops, discarding, indexed, pending_effect
 from jhooks._jax.errors import HookError
 from jhooks._jax.records import static
 from jhooks._jax.rewrite import Result
@@ -119,6 +119,10 @@ def answer(question: Question, loops: Loops) -> int:
     return _answer_without_loop(question)
 
 
+def is_asked_in(eqns: Sequence[core.JaxprEqn]) -> bool:
+    return any(eqn.primitive is _index_p for eqn, _ in jaxprs.walk(eqns))
+
+
 def _combine(outer: Any, index: Any) -> Any:
     return (outer + 1) * _STRIDE + index
 
@@ -133,7 +137,7 @@ def _open_questions(eqns: list[core.JaxprEqn], depth: int) -> set[Question]:
     for eqn in eqns:
         if eqn.primitive is _index_p:
             found.add(eqn.params["question"])
-        elif eqn.primitive is emit_p and count_loops(eqn.params["axes"]) < depth:
+        elif eqn.primitive in indexed and count_loops(eqn.params["axes"]) < depth:
             found.add(_EMIT)
 
         is_loop = eqn.primitive in (scan_p, while_p)
@@ -173,9 +177,9 @@ class _Indexer(rewrite.Visitor):
         return bool(_open_questions([eqn], self.depth))
 
     def visit(self, eqn: core.JaxprEqn, args: list[Any]) -> Result:
-        if eqn.primitive is emit_p:
+        if eqn.primitive in indexed:
             params = {**eqn.params, "axes": (*eqn.params["axes"], self.axis)}
-            return emit_p.bind(*args, self.index, **params), []
+            return eqn.primitive.bind(*args, self.index, **params), []
         question = eqn.params["question"]
         if question.kind == "all" and self.axis.kind != "batches":
             return [_combine(self.outer[question], self.index)], []

@@ -32,6 +32,11 @@ from jhooks._jax.types import Args, Kwargs, Program, PyTree
 
 # The outputs of an equation or a program, and the records that were made inside it.
 Result = tuple[list[Any], list[Record]]
+Rule = Callable[[core.JaxprEqn, Any, list[Any]], Result]  # It takes a visitor second.
+# The operations that run one program once, on all their operands.
+CALLS = frozenset(
+    {"jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call"}
+)
 
 
 class Visitor:
@@ -58,6 +63,10 @@ class Visitor:
         """Runs in place of an equation that is wanted for its own sake."""
         raise NotImplementedError
 
+    def rule_for(self, eqn: core.JaxprEqn) -> Rule | None:
+        """How to enter the programs of an equation that is wanted, if it has any."""
+        return RULES.get(eqn.primitive.name)
+
     def inside_loop(self) -> Self:
         """The visitor for the body of a nested loop."""
         return self
@@ -70,8 +79,8 @@ def evaluate(program: Program, visitor: Visitor, *args: Any) -> Result:
     def rule(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
         if not visitor.wants(eqn):
             return bind(eqn, *operands)
-        if eqn.primitive.name in _RULES:
-            outs, new_records = _RULES[eqn.primitive.name](eqn, visitor, operands)
+        if enter := visitor.rule_for(eqn):
+            outs, new_records = enter(eqn, visitor, operands)
         else:
             outs, new_records = visitor.visit(eqn, operands)
         for record in new_records:
@@ -90,14 +99,14 @@ def can_carry_records_out(eqn: core.JaxprEqn) -> bool:
     That takes a rule. It also takes an equation that shows the emit's effect, because visitors
     find emits by their effects.
     """
-    return eqn.primitive.name in _RULES and bool(eqn.effects)
+    return eqn.primitive.name in RULES and bool(eqn.effects)
 
 
 def can_enter(eqn: core.JaxprEqn) -> bool:
     """Whether a visitor's arrays can be taken into the programs of `eqn`."""
     if eqn.primitive.name == "while":
         return not has_batched_condition(eqn.params)
-    rule = _RULES.get(eqn.primitive.name)
+    rule = RULES.get(eqn.primitive.name)
     return rule is not None and rule is not _custom_derivative
 
 
@@ -140,7 +149,7 @@ def _jit(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
     return body.tree.unflatten(outs)
 
 
-def _call(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
+def inline(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
     return evaluate(eqn.params["call_jaxpr"], visitor, *args)
 
 
@@ -344,10 +353,10 @@ def _custom_derivative(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) ->
     return call(*args)
 
 
-_RULES: dict[str, Callable[[core.JaxprEqn, Visitor, list[Any]], Result]] = {
+RULES: dict[str, Rule] = {
     "jit": _jit,
-    "closed_call": _call,
-    "eval_jaxpr": _call,
+    "closed_call": inline,
+    "eval_jaxpr": inline,
     "remat2": _remat,
     "scan": _scan,
     "cond": _cond,

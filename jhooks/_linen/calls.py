@@ -102,6 +102,10 @@ class LinenCall(CallInModel):
         held = jax.tree.leaves((self._variables(), rngs, modules.fields(self.module)))
         return [x for x in held if trees.is_array(x)]
 
+    def parameters(self) -> list[Any]:
+        arrays, _ = trees.split(self._variables().get("params"))
+        return arrays
+
     def pack(self) -> Packed:
         return parameters.pack(self, self._variables(), unbound=self.stand_in())
 

@@ -109,6 +109,11 @@ class _Call(Call):
         arrays, _ = trees.split(leaves, is_leaf=None)
         return arrays
 
+    def parameters(self) -> list[Any]:
+        members = [x for _, x, _ in graph.walk(self.module) if nnx.Param in type(x).__mro__]
+        arrays, _ = trees.split([x.get_raw_value() for x in members])
+        return arrays
+
     def pack(self) -> Packed:
         graphdef, state = nnx.split(self.module, graph=True)
         stored, skeleton = trees.split(state, is_leaf=None)

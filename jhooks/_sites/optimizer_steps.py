@@ -6,7 +6,18 @@ from typing import Any
 import jax
 import optax
 
-from jhooks._core import Hook, Kind, Match, Site, Target, diagnostics, dispatch, registry, run
+from jhooks._core import (
+    Hook,
+    Kind,
+    Match,
+    Site,
+    Target,
+    diagnostics,
+    dispatch,
+    registry,
+    run,
+    stateful,
+)
 from jhooks._core.gradients import check_array
 from jhooks._core.libraries import is_variable
 from jhooks._core.paths import stretches
@@ -14,7 +25,7 @@ from jhooks._jax import HookError, trees
 from jhooks._jax.types import PyTree
 from jhooks._sites import parameter_reads
 
-PARAM_GRAD = Kind("parameter gradient hook", "grad")
+PARAM_GRAD = Kind("parameter gradient hook", "grad", may_have_state=True)
 STEP_PRE = Kind("step pre-hook", "grads", "state", "params")
 STEP_POST = Kind("step post-hook", "updates", "state", "params")
 
@@ -70,8 +81,11 @@ def _is_value_attribute(key: object) -> bool:
     return getattr(key, "name", None) in ("value", "raw_value")
 
 
-def _run_parameter_hooks(step: Site, tree: PyTree, hooks: list[Hook]) -> PyTree:
-    """The gradients in `tree`, after the parameter gradient hooks."""
+def _run_parameter_hooks(step: Site, tree: PyTree, hooks: list[Hook], trained: PyTree) -> PyTree:
+    """The gradients in `tree`, after the parameter gradient hooks.
+
+    `trained` has the parameters and the optimizer's state, which differ across an ensemble.
+    """
     grads, treedef = jax.tree.flatten(tree)
     paths = _paths(tree)
     sites = [_ParameterGradient(path, grad, step) for path, grad in zip(paths, grads, strict=True)]
@@ -82,8 +96,11 @@ def _run_parameter_hooks(step: Site, tree: PyTree, hooks: list[Hook]) -> PyTree:
         return match.hook.order
 
     # Each hook runs on all its parameters before the next hook begins.
+    positions = {}
     for match, i in sorted(matches, key=hook_order):
-        result = run(match, grads[i])
+        if match.hook not in positions:
+            positions[match.hook] = stateful.locate(match, jax.tree.leaves(trained))
+        result = run(match, grads[i], position=positions[match.hook])
         if result is not None:
             grads[i] = check_array(result, jax.typeof(grads[i]), str(match))
     diagnostics.report_misses(hooks, sites, "parameter")
@@ -121,7 +138,7 @@ def hooked(tx: optax.GradientTransformationExtraArgs) -> optax.GradientTransform
         step = Site("", identity)
         parameter_hooks = [hook for hook in view.unpinned if hook.kind is PARAM_GRAD]
         if parameter_hooks:
-            updates = _run_parameter_hooks(step, updates, parameter_hooks)
+            updates = _run_parameter_hooks(step, updates, parameter_hooks, (params, state))
         for match in dispatch(step, STEP_PRE):
             updates = _run_step_hook(match, updates, state, params)
         updates, state = tx.update(updates, state, params, **extra_args)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from jhooks._core import Hook, Kind, Match, Site, Target, gradients, registry
+from jhooks._core import Hook, Kind, Match, Site, Target, gradients, registry, stateful
 from jhooks._core.backward import seed
 from jhooks._core.diagnostics import diagnostics
 from jhooks._core.dispatch import dispatch, matching, run
@@ -15,8 +15,8 @@ from jhooks._jax import Grads, closures, taps, traces, trees
 from jhooks._jax.types import PyTree
 from jhooks._sites.multi_grad import MultiGrad
 
-VALUE = Kind("value hook", "value", sees_points=True)
-TENSOR = Kind("tensor hook", "grad")
+VALUE = Kind("value hook", "value", sees_points=True, may_have_state=True)
+TENSOR = Kind("tensor hook", "grad", may_have_state=True)
 RETAIN = Kind("retain_grad", "grad")
 MULTI_GRAD = Kind("multi-grad hook", "grads")
 
@@ -40,7 +40,7 @@ def visit(x: PyTree, name: str) -> PyTree:
     observers = [hook for hook in view.by_id.values() if hook.kind in _OBSERVERS]
     recorders: list[Recorder] = [match.hook.fn(match, site) for match in matching(site, observers)]
     for match in dispatch(site, VALUE):
-        result = run(match, x)
+        result = run(match, x, position=stateful.locate(match))
         if result is not None:
             x = result
     if traces.current() is not None:  # Outside every transform there can be no gradient.

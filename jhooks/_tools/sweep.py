@@ -14,7 +14,17 @@ from jhooks._api.module_types import ModuleOrClass
 from jhooks._capture.recording import Recording
 from jhooks._capture.results import Values
 from jhooks._core import At
-from jhooks._jax import HookError, accepts, callbacks, describe, loops, traces, trees, warn
+from jhooks._jax import (
+    HookError,
+    accepts,
+    callbacks,
+    describe,
+    loops,
+    state_passing,
+    traces,
+    trees,
+    warn,
+)
 from jhooks._jax.growth import growing_vmap
 from jhooks._jax.types import PyTree
 from jhooks._tools.compiled import Compiler, Inputs
@@ -131,7 +141,13 @@ def _run_all(
     batch_size: int | None,
 ) -> Values:
     make_plan = functools.partial(Plan.of, editing.recording, items_shape)
-    plan = jax.eval_shape(lambda arrays: inputs.call(make_plan, arrays), inputs.arrays)
+    trace = jax.make_jaxpr(lambda arrays: inputs.call(make_plan, arrays), return_shape=True)
+    program, plan = trace(inputs.arrays)
+    if who := state_passing.first_user(program):
+        raise HookError(
+            f"{who} has state, which each of a sweep's edited runs would update. Disable it during "
+            "the sweep, or use a hook that closes over the state that it has reached."
+        )
 
     def one_run(arrays: PyTree, items: PyTree, numbers: Sequence[Any]) -> PyTree:
         return inputs.call(functools.partial(editing.run, plan, items, numbers), arrays)

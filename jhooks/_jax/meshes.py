@@ -1,0 +1,45 @@
+"""Places small arrays of ours among a user's sharded ones."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jhooks._jax import compat, trees
+
+_NO_MESH = jax.sharding.Mesh(np.empty((), object), ())
+
+
+@contextlib.contextmanager
+def no_mesh() -> Iterator[None]:
+    """Leaves the current mesh, which `jax.set_mesh` refuses to do inside a transform."""
+    with compat.use_mesh.get()(_NO_MESH), jax.sharding.use_abstract_mesh(_NO_MESH.abstract_mesh):
+        yield
+
+
+def replicated_like(shardings: Iterable[object]) -> jax.NamedSharding | None:
+    """Replication over the devices of the first of `shardings` that has a mesh of devices."""
+    for sharding in shardings:
+        if isinstance(sharding, jax.NamedSharding) and isinstance(sharding.mesh, jax.sharding.Mesh):
+            return jax.NamedSharding(sharding.mesh, jax.P())
+    return None
+
+
+def beside(arrays: Sequence[Any], others: Iterable[object]) -> list[Any]:
+    """`arrays`, on the devices of `others`, so that an eager operation can take both."""
+    shardings = [x.sharding for x in others if isinstance(x, jax.Array) and x.committed]
+    if not shardings:
+        return list(arrays)
+    return jax.device_put(list(arrays), replicated_like(shardings) or shardings[0])
+
+
+def whole(x: Any, axes: int | None = None) -> Any:
+    """`x`, with no explicit sharding along its first `axes` axes. By default, along any."""
+    x = trees.summed(x)
+    sharding = jax.typeof(x).sharding
+    if not any(sharding.spec[:axes]):
+        return x
+    rest = () if axes is None else (None,) * axes + tuple(sharding.spec[axes:])
+    return jax.reshard(x, jax.NamedSharding(sharding.mesh, jax.P(*rest)))
