@@ -40,6 +40,14 @@ CALLS = {
     "register_optimizer_step_pre_hook({})": 3,
     "register_optimizer_step_post_hook({})": 3,
 }
+MAY_HAVE_STATE = (
+    r"register_((module_)?(full_)?(forward|backward)(_pre)?_|value_|param_grad_)?hook\("
+)
+WITH_STATE = {
+    f"{call[:-1].replace(', host=True', '')}, state=0.0)": arity + 1
+    for call, arity in CALLS.items()
+    if re.match(MAY_HAVE_STATE, call)
+}
 
 
 def test_mypy_rejects_a_hook_of_the_wrong_arity(optional, tmp_path, monkeypatch):
@@ -55,6 +63,19 @@ def test_mypy_rejects_a_hook_of_the_wrong_arity(optional, tmp_path, monkeypatch)
     for call, arity in CALLS.items():
         for n in (arity - 1, arity, arity + 1):
             lines += [f"jhooks.{call.format(f'takes_{n}')}" + "  # wrong" * (n != arity)]
+    # A hook with state must also return a pair, with a state of the type that it takes.
+    for n in range(1, 7):
+        parameters = "".join(f"x{i}: Any, " for i in range(n - 1)) + "state: float"
+        for name, returns in {
+            "keeps": "tuple[None, float]",
+            "drops": "float",
+            "swaps": "tuple[None, str]",
+        }.items():
+            lines += [f"def {name}_{n}({parameters}) -> {returns}: raise NotImplementedError"]
+    for call, n in WITH_STATE.items():
+        lines += [f"jhooks.{call.format(f'keeps_{n}')}.state['path']"]
+        for wrong in (f"keeps_{n - 1}", f"drops_{n}", f"swaps_{n}"):
+            lines += [f"jhooks.{call.format(wrong)}  # wrong"]
     (tmp_path / "user.py").write_text("\n".join(lines))
     monkeypatch.setenv("MYPYPATH", str(pathlib.Path(jhooks.__file__).parents[1]))
     monkeypatch.chdir(tmp_path)

@@ -53,6 +53,8 @@ class Fold:
     def apply(self, rows: list[Any], operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """The new `rows`, which hold the state of each position, and the old state at this one."""
         operands = operands[: self.operand_count]
+        pairs = zip(rows, self.update.outvars, strict=True)
+        rows = [meshes.on_mesh_of(x, var.aval) for x, var in pairs]
         old = [_take(x, operands[0]) for x in rows]
         return self._over_examples(self.vmaps, rows, operands), old
 

@@ -43,3 +43,11 @@ def whole(x: Any, axes: int | None = None) -> Any:
         return x
     rest = () if axes is None else (None,) * axes + tuple(sharding.spec[axes:])
     return jax.reshard(x, jax.NamedSharding(sharding.mesh, jax.P(*rest)))
+
+
+def on_mesh_of(x: Any, aval: Any) -> Any:
+    """`x`, which is not sharded, with the explicit mesh of the type `aval`, if that has one."""
+    mesh = aval.sharding.mesh
+    if not mesh.explicit_axes or mesh == jax.typeof(x).sharding.mesh:
+        return x
+    return jax.reshard(x, jax.NamedSharding(mesh, jax.P()))

@@ -203,11 +203,14 @@ def _cond(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
     """All branches must return the same types, so each returns placeholders for the others."""
     bodies = [_stage_rewritten(branch, visitor) for branch in eqn.params["branches"]]
     index, *operands = args
-    # All branches must also take the same inputs, so each gets the constants of all.
-    consts = [list(body.consts) for body in bodies]
+    # All branches must also take the same inputs, so each gets the constants of all. One that
+    # they share is passed once, since it may be a ref.
+    consts = list({id(x): x for body in bodies for x in body.consts}.values())
+    numbers = {id(x): i for i, x in enumerate(consts)}
 
     def branch(taken: Staged, consts: list[Any], operands: list[Any]) -> Result:
-        outs, own_records = taken(*operands, consts=consts[bodies.index(taken)])
+        own_consts = [consts[numbers[id(x)]] for x in taken.consts]
+        outs, own_records = taken(*operands, consts=own_consts)
         records = []
         for body in bodies:
             if body is taken:

@@ -18,7 +18,7 @@ from jax.extend import core
 from jax.extend.core.primitives import cond_p
 from jax.interpreters import batching
 
-from jhooks._jax import compat, folds, jaxprs, meshes, positions, rewrite, stacking
+from jhooks._jax import compat, folds, frames, jaxprs, meshes, positions, rewrite, stacking
 from jhooks._jax.cells import Cell
 from jhooks._jax.folds import Fold, fold_p
 from jhooks._jax.patches import Patches, completely
@@ -193,6 +193,13 @@ def _with_states(program: Program) -> tuple[Program, list[Cell]]:
         return jax.make_jaxpr(run)(program.in_avals, [cell.types for cell in cells]), cells
 
 
+def _refuse_export(program: Program) -> None:
+    """JAX's own error, which would follow, speaks of too many leaves."""
+    who = frames.is_called_through(jax.export.export.__module__) and first_user(program)
+    if who:
+        raise refusal(who, "an exported function", "Disable it, or export a hook without state.")
+
+
 def _discharging_states(discharge_refs: Run) -> Run:
     def discharge(
         program: Program,
@@ -204,6 +211,7 @@ def _discharging_states(discharge_refs: Run) -> Run:
     ) -> Any:
         cells: list[Cell] = []
         if state_effect in program.effects:
+            _refuse_export(program)
             program, cells = _with_states(program)
         # JAX lists the refs that it will pass to the executable. Our arrays come before those.
         holders = [cell for cell in cells for _ in cell.types]

@@ -90,6 +90,20 @@ def trace_host_hook(model, params, apply):
     return trace
 
 
+def lower_hook_with_state(model, params, apply):
+    """The states are passed in as the program is lowered, so that is counted too."""
+
+    def largest(module, args, out, old):
+        return None, jnp.maximum(old, out.max())
+
+    def lower():
+        with jhooks.register_forward_hook(model, largest, at="**", state=0.0):
+            jax.jit(lambda params, x: apply(params, x)).lower(params, X)
+        jhooks.remove_all_hooks()
+
+    return lower
+
+
 @functools.cache
 def measure(library):
     sys.setrecursionlimit(20_000)
@@ -111,6 +125,9 @@ def measure(library):
     return {
         **on_each_layer,
         "Tracing a capture, 1,000 modules / 100": growth(trace_capture, wide, 100),
+        "Tracing and lowering with state on `**`, 1,000 modules / 100": growth(
+            lower_hook_with_state, wide, 100
+        ),
         "Registering a hook for each path, 1,000 modules / 100": growth(register_each, wide, 100),
         "Tracing with a host hook on `**`, depth 200 / 20": growth(trace_host_hook, deep, 20),
     }
