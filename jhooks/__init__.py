@@ -56,6 +56,7 @@ from jhooks._core.stack import current_path as current_path
 from jhooks._jax.callbacks import flush as flush
 from jhooks._jax.errors import HookError as HookError, HookWarning as HookWarning
 from jhooks._tools.anomaly import detect_anomaly as detect_anomaly
+from jhooks._tools.eager import eager as eager
 from jhooks._tools.indices import (
     loop_index as loop_index,
     scan_index as scan_index,

@@ -8,6 +8,7 @@ import collections
 import functools
 import os
 import re
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -76,7 +77,19 @@ def test_a_nesting_gives_the_states_of_its_unrolled_form(seed):
     compare(seed, Program.random(seed, with_state=True))
 
 
-def compare(seed, program):
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_nesting_gives_the_same_under_eager(seed):
+    program = Program.random(seed)
+    outer = tuple(name for name in program.outer if name != "shard_map")
+    hooks = program.hooks
+    if outer.count("grad") + 2 * outer.count("hvp") > 1:
+        # A second derivative through an eager forward edit is refused, so those hooks only look.
+        is_forward = {"forward_pre", "forward", "value"}.__contains__
+        hooks = tuple(replace(hook, host=hook.host or is_forward(hook.kind)) for hook in hooks)
+    compare(seed, replace(program, outer=outer, hooks=hooks), is_eager=True)
+
+
+def compare(seed, program, is_eager=False):
     library = ("linen", "nnx")[seed % 2]
     print(library, program)
     net, oracle = Net(library, spec(program.model, library)), Unrolled(program)
@@ -88,9 +101,9 @@ def compare(seed, program):
         f = functools.partial(transformed, name, f)
     if program.captured:
         f = jhooks.capture(f, net.model, at=["**", "**:sin"], values=program.captured)
-    step = jax.jit(f, compiler_options=QUICK)
+    step = jhooks.eager(f) if is_eager else jax.jit(f, compiler_options=QUICK)
     if seed < 100 or seed % 5 == 0:  # It is a third of the time, so a long run does it less often.
-        step.trace(net.params, X)  # The hooks then meet warm caches.
+        (step if is_eager else step.trace)(net.params, X)  # The hooks then meet warm caches.
 
     def observe(i, *values):
         seen[i, jhooks.current_path()].append(jax.tree.leaves(values))

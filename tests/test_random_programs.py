@@ -84,6 +84,7 @@ def observe(log, number):
 class Ours:
     def __init__(self, library, spec, transform):
         self.net, self.log = Net(library, spec), []
+        self.needs_host = transform is not jhooks.eager
 
         def loss(params, x):
             y = self.net.forward(params, x)
@@ -92,9 +93,10 @@ class Ours:
         self.steps = [transform(jax.grad(loss, n, has_aux=True)) for n in ((0,), (0, 1))]
 
     def register(self, kind, path, prepend, hook, is_observer):
+        host = is_observer if self.needs_host else None
         if path is None:
-            return getattr(jhooks, f"register_module_{kind}_hook")(hook, host=is_observer)
-        return self.net.on(kind, hook, at=path, prepend=prepend, host=is_observer)
+            return getattr(jhooks, f"register_module_{kind}_hook")(hook, host=host)
+        return self.net.on(kind, hook, at=path, prepend=prepend, host=host)
 
     def call(self, through_input):
         result = self.steps[through_input](self.net.params, X)
@@ -122,7 +124,9 @@ class Theirs:
 
 @pytest.mark.filterwarnings("ignore:Full backward hook is firing")
 @pytest.mark.filterwarnings("ignore:.*has been registered 10 times")
-@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    "transform", [lambda f: f, jax.jit, jhooks.eager], ids=["plain", "jit", "eager"]
+)
 @seed(20260101)
 @settings(
     max_examples=int(os.environ.get("JHOOKS_EXAMPLES", "20")),

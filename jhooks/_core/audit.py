@@ -85,7 +85,8 @@ def _watch_effects() -> Callable[[], bool]:
 
 def _warn(match: Match, problem: str) -> None:
     fix = (
-        "To remember values, pass `state=`. To get them out, pass host=True or use jhooks.capture."
+        "To run it as plain Python, use jhooks.eager. To remember values, pass `state=`. To get "
+        "them out, pass host=True or use jhooks.capture."
     )
     message = f"{match} {problem} {fix} If this is what you meant, pass host=False."
     diagnostics.warn_once(match.hook, "traced", message)

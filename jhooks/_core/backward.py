@@ -8,16 +8,18 @@ The output's rule runs the backward pre-hooks, and then the inputs' rule runs th
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 
-from jhooks._core import gradients, registry
+from jhooks._core import gradients, pausing, registry
 from jhooks._core.diagnostics import diagnostics
 from jhooks._core.gradients import Layout, Step
+from jhooks._core.kinds import Kind
+from jhooks._core.pausing import Pauses
 from jhooks._core.site import Call, Match, Packed, Recorder
-from jhooks._jax import Grads, HookError, closures, taps, traces, trees, warn
+from jhooks._jax import Grads, HookError, closures, tape, taps, traces, trees, warn
 from jhooks._jax.types import Args, Kwargs, PyTree, Run
 
 
@@ -28,19 +30,34 @@ def seed(recorders: Sequence[Recorder], kind: str, floats: list[Any]) -> list[An
     return floats
 
 
+def keeps_concrete(floats: list[Any], seeded: list[Any]) -> bool:
+    """Whether the concrete arrays among `floats` can do without their tapped form.
+
+    They stay as they are if they can, since code may branch on them. But one that a capture has
+    seeded, or that an eager hook computes with, has a gradient.
+    """
+    return seeded is floats and not tape.is_recording()
+
+
 class Backward:
     """Taps one call's inputs and output, so that its backward hooks run when gradients pass."""
 
     def __init__(
-        self, site: Call, pre_hooks: list[Match], hooks: list[Match], recorders: list[Recorder]
+        self,
+        site: Call,
+        pre_hooks: list[Match],
+        hooks: list[Match],
+        recorders: list[Recorder],
+        pauses: Pauses | None,
     ) -> None:
         self._site = site
         self._pre_hooks = pre_hooks
         self._hooks = hooks
         self._recorders = [recorder for recorder in recorders if recorder.wants_gradients]
-        wants_gradients = bool(pre_hooks or hooks or self._recorders)
-        # Outside every transform, nothing is being differentiated.
-        self._is_needed = wants_gradients and traces.current() is not None
+        self._pauses = pauses
+        wants_gradients = bool(pre_hooks or hooks or self._recorders or pauses)
+        may_have_gradients = traces.current() is not None or tape.is_recording()
+        self._is_needed = wants_gradients and may_have_gradients
 
     def tap_inputs(self, args: Args, kwargs: Kwargs) -> Args:
         """Returns the positional arguments, tapped. As in PyTorch, keywords get no gradient."""
@@ -58,7 +75,7 @@ class Backward:
         others = [*jax.tree.leaves((args, kwargs)), *self._site.arrays(), *self._closed_over]
 
         self._input_rule = _InputRule()
-        editing_hook = gradients.first_editing_hook(self._hooks)
+        editing_hook = gradients.first_editing_hook(self._hooks) or pausing.editor(self._pauses)
         seeded = seed(self._recorders, "input", floats)
         varied = taps.spread(seeded, others)
         # In jvp(grad(f)) the inner gradient may reach the output and not the inputs. This tap then
@@ -67,7 +84,7 @@ class Backward:
             varied, self._input_rule, others, editing_hook=editing_hook, is_strict=False
         )
         self._inputs = Layout("grad_input", skeleton, tapped)
-        self._args = trees.Refill(args, skeleton, tapped, only_traced=seeded is floats)
+        self._args = trees.Refill(args, skeleton, tapped, keeps_concrete(floats, seeded))
         return self._args.tree
 
     def tap_output(self, output: PyTree) -> PyTree:
@@ -90,8 +107,16 @@ class Backward:
 
         editing_hook = gradients.first_editing_hook(matches)
         rule, residuals = self._output_rule(outputs, is_tuple, needs_module=bool(editing_hook))
-        tapped, _ = taps.tap(varied, rule, self._closed_over, residuals, editing_hook, self._token)
-        entries = trees.Refill(entries, skeleton, tapped, only_traced=seeded is floats).tree
+        tapped, _ = taps.tap(
+            varied,
+            rule,
+            self._closed_over,
+            residuals,
+            editing_hook or pausing.editor(self._pauses),
+            self._token,
+            is_strict=bool(editing_hook),
+        )
+        entries = trees.Refill(entries, skeleton, tapped, keeps_concrete(floats, seeded)).tree
         return entries if is_tuple else entries[0]
 
     def _output_rule(
@@ -121,9 +146,13 @@ class Backward:
             step = gradients.prepare(match, layouts, residuals, (self._site.module,), module_later)
             return step._replace(run=functools.partial(run_around, step.run))
 
+        def steps(kind: Kind, matches: list[Match], *layouts: Layout) -> list[Step]:
+            paused = [self._pauses.step(kind, layouts, residuals)] if self._pauses else []
+            return paused + [prepare(match, *layouts) for match in matches]
+
         rule = _OutputRule(
-            pre_hooks=[prepare(match, outputs) for match in self._pre_hooks],
-            hooks=[prepare(match, self._inputs, outputs) for match in self._hooks],
+            pre_hooks=steps(Kind.BACKWARD_PRE, self._pre_hooks, outputs),
+            hooks=steps(Kind.BACKWARD, self._hooks, self._inputs, outputs),
             recorders=self._recorders,
             inputs=self._inputs,
             outputs=outputs,
@@ -189,10 +218,7 @@ class _OutputRule:
         return grads
 
     def _at_output(self, perturbed: Sequence[bool], residuals: list[Any], grads: Grads) -> Grads:
-        for step in self.pre_hooks:
-            result = step.run(residuals, grads)
-            if result is not None:
-                grads = result
+        grads = run_pre_hooks(self.pre_hooks, residuals, grads)
         for recorder in self.recorders:
             entries = self.outputs.build(self.outputs.zeros_for_none(grads, perturbed))
             recorder.record("grad_output", entries if self.is_tuple else entries[0])
@@ -201,21 +227,9 @@ class _OutputRule:
     def _at_inputs(
         self, perturbed: Sequence[bool], residuals: list[Any], grads: Grads, grad_output: Grads
     ) -> Grads:
-        is_differentiated = any(perturbed)
-        if is_differentiated:
+        if any(perturbed):
             grads = self.inputs.zeros_for_none(grads)
-        for step in self.hooks:
-            result = step.run(residuals, grads, grad_output)
-            if result is None:
-                continue
-            if is_differentiated:
-                grads = result
-            # A hook that was traced early is given zeros for None, so it cannot know better.
-            elif not step.is_hoisted and any(grad is not None for grad in result):
-                raise HookError(
-                    f"{step.who} returned a gradient, but no input of the module is "
-                    "differentiated, so grad_input is all None. Return None in that case."
-                )
+        grads = run_hooks(self.hooks, residuals, grads, grad_output)
         for recorder in self.recorders:
             # A capture has None for each input that is not differentiated, whatever hooks saw.
             pairs = zip(grads, perturbed, strict=True)
@@ -223,3 +237,32 @@ class _OutputRule:
             recorded = self.inputs.zeros_for_none(recorded, perturbed)
             recorder.record("grad_input", self.inputs.build(recorded))
         return grads
+
+
+def run_pre_hooks(steps: Iterable[Step], residuals: list[Any], grads: Grads) -> Grads:
+    """`grad_output`, after the backward pre-hooks."""
+    for step in steps:
+        result = step.run(residuals, grads)
+        if result is not None:
+            grads = result
+    return grads
+
+
+def run_hooks(
+    steps: Iterable[Step], residuals: list[Any], grads: Grads, grad_output: Grads
+) -> Grads:
+    """`grad_input`, after the backward hooks. It is all None if no input is differentiated."""
+    is_differentiated = any(grad is not None for grad in grads)
+    for step in steps:
+        result = step.run(residuals, grads, grad_output)
+        if result is None:
+            continue
+        if is_differentiated:
+            grads = result
+        # A hook that was traced early is given zeros for None, so it cannot know better.
+        elif not step.is_hoisted and any(grad is not None for grad in result):
+            raise HookError(
+                f"{step.who} returned a gradient, but no input of the module is "
+                "differentiated, so grad_input is all None. Return None in that case."
+            )
+    return grads

@@ -7,6 +7,7 @@ from jhooks._core import numbering, registry, stack, stateful, wrapping
 from jhooks._core.backward import Backward
 from jhooks._core.dispatch import dispatch, run
 from jhooks._core.kinds import Kind
+from jhooks._core.pausing import Pauses
 from jhooks._core.site import Call, Match, Recorder
 from jhooks._jax import HookError, warn
 from jhooks._jax.types import Args, Kwargs, PyTree, Run
@@ -14,6 +15,7 @@ from jhooks._jax.types import Args, Kwargs, PyTree, Run
 _KINDS = (
     Kind.CAPTURE,
     Kind.ANOMALY,
+    Kind.EAGER,
     Kind.FORWARD_PRE,
     Kind.WRAPPER,
     Kind.REMAT,
@@ -36,7 +38,7 @@ def call(site: Call, body: Run, args: Args, kwargs: Kwargs) -> PyTree:
         matches = dispatch(site, *_KINDS)
         if not matches:
             return body(*args, **kwargs)
-        hooked = _HookedCall(site, matches, args, kwargs)
+        hooked = HookedCall(site, matches, args, kwargs)
         try:
             site.without_parent(hooked.before)
             forward = hooked.wrap(body)
@@ -50,7 +52,7 @@ def call(site: Call, body: Run, args: Args, kwargs: Kwargs) -> PyTree:
         stack.thread.entries = outer
 
 
-class _HookedCall:
+class HookedCall:
     """One call that has hooks: its arguments and output, as the hooks so far have left them."""
 
     def __init__(self, site: Call, matches: list[Match], args: Args, kwargs: Kwargs) -> None:
@@ -63,15 +65,19 @@ class _HookedCall:
         self._hooks = {kind: [m for m in matches if m.hook.kind is kind] for kind in _KINDS}
         observers = self._hooks[Kind.CAPTURE] + self._hooks[Kind.ANOMALY]
         self._recorders: list[Recorder] = [match.hook.fn(match, site) for match in observers]
+        self._pauses = Pauses.of(site, self._hooks[Kind.EAGER])
         self._backward = Backward(
             site,
             pre_hooks=self._hooks[Kind.BACKWARD_PRE],
             hooks=self._hooks[Kind.BACKWARD],
             recorders=self._recorders,
+            pauses=self._pauses,
         )
 
     def before(self) -> None:
         """Runs the pre-hooks, then records and taps the arguments that they have left."""
+        if self._pauses:
+            self.args, self.kwargs = self._pauses.before(self.args, self.kwargs)
         for match in self._hooks[Kind.FORWARD_PRE]:
             result = self._run(match)
             if result is not None:
@@ -80,13 +86,15 @@ class _HookedCall:
             recorder.record("input", self.args)
             recorder.record("kwargs", self.kwargs)
         self.args = self._backward.tap_inputs(self.args, self.kwargs)
+        if self._pauses:
+            self.args, self.kwargs = self._pauses.inside(self.args, self.kwargs)
 
     def wrap(self, body: Run) -> Run:
         return wrapping.wrap(self._site, body, self._hooks[Kind.WRAPPER], self._hooks[Kind.REMAT])
 
     def after(self, output: PyTree) -> None:
         """Runs the forward hooks."""
-        self._output = output
+        self._output = self._pauses.after(output) if self._pauses else output
         for match in self._remaining_forward_hooks():
             self._run_on_output(match)
 
@@ -103,6 +111,8 @@ class _HookedCall:
     def finish(self) -> PyTree:
         """Taps, records and returns the output that the forward hooks have left."""
         output = self._backward.tap_output(self._output)
+        if self._pauses:
+            self._pauses.finish()
         for recorder in self._recorders:
             recorder.record("output", output)
         return output

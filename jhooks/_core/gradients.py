@@ -165,6 +165,9 @@ def prepare(
             )
         return layouts[0].parse(result, who)
 
+    # Outside every transform, as under `eager`, there is no tracer or program to provide for.
+    if traces.current() is None:
+        return Step(who, run_later, is_hoisted=False)
     held = [] if match.hook.host else closures.reachable(match.hook.fn)
     if refs.any_in(held):
         refs.intercept()

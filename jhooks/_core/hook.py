@@ -95,7 +95,7 @@ class Hook:
     def name(self) -> str:
         """Names the hook at the start of a message."""
         title = self.kind.title
-        is_internal = self.kind in (Kind.CAPTURE, Kind.REMAT, Kind.ANOMALY)
+        is_internal = self.kind in (Kind.CAPTURE, Kind.REMAT, Kind.ANOMALY, Kind.EAGER)
         if is_internal:  # Its function is one of ours, whose name would tell the user nothing.
             return f"The {title}"
         return f"{title.capitalize()} {describe(self.fn)}"
@@ -127,6 +127,8 @@ class Hook:
         Points and functions may lie in any library's loop. So may a module, behind a bridge, and
         then it matters if the hook sends values to the host, has state or writes a ref.
         """
+        if self.kind is Kind.EAGER:
+            return True
         if self.kind.sees_points or self.selector.functions or self.host or self.states:
             return True
         if self.method is None and self.kind is not Kind.PARAMETRIZATION:

@@ -22,9 +22,19 @@ class MutableObjects(Protocol):
 
     Attributes:
         arrays: What the objects held when they were found.
+        members: The objects, and all those that they hold.
+        roots: The objects that were found.
     """
 
     arrays: PyTree
+    members: Sequence[object]
+    roots: Sequence[object]
+
+    def structure(self) -> list[object]:
+        """All that a trace could see of the objects, but for their arrays and their hooks."""
+
+    def write(self, arrays: PyTree) -> None:
+        """Puts other arrays in place of `self.arrays`."""
 
     def holds(self, x: object) -> bool:
         """Whether `x` is one of the objects."""

@@ -32,6 +32,15 @@ class AllMutableObjects(MutableObjects):
         found = (library.mutable_objects(objects) for library in libraries.imported())
         self._parts = [part for part in found if part is not None]
         self.arrays = [part.arrays for part in self._parts]
+        self.members = [member for part in self._parts for member in part.members]
+        self.roots = [root for part in self._parts for root in part.roots]
+
+    def structure(self) -> list[object]:
+        return [item for part in self._parts for item in part.structure()]
+
+    def write(self, arrays: PyTree) -> None:
+        for part, own in zip(self._parts, arrays, strict=True):
+            part.write(own)
 
     def holds(self, x: object) -> bool:
         return any(part.holds(x) for part in self._parts)

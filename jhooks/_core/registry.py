@@ -177,6 +177,9 @@ class Table:
         if cached is None or cached.base is not base:
             with lock:
                 inherited = base.by_id if base else {}
+                if any(hook.kind is Kind.EAGER for hook in self.internal.values()):
+                    # These hooks will run at the pauses of the program that is being traced.
+                    inherited = {i: h for i, h in inherited.items() if not h.kind.can_be_eager}
                 cached = _CachedView(base, View(inherited | self.enabled | self.internal))
                 self._cached_view = cached
         return cached.view

@@ -11,6 +11,8 @@ from jhooks._core.hook import Hook, Target
 from jhooks._core.paths import relative, tails
 from jhooks._core.selector import Part
 from jhooks._jax import checkpoint
+from jhooks._jax.emit import Loops
+from jhooks._jax.positions import Position
 from jhooks._jax.types import PyTree, Run as Run
 
 T = TypeVar("T")
@@ -71,6 +73,14 @@ class Site:
     def pinned(self) -> Mapping[int, Pinned]:
         """The hooks that were matched ahead of time, by id."""
         return {}
+
+    def for_later(self) -> "Site":
+        """A site that can still be matched once the trace has ended, as `eager` needs."""
+        return self
+
+    def with_original(self, module: Any) -> "Site":
+        """A result of `for_later`, given the user's own object for its subject as that is now."""
+        return self
 
     def narrow(self, found: "Match") -> "Match | None":
         """`found`, with only the selector's parts that suit this site, or None if none does."""
@@ -178,6 +188,22 @@ class Call(Site):
     def stand_in(self) -> Any:
         """A module of the same class that holds no arrays."""
         raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class StoppedCall(Call):
+    """A call or point at which `eager` has stopped. Its subject is the site that was traced.
+
+    Attributes:
+        loops: Where the loops around it stand.
+        position: Where a hook finds its state.
+    """
+
+    loops: Loops
+    position: Position | None
+
+    def stand_in(self) -> Any:
+        return self.module
 
 
 class Recorder(Protocol):

@@ -119,7 +119,8 @@ def check(hook: Hook) -> None:
             f"{hook.name} reads `{stale[0].name}`, which was reassigned after the hook was traced. "
             "Compiled code that has run since has used the old value. Keep a value that changes in "
             "the hook's `state=`, or in a ref: make it with jax.new_ref(x), and read and write it "
-            "as ref[...]. To count the steps of a loop, use loop_index().",
+            "as ref[...]. To count the steps of a loop, use loop_index(). Under jhooks.eager a "
+            "hook reads its variables at each call.",
         )
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from jhooks._core import numbering, stack, states
-from jhooks._core.site import Call, Match
+from jhooks._core.site import Call, Match, Site, StoppedCall
 from jhooks._core.states import Template
 from jhooks._jax import (
     HookError,
@@ -39,6 +39,9 @@ def locate(found: Match, parameters: Sequence[Any] | None = None) -> Position | 
     hook = found.hook
     if hook.states is None:
         return None
+    site = stack.innermost(Site)
+    if isinstance(site, StoppedCall) and traces.current() is None:
+        return _position_at(site, found)
     place = Place(str(found))
     state_passing.refuse_in_shard_map(place.who)
     if frames.is_in_unrolled_loop():
@@ -61,6 +64,15 @@ def locate(found: Match, parameters: Sequence[Any] | None = None) -> Position | 
         numbering.keep_counting(hook)
     place.is_cut_off = found.path in hook.states.with_parameters and frames.is_in_rule()
     return positions.locate(place, [])
+
+
+def _position_at(stop: StoppedCall, found: Match) -> Position:
+    if stop.position is None:
+        raise HookError(
+            f"{found} has state, but was registered during a call of an eager function. Register "
+            "it before the call, so that the layers can be told apart."
+        )
+    return stop.position
 
 
 def _locate_in(call: Call, found: Match, place: Place, parameters: Sequence[Any]) -> Position:
@@ -98,7 +110,7 @@ def _run_eagerly(
         if index:
             new = [x.at[index].set(row) for x, row in zip(arrays, new, strict=True)]
         # The new state may be an argument itself, which the caller is free to donate.
-        cell.push(jax.device_put(new, may_alias=False))
+        cell.push(jax.device_put(jax.lax.stop_gradient(new), may_alias=False))
     return result
 
 

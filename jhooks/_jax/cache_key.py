@@ -8,12 +8,14 @@ compiled program, so they share one *unclaimed* key. The first set that does rea
 import collections
 import itertools
 import threading
-from collections.abc import Hashable, Set
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Set
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
 from jhooks._jax import traces
+
+T = TypeVar("T")
 
 # JAX puts each user context into its cache keys. These are made on import, because adding one later
 # would change the key of the programs that are already compiled.
@@ -66,6 +68,12 @@ def renew_inner() -> None:
 def shared() -> int | None:
     """The current key of the hooks that apply to all threads."""
     return _shared.value
+
+
+def without_hooks(fn: Callable[..., T], /, *args: Any) -> T:
+    """Calls `fn`, into which no hook is traced, under the key that it would have without any."""
+    with _shared(None), _local(None), _inner(None), _retrace(None):
+        return fn(*args)
 
 
 def force_retracing(is_on: bool) -> None:

@@ -44,6 +44,9 @@ mutation_data = STATE.needs("jax._src.interpreters.pxla:MutationData")
 build_call = STATE.needs("jax._src.interpreters.pxla:UnloadedMeshExecutable.build_unsafe_call")
 STATE.needs(use_mesh.path)  # An initial state is made outside any mesh.
 
+EAGER = Feature("eager")
+EAGER.needs("jaxlib._jax:ArrayImpl.clone")
+
 FUNCTION_SITES = Feature("hooks on the calls of functions, and summary")
 # Transposition rules call the same functions as a model. This frame tells their calls apart.
 backward_pass = FUNCTION_SITES.needs("jax._src.interpreters.ad:backward_pass3")
@@ -73,6 +76,7 @@ FEATURES = (
     HOST_HOOKS,
     LAUNCHING_THREAD,
     STATE,
+    EAGER,
     FUNCTION_SITES,
     COMING_FLAGS,
     HOOK_EFFECTS,
@@ -111,6 +115,11 @@ def trace_of(tracer: Any) -> jax.core.Trace:
 def staged_equations(trace: Any) -> Sequence[Any]:
     """A live list of the equations that a trace has staged so far."""
     return trace.frame.tracing_eqns
+
+
+def alias(x: Any) -> Any:
+    """Another array object for the buffers of `x`. JAX does not document `clone`."""
+    return x.clone()
 
 
 def is_ready(token: Any) -> bool:

@@ -41,3 +41,14 @@ def walk(
     for eqn in eqns:
         yield eqn, around
         yield from walk(inside(eqn.params), (eqn, *around))
+
+
+def constants(params: dict[str, Any]) -> Iterator[Any]:
+    """The arrays that the programs among `params` close over, at any depth."""
+    for value in params.values():
+        for program in value if isinstance(value, tuple) else [value]:
+            if isinstance(program, core.Jaxpr | core.ClosedJaxpr):
+                jaxpr, consts = compat.open_jaxpr(program)
+                yield from consts
+                for eqn in jaxpr.eqns:
+                    yield from constants(eqn.params)

@@ -51,3 +51,12 @@ def on_mesh_of(x: Any, aval: Any) -> Any:
     if not mesh.explicit_axes or mesh == jax.typeof(x).sharding.mesh:
         return x
     return jax.reshard(x, jax.NamedSharding(mesh, jax.P()))
+
+
+def typed_like(x: jax.Array, like: Any) -> jax.Array:
+    """`x`, with the shape of `like` and any explicit sharding, for a program that was traced so."""
+    x = x.reshape(like.shape)
+    sharding = jax.typeof(like).sharding
+    if sharding.mesh.explicit_axes and sharding != jax.typeof(x).sharding:
+        return jax.device_put(x, like.sharding)
+    return x

@@ -102,6 +102,11 @@ def can_carry_records_out(eqn: core.JaxprEqn) -> bool:
     return eqn.primitive.name in RULES and bool(eqn.effects)
 
 
+def called(eqn: core.JaxprEqn) -> Program:
+    """The program of one of the `CALLS`."""
+    return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
+
+
 def can_enter(eqn: core.JaxprEqn) -> bool:
     """Whether a visitor's arrays can be taken into the programs of `eqn`."""
     if eqn.primitive.name == "while":

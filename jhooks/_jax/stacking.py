@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.extend import core
 
-from jhooks._jax import compat, emit, jaxprs, rewrite
+from jhooks._jax import compat, emit, rewrite
 from jhooks._jax.positions import Place, locate_p
 from jhooks._jax.types import Program
 
@@ -78,7 +78,7 @@ class _Flow:
             branches = [self.through_program(branch, inputs[1:]) for branch in params["branches"]]
             return [max(sources) for sources in zip(*branches, strict=True)]
         elif name in rewrite.CALLS:
-            return self.through_program(next(jaxprs.subprograms(params)), inputs)
+            return self.through_program(rewrite.called(eqn), inputs)
         return [highest] * len(eqn.outvars)
 
     def _through_loop(

@@ -21,6 +21,7 @@ from jax.interpreters import batching
 from jhooks._jax import compat, folds, frames, jaxprs, meshes, positions, rewrite, stacking
 from jhooks._jax.cells import Cell
 from jhooks._jax.folds import Fold, fold_p
+from jhooks._jax.interpreter import bind
 from jhooks._jax.patches import Patches, completely
 from jhooks._jax.positions import Place, locate_p, refusal, state_effect
 from jhooks._jax.rewrite import Result
@@ -111,8 +112,7 @@ class _Layout:
         return found[::-1]
 
 
-def _open_cells(program: Program, layout: _Layout) -> dict[Fold, Cell]:
-    cells = {}
+def _settle_places(program: Program, layout: _Layout) -> None:
     for eqn, around in _uses_of_state(program.eqns):
         place = eqn.params["place"]
         for outer in around:
@@ -120,11 +120,12 @@ def _open_cells(program: Program, layout: _Layout) -> dict[Fold, Cell]:
         if eqn.primitive is locate_p:
             loops = [(outer, 0) for outer in around if outer.primitive.name in ("scan", "while")]
             place.leading = tuple(size for size, _ in layout.axes(eqn, loops))
-        else:
-            # The `locate` has come earlier: in this program, or in that of the forward pass.
-            fold = eqn.params["fold"]
-            cells[fold] = fold.open_cell(place.leading)
-    return cells
+
+
+def _open_cells(program: Program) -> dict[Fold, Cell]:
+    """Each fold's place has been settled: in this program, or in that of the forward pass."""
+    found = [eqn.params for eqn, _ in _uses_of_state(program.eqns) if eqn.primitive is fold_p]
+    return {params["fold"]: params["fold"].open_cell(params["place"].leading) for params in found}
 
 
 def _scan(eqn: core.JaxprEqn, visitor: Any, args: list[Any]) -> Result:
@@ -148,10 +149,10 @@ _RULES: dict[str, rewrite.Rule] = {
 
 @dataclasses.dataclass(frozen=True)
 class _Passer(rewrite.Visitor):
-    """Replaces each `locate` by its index, and each fold by a read and a write of refs."""
+    """Replaces each `locate` by its index, and given `refs`, each fold by a read and a write."""
 
     layout: _Layout
-    refs: Mapping[Fold, list[Any]]
+    refs: Mapping[Fold, list[Any]] | None
     loops: tuple[tuple[core.JaxprEqn, Any], ...] = ()
 
     def rule_for(self, eqn: core.JaxprEqn) -> rewrite.Rule | None:
@@ -167,6 +168,8 @@ class _Passer(rewrite.Visitor):
         if eqn.primitive is locate_p:
             return [positions.flat_index(self.layout.axes(eqn, self.loops))], []
         fold = eqn.params["fold"]
+        if self.refs is None:
+            return bind(eqn, *args), []
         refs = self.refs[fold]
         rows, old = fold.apply([ref[...] for ref in refs], args)
         for ref, new in zip(refs, rows, strict=True):
@@ -174,10 +177,22 @@ class _Passer(rewrite.Visitor):
         return old, []
 
 
+def with_positions(program: Program) -> Program:
+    """`program` with an index for each `locate`, as needed before its scans are taken apart."""
+    if state_effect not in program.effects:
+        return program
+    passer = _Passer(_Layout(), refs=None)
+    _settle_places(program, passer.layout)
+    return jax.make_jaxpr(lambda args: rewrite.evaluate(program, passer, *args)[0])(
+        program.in_avals
+    )
+
+
 def _with_states(program: Program) -> tuple[Program, list[Cell]]:
     """`program` without folds. The arrays of the cells are its last arguments and results."""
     layout = _Layout()
-    cell_of = _open_cells(program, layout)
+    _settle_places(program, layout)
+    cell_of = _open_cells(program)
     cells = list(dict.fromkeys(cell_of.values()))
 
     def run(args: list[Any], states: list[list[Any]]) -> tuple[list[Any], list[list[Any]]]:

@@ -201,14 +201,24 @@ def _through_custom_vjp(*args: Any, tap: _Tap, linked_tap_runs: bool) -> list[An
 # The primitives
 
 
+def forward_mode_refusal(who: str) -> str:
+    return (
+        f"{who} may change a gradient, which forward-mode differentiation (jvp, jacfwd) cannot "
+        "apply. Use reverse mode, or pass host=True if the hook only observes."
+    )
+
+
+def is_identity(eqn: core.JaxprEqn) -> bool:
+    """Whether `eqn` is a tap that does nothing once no transform is left."""
+    if eqn.primitive is _tangent_p:
+        return not eqn.params["tap"].is_strict
+    return eqn.primitive in (_tap_p, _rejoin_p)
+
+
 def _evaluate(*args: Any, tap: _Tap) -> list[Any]:
     is_forward_mode = bool(tap.perturbed)  # These are tangents, and they were not transposed.
     if is_forward_mode and tap.editing_hook and tap.is_strict:
-        raise TypeError(
-            f"{tap.editing_hook} may change a gradient, which forward-mode differentiation "
-            "(jvp, jacfwd) cannot apply. Use reverse mode, or pass host=True if the hook only "
-            "observes."
-        )
+        raise TypeError(forward_mode_refusal(tap.editing_hook))
     return tap(*args)
 
 

@@ -30,14 +30,20 @@ def _staging_trace_type() -> type:
 
 # JAX exports neither class, so each is taken from an instance.
 with jax.core.eval_context():
-    _EvalTrace = _current_trace_type()
+    _evaluation = core.find_top_trace(())
+    EvalTrace = _current_trace_type()
     _StagingTrace = _staging_trace_type()
+
+
+def evaluating() -> contextlib.AbstractContextManager[Any]:
+    """A context in which operations are evaluated, as they are outside every transform."""
+    return core.set_current_trace(_evaluation)
 
 
 def in_progress() -> Iterator[Any]:
     """Yields this thread's transforms, innermost first."""
     trace: Any = core.find_top_trace(())
-    while trace is not None and not isinstance(trace, _EvalTrace):
+    while trace is not None and not isinstance(trace, EvalTrace):
         yield trace
         trace = getattr(trace, "parent_trace", None)
 

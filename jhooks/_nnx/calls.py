@@ -30,6 +30,7 @@ from jhooks._core.site import Packed, Pinned
 from jhooks._jax import Patches, checkpoint, trees
 from jhooks._jax.types import Args, Kwargs, Run
 from jhooks._nnx import classes, compat, graph, labels, marks
+from jhooks._nnx.kept_calls import KeptCall
 from jhooks._nnx.mutation import NnxObjects
 from jhooks._nnx.survey import Model, Positions, ToMark, position_of
 from jhooks._sites import function_calls, parameter_reads, points
@@ -73,6 +74,9 @@ class _Call(Call):
             return ()
         # The hook was added after the survey, as by a pre-hook of this call.
         return super().names(hook)
+
+    def for_later(self) -> KeptCall:
+        return KeptCall.of(self, self.model)
 
     def continues(self, caller: Call) -> bool:
         if self.module is caller.module:

@@ -7,6 +7,7 @@ trace, and the tracers are taken out of them before it ends.
 """
 
 import functools
+import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,6 +22,7 @@ from jhooks._nnx import compat, graph
 from jhooks._nnx.compat import Node, TraceState
 
 T = TypeVar("T")
+_PLAIN_TYPES = frozenset({type(None), bool, int, float, str, type, types.FunctionType})
 _ONE_ARRAY = trees.split(np.zeros(()), is_leaf=None)[1]
 
 
@@ -108,18 +110,51 @@ class NnxObjects(MutableObjects):
         self.roots = list({id(x): x for x in candidates if graph.is_node(x)}.values())
         if self.roots:
             compat.MUTATION.require()
-        self._nodes = _nodes(self.roots)
-        contents = list(_contents(self._nodes))
+        self.members = _nodes(self.roots)
+        contents = list(_contents(self.members))
         self._attributes = [attribute for attribute, _ in contents]
         self.arrays = [arrays for _, arrays in contents]
-        self._dicts = [(node, dict(vars(node))) for node in self._nodes if not _is_variable(node)]
-        self._states = {id(node): compat.trace_state(node) for node in self._nodes}
+        self._dicts = [(node, dict(vars(node))) for node in self.members if not _is_variable(node)]
+        self._states = {id(node): compat.trace_state(node) for node in self.members}
         # An object that may not be changed out here may not be changed inside the trace either.
         self._mutable_states = [state for state in self._states.values() if state.is_valid()]
         self._outer_trace = compat.current_trace()
 
     def holds(self, x: object) -> bool:
         return id(x) in self._states
+
+    def structure(self) -> list[object]:
+        numbers = {id(node): i for i, node in enumerate(self.members)}
+        found: list[object] = []
+
+        def add(value: object) -> None:
+            if id(value) in numbers:
+                found.append((numbers[id(value)],))
+            elif trees.is_array(value):
+                found.append(jax.Array)
+            else:
+                found.extend((type(value), value))
+
+        for node in self.members:
+            found.append(type(node))
+            if _is_variable(node):
+                own = {**compat.metadata(node), compat.RAW_VALUE: node.get_raw_value()}
+            else:
+                own = {k: v for k, v in vars(node).items() if not compat.is_internal(k)}
+            for name in sorted(own):
+                found.append(name)
+                value = own[name]
+                if type(value) in _PLAIN_TYPES or id(value) in numbers:
+                    add(value)
+                    continue
+                leaves, treedef = jax.tree.flatten(value, graph.is_node)
+                found.append(treedef)
+                for leaf in leaves:
+                    add(leaf)
+        return found
+
+    def write(self, arrays: PyTree) -> None:
+        _write(self._attributes, arrays)
 
     def read(self) -> dict[ArrayKey, Any]:
         leaves = self._leaves()
@@ -150,7 +185,7 @@ class NnxObjects(MutableObjects):
             _permissions.pop(self, None)
             _patches.release(self)
             # An object that was made or refilled in the trace would belong to it for good.
-            for node in _nodes([*self.roots, *self._nodes]):
+            for node in _nodes([*self.roots, *self.members]):
                 if compat.trace_state(node) == inner_trace:
                     compat.set_trace_state(node, self._states.get(id(node), self._outer_trace))
 
@@ -194,7 +229,7 @@ class NnxObjects(MutableObjects):
 
     def _with_copies_of_refs(self, fn: Callable[[], T]) -> T:
         """A vmap cannot write a ref from outside, so each example gets refs of its own."""
-        found = list(_contents(self._nodes, take=lambda x: isinstance(x, jax.Ref)))
+        found = list(_contents(self.members, take=lambda x: isinstance(x, jax.Ref)))
         attributes = [attribute for attribute, _ in found]
         originals = [refs for _, refs in found]
         copy_of = {id(ref): jax.new_ref(ref[...]) for refs in originals for ref in refs}

@@ -52,6 +52,15 @@ class Model:
         return graph.modules(self.module)
 
     @functools.cached_property
+    def kept_sites(self) -> dict[str, list[Site]]:
+        """For each path, the sites of its module in a copy of the model that holds no arrays."""
+        by_module = collections.defaultdict[int, list[Site]](list)
+        sites = graph.modules(graph.stand_in(self.module, self.stand_ins))
+        for site in sites:
+            by_module[id(site.subject)].append(site)
+        return {site.path: by_module[id(site.subject)] for site in sites}
+
+    @functools.cached_property
     def pinned_paths(self) -> dict[tuple[int, Pin], str]:
         """The path in this model of each pinned module, by the hook's id and the pin."""
         paths: dict[tuple[int, Pin], str] = {}

@@ -92,6 +92,11 @@ class Scope(_InModuleCall):
     def narrow(self, found: Match) -> Match | None:
         return found.only(lambda part: part.function is not None)
 
+    def for_later(self) -> "Scope":
+        outer = self.outer and self.outer.for_later()
+        owner: Any = self.owner.for_later()
+        return dataclasses.replace(self, owner=owner, outer=outer, owners=[], recorders={})
+
     def _self_and_outer(self) -> Iterator["Scope"]:
         scope: Scope | None = self
         while scope is not None:
@@ -136,6 +141,13 @@ class FunctionCall(_InModuleCall, Call):
         if self.function not in hook.selector.functions:
             return False
         return self.scope.admits(hook) and self.scope.counting(hook) is not None
+
+    def for_later(self) -> "FunctionCall":
+        return self.of(self.function, self.scope.for_later(), self.position)
+
+    def with_original(self, module: Any) -> "FunctionCall":
+        owner: Any = self.owner.with_original(module)
+        return dataclasses.replace(self, owner=owner)
 
     def number(self, hook: Hook) -> int:
         """How often the module has called the function before, during its present call."""

@@ -4,19 +4,31 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from jhooks._core import Hook, Kind, Match, Site, Target, gradients, registry, stateful
-from jhooks._core.backward import seed
+from jhooks._core import (
+    Hook,
+    Kind,
+    Match,
+    Site,
+    Target,
+    gradients,
+    numbering,
+    pausing,
+    registry,
+    stateful,
+)
+from jhooks._core.backward import keeps_concrete, seed
 from jhooks._core.diagnostics import diagnostics
 from jhooks._core.dispatch import dispatch, matching, run
 from jhooks._core.paths import normalise
+from jhooks._core.pausing import Pauses
 from jhooks._core.selector import NAME_ONLY
 from jhooks._core.site import Recorder
-from jhooks._jax import Grads, closures, taps, traces, trees
+from jhooks._jax import Grads, closures, tape, taps, traces, trees
 from jhooks._jax.types import PyTree
 from jhooks._sites.multi_grad import MultiGrad
 
-VALUE = Kind("value hook", "value", sees_points=True, may_have_state=True)
-TENSOR = Kind("tensor hook", "grad", may_have_state=True)
+VALUE = Kind("value hook", "value", sees_points=True, may_have_state=True, can_be_eager=True)
+TENSOR = Kind("tensor hook", "grad", may_have_state=True, can_be_eager=True)
 RETAIN = Kind("retain_grad", "grad")
 MULTI_GRAD = Kind("multi-grad hook", "grads")
 
@@ -39,29 +51,56 @@ def visit(x: PyTree, name: str) -> PyTree:
     site = _Point(normalise(name))
     observers = [hook for hook in view.by_id.values() if hook.kind in _OBSERVERS]
     recorders: list[Recorder] = [match.hook.fn(match, site) for match in matching(site, observers)]
-    for match in dispatch(site, VALUE):
-        result = run(match, x, position=stateful.locate(match))
-        if result is not None:
-            x = result
-    if traces.current() is not None:  # Outside every transform there can be no gradient.
-        x = _hook_gradient(x, site, recorders)
+    of_eager = [hook for hook in view.by_id.values() if hook.kind is Kind.EAGER and hook.method]
+    pauses = Pauses.of(site, numbering.numbered(matching(site, of_eager)))
+    if pauses:
+        x = pauses.at_value(VALUE, x)
+    x = run_value_hooks(dispatch(site, VALUE), x)
+    if traces.current() is not None or tape.is_recording():  # Else there can be no gradient.
+        x = _hook_gradient(x, site, recorders, pauses)
     for recorder in recorders:
         recorder.record("output", x)
     return x
 
 
-def _hook_gradient(x: PyTree, site: _Point, recorders: list[Recorder]) -> PyTree:
+def run_value_hooks(matches: Iterable[Match], x: PyTree) -> PyTree:
+    for match in matches:
+        result = run(match, x, position=stateful.locate(match))
+        if result is not None:
+            x = result
+    return x
+
+
+def run_tensor_hooks(
+    steps: Iterable[gradients.Step], layout: gradients.Layout, residuals: list[Any], grads: Grads
+) -> Grads:
+    grads = layout.zeros_for_none(grads)
+    for step in steps:
+        result = step.run(residuals, grads)
+        if result is not None:
+            grads = layout.zeros_for_none(result)
+    return grads
+
+
+def _hook_gradient(
+    x: PyTree, site: _Point, recorders: list[Recorder], pauses: Pauses | None
+) -> PyTree:
     # As in PyTorch, `retain_grad` sees the gradient that the other hooks leave.
     matches = dispatch(site, TENSOR, MULTI_GRAD) + dispatch(site, RETAIN)
     for match in matches:
         if isinstance(match.hook.fn, MultiGrad):
             floats, _ = trees.split(x, trees.is_float)
             match.hook.fn.watch(floats)
-    return tap(x, matches, [recorder for recorder in recorders if recorder.wants_gradients])
+    recorders = [recorder for recorder in recorders if recorder.wants_gradients]
+    return tap(x, matches, recorders, pauses=pauses)
 
 
 def tap(
-    x: PyTree, matches: Sequence[Match], recorders: Sequence[Recorder] = (), is_fixed: bool = False
+    x: PyTree,
+    matches: Sequence[Match],
+    recorders: Sequence[Recorder] = (),
+    is_fixed: bool = False,
+    pauses: Pauses | None = None,
 ) -> PyTree:
     """Returns `x`, whose gradient goes through the hooks of `matches` and then to `recorders`.
 
@@ -72,8 +111,9 @@ def tap(
     for match in matches:
         diagnostics.report_blind_spot(match, closures.blind_spot(skeleton.rest, "its value"))
     seeded = seed(recorders, "output", floats)
-    is_wanted = bool(matches or recorders)
-    if not is_wanted or not closures.tracers_in(seeded):
+    is_wanted = bool(matches or recorders or pauses)
+    may_have_gradient = bool(closures.tracers_in(seeded)) or tape.is_recording()
+    if not (is_wanted and may_have_gradient):
         return x
 
     traced_hooks = [match.hook.fn for match in matches if not match.hook.host]
@@ -81,16 +121,14 @@ def tap(
     values = taps.spread(seeded, closed_over)
     layout = gradients.Layout(None, skeleton, values)
     residuals: list[Any] = []
+    paused = [pauses.step(TENSOR, [layout], residuals)] if pauses else []
     steps = [gradients.prepare(match, [layout], residuals) for match in matches]
     enabled_checks = [registry.still_applies(match.hook) for match in matches]
 
     def on_example(residuals: list[Any], grads: Grads) -> Grads:
-        grads = layout.zeros_for_none(grads)
         are_enabled = [is_fixed or is_enabled() for is_enabled in enabled_checks]
-        for step in itertools.compress(steps, are_enabled):
-            result = step.run(residuals, grads)
-            if result is not None:
-                grads = layout.zeros_for_none(result)
+        due = [*paused, *itertools.compress(steps, are_enabled)]
+        grads = run_tensor_hooks(due, layout, residuals, grads)
         for recorder in recorders:
             recorder.record("grad_output", layout.build(grads))
         return grads
@@ -98,10 +136,7 @@ def tap(
     def rule(arrival: taps.Arrival) -> Grads:
         return arrival.apply(on_example) if arrival.is_reached else arrival.grads
 
-    tapped, _ = taps.tap(
-        values, rule, closed_over, residuals, gradients.first_editing_hook(matches)
-    )
-    # Concrete leaves of `x` stay concrete, since code may branch on them. But a leaf that a capture
-    # has seeded must be replaced, or it would get no gradient.
-    is_seeded = seeded is not floats
-    return trees.Refill(x, skeleton, tapped, only_traced=not is_seeded).tree
+    editing_hook = gradients.first_editing_hook(matches)
+    editor = editing_hook or pausing.editor(pauses)
+    tapped, _ = taps.tap(values, rule, closed_over, residuals, editor, is_strict=bool(editing_hook))
+    return trees.Refill(x, skeleton, tapped, keeps_concrete(floats, seeded)).tree

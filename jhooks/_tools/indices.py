@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jhooks._core import numbering, stack
+from jhooks._core.site import StoppedCall
 from jhooks._jax import HookError, frames, loops, traces, trees
 from jhooks._jax.loops import NO_LOOP, Question
 
@@ -20,10 +21,12 @@ def _iteration(function_name: str, question: Question) -> jax.Array | int:
         raise HookError(
             f"{function_name}() cannot count the iterations of a loop under jax.disable_jit()."
         )
+    stop = stack.innermost(StoppedCall)
+    in_python = stop.loops if stop else []  # The loops that `eager` is running.
     if running.loops is not None:  # A host hook is sent its indices along with its values.
-        return loops.answer(question, running.loops)
-    if traces.current() is None:  # Eager code is inside no scan or `while_loop`.
-        return loops.answer(question, [])
+        return loops.answer(question, [*running.loops, *in_python])
+    if stop or traces.current() is None:
+        return loops.answer(question, in_python)
     # A loop's body is traced before the loop is bound, so the index is a placeholder until then.
     return loops.ask(question)
 
@@ -32,8 +35,8 @@ def scan_index(level: int = 0) -> Any:
     """Inside a hook, the position of the innermost scan along its axis: the layer of a stack.
 
     It works in forward and backward hooks, under `nn.scan`, `nnx.scan` and `lax.scan`. It is a
-    traced int32, so choose with `jnp.where`. In a host hook it is a concrete one. With `level=1` it
-    is that of the next scan out, such as one over tokens around the layers.
+    traced int32, so choose with `jnp.where`. In a host hook, or under `eager`, it is an `int`.
+    With `level=1` it is that of the next scan out, such as one over tokens around the layers.
 
     Example:
         >>> layer = nnx.Sequential(lambda x: x + 1)
@@ -51,8 +54,8 @@ def scan_index(level: int = 0) -> Any:
 def loop_index(default: Any = None) -> Any:
     """Inside a hook, the iteration of the innermost `while_loop`, as of a model's `generate`.
 
-    It is a traced int32, and in a host hook a concrete one. Outside any such loop, as in a prefill,
-    it is `default`; without one, that raises.
+    It is a traced int32, and in a host hook or under `eager` an `int`. Outside any such loop,
+    as in a prefill, it is `default`; without one, that raises.
 
     Example:
         >>> layer = nnx.Sequential(lambda x: x + 1)

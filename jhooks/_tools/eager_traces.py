@@ -1,0 +1,321 @@
+"""Traces a function with pauses at its sites, and says for which calls that trace will do."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jhooks._core import (
+    At,
+    Hook,
+    Kind,
+    Selector,
+    diagnostics,
+    libraries,
+    pausing,
+    registry,
+    targets,
+)
+from jhooks._core.mutable_objects import AllMutableObjects
+from jhooks._core.pausing import PausedSite
+from jhooks._core.selector import Calls
+from jhooks._jax import HookError, cache_key, closures, describe, state_passing, trees
+from jhooks._jax.functions import Function
+from jhooks._jax.types import Args, Kwargs, Program, PyTree, Run
+
+
+@jax.tree_util.register_static
+class _Token:
+    pass
+
+
+@jax.jit
+def _settings() -> _Token:
+    """This gives another object whenever JAX would trace again, as for another mesh or dtype."""
+    return _Token()
+
+
+class Inputs:
+    """What one call is given.
+
+    Attributes:
+        arrays: Those among the arguments and in the objects, which are the program's inputs.
+        signature: All else that a trace could see of those. It is None if that cannot be compared.
+    """
+
+    def __init__(self, fn: Run, target: object, args: Args, kwargs: Kwargs) -> None:
+        self.objects = AllMutableObjects(fn, (args, kwargs, target))
+        own, self.skeleton = trees.split((args, kwargs))
+        self.arrays, self.structure = jax.tree.flatten((own, self.objects.arrays))
+        self.numbers = {id(member): i for i, member in enumerate(self.objects.members)}
+        constants = [x for x in self.skeleton.rest if id(x) not in self.numbers]
+        self.signature: list[object] | None = None
+        if all(isinstance(x, Hashable) or libraries.is_module(x) for x in constants):
+            self.signature = [
+                cache_key.without_hooks(_settings),
+                self.skeleton.treedef,
+                self.skeleton.taken,
+                [self.numbers.get(id(x), (type(x), x)) for x in self.skeleton.rest],
+                list(map(jax.typeof, self.arrays)),
+                self.objects.structure(),
+            ]
+
+
+def _is_same(a: object, b: object) -> bool:
+    # `==` raises on a config object that holds arrays, which then counts as different.
+    with contextlib.suppress(TypeError, ValueError):
+        return a is not None and a == b
+    return False
+
+
+class Needs(NamedTuple):
+    """What the hooks of the moment need from a trace.
+
+    Attributes:
+        traced: The ids of the hooks that cannot be eager, and so are part of the trace.
+        on_objects: The ids of the others that know their modules by marks, as on an NNX object.
+    """
+
+    traced: frozenset[int]
+    on_objects: frozenset[int]
+    methods: frozenset[str]
+    functions: frozenset[Function]
+    has_states: bool
+
+    @classmethod
+    def now(cls) -> "Needs":
+        hooks = registry.view().by_id.values()
+        eager = [hook for hook in hooks if hook.kind.can_be_eager]
+        return cls(
+            traced=frozenset(hook.id for hook in hooks if not hook.kind.can_be_eager),
+            on_objects=frozenset(hook.id for hook in eager if hook.target.accepts is None),
+            methods=frozenset({"__call__", *(hook.method for hook in eager if hook.method)}),
+            functions=frozenset(function for hook in eager for function in hook.selector.functions),
+            has_states=any(hook.states for hook in eager),
+        )
+
+
+class Origin(NamedTuple):
+    """Where to find the user's own module for a site: in which of the objects, and at what path."""
+
+    root: int
+    path: str
+
+
+@dataclasses.dataclass
+class Traced:
+    """A function as a program.
+
+    Attributes:
+        origins: For each site whose hooks are known by marks, where its module is.
+        follows_objects: Whether `origins` is enough to match any later hook on an object.
+        finish: Given a call's inputs and the program's outputs, updates the objects and returns
+            the result.
+        signature: That of the calls for which it will do. None if it is good for only one.
+    """
+
+    program: Program
+    sites: list[PausedSite]
+    needs: Needs
+    origins: dict[PausedSite, Origin]
+    follows_objects: bool
+    finish: Callable[[Inputs, list[Any]], PyTree]
+    signature: list[object] | None
+
+    def serves(self, inputs: Inputs, needs: Needs) -> bool:
+        own = self.needs
+        return (
+            needs.traced == own.traced
+            and (self.follows_objects or needs.on_objects == own.on_objects)
+            and needs.methods <= own.methods
+            and needs.functions <= own.functions
+            and needs.has_states <= own.has_states
+            and _is_same(self.signature, inputs.signature)
+        )
+
+
+def _no_function() -> None:
+    """The hooks of `eager` only say which sites are which."""
+
+
+def _hooks_on_every_site(needs: Needs, selector: Selector) -> list[Hook]:
+    functions = needs.functions | selector.functions
+    at: list[At] = ["**", *(Calls(function, str(function.serial), "**") for function in functions)]
+    hooks = []
+    for method in sorted(needs.methods):
+        every = dataclasses.replace(targets.selector(at), is_lenient=True)
+        hook = Hook(Kind.EAGER, _no_function, targets.every_module(), every, method)
+        hooks.append(hook.with_state(() if needs.has_states else None))
+    return hooks
+
+
+def choosing_hook(target: object, at: At, with_marks: bool = True) -> Hook:
+    """The hook that selects the sites at which to cut ahead of time."""
+    selector = dataclasses.replace(targets.selector(at), is_lenient=True)
+    if target is None:
+        return Hook(Kind.EAGER, _no_function, targets.any_model(), selector, "__call__")
+    found = targets.resolve(target, selector, "__call__")
+    if found.accepts is None and not with_marks:
+        found = targets.of_class(type(target), outermost=True)
+    return Hook(Kind.EAGER, _no_function, found, selector, "__call__")
+
+
+def _marking_hooks(roots: Sequence[object]) -> dict[int, Hook]:
+    """For each root that is a model, a hook that never fires, but marks each module in it."""
+    hooks = {}
+    for i, root in enumerate(roots):
+        if libraries.is_module(root):
+            selector = dataclasses.replace(Selector.parse("**"), is_lenient=True)
+            hooks[i] = Hook(
+                Kind.EAGER, _no_function, targets.resolve(root, selector, None), selector
+            )
+    return hooks
+
+
+def trace(fn: Run, target: object, at: At, inputs: Inputs, needs: Needs) -> Traced:
+    """Traces `fn`. NNX's transforms copy its models, so those are marked if `fn` allows that."""
+    choosing = choosing_hook(target, at)
+    marking = _marking_hooks(inputs.objects.roots)
+    try:
+        return _trace(fn, inputs, needs, choosing, marking)
+    except (TypeError, ValueError):
+        hooks = [choosing, *marking.values()]
+        if not any(diagnostics[hook.selector].has_clashed for hook in hooks):
+            raise
+    # The function maps over a marked model together with an unmarked copy, as Optax does.
+    return _trace(fn, inputs, needs, choosing_hook(target, at, with_marks=False), {})
+
+
+@jax.disable_jit(False)  # Else scans would be unrolled, and their layers would have no index.
+@jax.check_tracer_leaks(False)  # The sites are kept, though their tracers are never used again.
+def _trace(
+    fn: Run, inputs: Inputs, needs: Needs, choosing: Hook, marking: dict[int, Hook]
+) -> Traced:
+    hooks = [*_hooks_on_every_site(needs, choosing.selector), choosing, *marking.values()]
+    objects = inputs.objects
+    structure_before = objects.structure()
+    sites: list[PausedSite] = []
+    ends: list[_End] = []
+
+    def body(*arrays: Any) -> list[Any]:
+        own, held = jax.tree.unflatten(inputs.structure, arrays)
+        objects.write(held)
+        args, kwargs = inputs.skeleton.fill(own)
+        result = registry.using(hooks, lambda: fn(*args, **kwargs))
+        end, outputs = _End.of(fn, result, inputs, held, structure_before)
+        ends.append(end)
+        return outputs
+
+    outer_sites = pausing.thread.traced
+    try:
+        pausing.thread.traced = sites
+        program = jax.make_jaxpr(lambda *xs: objects.mutable_during(lambda: body(*xs)))(
+            *inputs.arrays
+        )
+        _require_chosen(fn, choosing, sites)
+    except BaseException:
+        objects.revert()
+        raise
+    finally:
+        pausing.thread.traced = outer_sites
+    (end,) = ends
+    if end.write_changes:
+        objects.write(objects.arrays)
+    else:
+        objects.revert()
+
+    origins = {site: origin for site in sites if (origin := _origin(site, marking))}
+    unknown = [site for site in sites if site.pinned and site not in origins]
+    functions = needs.functions | choosing.selector.functions
+    return Traced(
+        program=state_passing.with_positions(program),
+        sites=sites,
+        needs=needs._replace(functions=functions),
+        origins=origins,
+        # A copy that is returned has the marks of the trace, and must not lack a later hook's.
+        follows_objects=not unknown and not end.returns_copies,
+        finish=end.finish,
+        signature=None if end.write_changes else inputs.signature,
+    )
+
+
+def _origin(site: PausedSite, marking: dict[int, Hook]) -> Origin | None:
+    for root, hook in marking.items():
+        if pinned := site.pinned.get(hook.id):
+            return Origin(root, pinned.relative)
+    return None
+
+
+def _require_chosen(fn: Run, choosing: Hook, sites: Iterable[PausedSite]) -> None:
+    selector = choosing.selector
+    is_everything = all(part.given == "**" for part in selector.parts)
+    if not is_everything and (diagnostics.misses(selector) or diagnostics.uncalled(selector)):
+        paths = [path for site in sites for path, _ in site.site.names(choosing)]
+        miss = diagnostics.explain_miss(selector, "module, function call or point", paths)
+        raise HookError(f"Cannot run {describe(fn)} eagerly: {miss}")
+
+
+@dataclasses.dataclass(frozen=True)
+class _End:
+    """How a program's outputs become the function's result, and its changes to objects.
+
+    Attributes:
+        skeleton: The result without its arrays. Each of the call's objects in it is a `_Member`.
+        changed: For each array of the objects, whether the function replaces it.
+        write_changes: If the function changes more than arrays, it completes that change. Such a
+            trace is good only once.
+    """
+
+    skeleton: trees.Skeleton
+    returns_copies: bool
+    changed: Sequence[bool] = ()
+    write_changes: Callable[[list[Any]], None] | None = None
+
+    @classmethod
+    def of(
+        cls, fn: Run, result: PyTree, inputs: Inputs, held: PyTree, structure: list[object]
+    ) -> tuple["_End", list[Any]]:
+        objects = inputs.objects
+        arrays, skeleton = trees.split(result, is_leaf=objects.holds)
+        if problem := closures.blind_spot(skeleton.rest, "its result"):
+            raise HookError(f"The eager form of {describe(fn)} {problem}")
+        members = [_Member(inputs.numbers[id(x)]) if objects.holds(x) else x for x in skeleton.rest]
+        skeleton = dataclasses.replace(skeleton, rest=tuple(members))
+        leaves = jax.tree.leaves(result, trees.is_opaque)
+        returns_copies = any(libraries.is_module(x) and not objects.holds(x) for x in leaves)
+
+        after = AllMutableObjects(None, objects.roots)
+        if _is_same(after.structure(), structure):
+            pairs = list(zip(jax.tree.leaves(after.arrays), jax.tree.leaves(held), strict=True))
+            changed = [new is not old for new, old in pairs]
+            new_arrays = [new for new, old in pairs if new is not old]
+            return cls(skeleton, returns_copies, changed), [*arrays, *new_arrays]
+
+        write, changes = objects.take_changes()
+        new_arrays, layout = jax.tree.flatten(changes)
+
+        def write_changes(values: list[Any]) -> None:
+            write(jax.tree.unflatten(layout, values))
+
+        return cls(skeleton, returns_copies, (), write_changes), [*arrays, *new_arrays]
+
+    def finish(self, inputs: Inputs, outputs: list[Any]) -> PyTree:
+        objects = inputs.objects
+        count = sum(self.skeleton.taken)
+        if self.write_changes:
+            self.write_changes(outputs[count:])
+        elif any(self.changed):
+            new = iter(outputs[count:])
+            # The arrays are read again, since a hook may have changed an object meanwhile.
+            now = AllMutableObjects(None, objects.roots)
+            arrays, layout = jax.tree.flatten(now.arrays)
+            pairs = zip(arrays, self.changed, strict=True)
+            now.write(jax.tree.unflatten(layout, [next(new) if c else x for x, c in pairs]))
+        rest = [objects.members[x] if isinstance(x, _Member) else x for x in self.skeleton.rest]
+        return dataclasses.replace(self.skeleton, rest=tuple(rest)).fill(outputs[:count])
+
+
+class _Member(int):
+    """The index of an object among the members of a call's objects."""
