@@ -89,6 +89,10 @@ class Program:
         is_differentiated = "grad" in outer or "hvp" in outer
         kinds = ["pair", *(k for k in LIFTED if not (k == "while" and is_differentiated))]
 
+        if {"layers", "ensemble"} <= set(outer):  # A state in a custom_vjp there is refused.
+            outer = [name for name in outer if name != "custom_vjp"]
+            kinds.remove("custom_vjp")
+
         def node(depth):
             kind = rng.choice(kinds) if depth else "leaf"
             count = {"leaf": 0, "pair": 2}.get(kind, 1)

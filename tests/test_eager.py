@@ -506,7 +506,7 @@ def test_memory_is_flat_over_a_thousand_hooks(net):
     finally:
         tracemalloc.stop()
     assert arrays == 0
-    assert size < 50_000  # Less than one small object for each hook.
+    assert size < 150_000  # A table may be resized once. A hook that stayed would take kilobytes.
 
 
 # Mistakes

@@ -91,6 +91,31 @@ def test_steering_from_a_chosen_token(gpt2, reference, torch):
     assert (steered != generate())[0].tolist().index(True) == CLEAN.size + 2
 
 
+def test_an_eager_hook_decides_from_the_values_when_to_steer(gpt2, reference, torch):
+    generate = jhooks.eager(lambda p: gpt2.generate(CLEAN, params=p, **OPTIONS).sequences)
+    unsteered = generate(gpt2.params)
+    vector = 40 * np.asarray(gpt2.params["transformer"]["wte"]["embedding"][9151])
+
+    def steering(as_array, decisions):
+        def steer(module, args, out):
+            last = np.asarray(out[0])[0, -1]
+            decisions.append(bool(last @ vector < 0))
+            if decisions[-1]:
+                return (out[0] + as_array(vector), *out[1:])
+
+        return steer
+
+    ours, theirs = [], []
+    with jhooks.register_forward_hook(
+        gpt2.module, steering(jnp.asarray, ours), at="transformer.h.2"
+    ):
+        steered = generate(gpt2.params)
+    with reference.transformer.h[2].register_forward_hook(steering(torch.tensor, theirs)):
+        assert steered.tolist() == reference.generate(torch.tensor(CLEAN), **OPTIONS).tolist()
+    assert ours == theirs and set(ours) == {True, False}
+    assert (steered != unsteered).any()
+
+
 def test_patching_every_head_and_its_attribution(gpt2, reference, torch):
     def lead(params, tokens):
         logits = gpt2(tokens, params=params).logits[0, -1]

@@ -14,7 +14,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from nested import MODULE_HOOKS, POINT_HOOKS, Program, X, edit, recall, remember, spec, transformed
+from nested import (
+    MODULE_HOOKS,
+    POINT_HOOKS,
+    Hook,
+    Node,
+    Program,
+    X,
+    edit,
+    recall,
+    remember,
+    spec,
+    transformed,
+)
 from nets import Net, close
 from unrolled import Unrolled
 
@@ -83,10 +95,18 @@ def test_a_nesting_gives_the_same_under_eager(seed):
     outer = tuple(name for name in program.outer if name != "shard_map")
     hooks = program.hooks
     if outer.count("grad") + 2 * outer.count("hvp") > 1:
-        # A second derivative through an eager forward edit is refused, so those hooks only look.
-        is_forward = {"forward_pre", "forward", "value"}.__contains__
-        hooks = tuple(replace(hook, host=hook.host or is_forward(hook.kind)) for hook in hooks)
+        # `eager` refuses a second derivative through the edits of these, so they only look.
+        refused = {"forward_pre", "forward", "value", "full_backward"}
+        hooks = tuple(replace(hook, host=hook.host or hook.kind in refused) for hook in hooks)
     compare(seed, replace(program, outer=outer, hooks=hooks), is_eager=True)
+
+
+def test_a_backward_hook_in_remats_around_a_custom_vjp_around_a_remat():
+    inner = Node("scan", -1.2, (Node("remat", 0.7, (Node("leaf", 1.1),)),))
+    hooks = (Hook("full_backward", None, by_class=False, host=False),)
+    for seed in (0, 1):
+        compare(seed, Program(inner, ("grad", "remat", "remat", "custom_vjp"), hooks, ()))
+        jhooks.remove_all_hooks()
 
 
 def compare(seed, program, is_eager=False):

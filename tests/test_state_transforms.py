@@ -379,6 +379,23 @@ def test_a_scan_under_disable_jit_is_refused(net):
     assert handle.state == {"": 1}
 
 
+@pytest.mark.parametrize("outer", [lambda f: f, jax.grad])
+def test_axes_whose_order_a_custom_derivative_hides_are_refused(net, outer):
+    @jax.custom_vjp
+    def layer(x, w):
+        return net.forward({"w": w}, x)
+
+    layer.defvjp(lambda *args: jax.vjp(layer.fun, *args), lambda pullback, g: pullback(g))
+
+    def model(weights):
+        return jax.lax.scan(lambda x, w: (layer(x, w), None), ONE, weights)[0]
+
+    step = warm(outer(lambda members: jax.vmap(model)(members).sum()), np.ones((2, 2), np.float32))
+    net.on("forward", count, state=0)
+    with pytest.raises(jhooks.HookError, match="which of those is the outer one"):
+        step()
+
+
 def test_a_point_in_a_custom_derivative_works_or_is_refused(library):
     @jax.custom_vjp
     def marked(x):

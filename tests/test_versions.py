@@ -120,7 +120,7 @@ runpy.run_module("jhooks", run_name="__main__")
 def test_the_command_finds_that_everything_works():
     done = subprocess.run([sys.executable, "-m", "jhooks"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "36 of 36 checks passed" in done.stdout
+    assert "38 of 38 checks passed" in done.stdout
     assert "OFF" not in done.stdout
 
 

@@ -91,6 +91,15 @@ def _states(sample: Sample) -> Any:
     return handle.state["layers"]
 
 
+def _eager(sample: Sample) -> Any:
+    def double_if_small(module: Any, args: Any, output: Any) -> Any:
+        return 2 * output if output < 10 else None
+
+    run = jhooks.eager(jax.value_and_grad(sample.run))
+    with jhooks.register_forward_hook(sample.model, double_if_small, at="layers"):
+        return run(ONE)
+
+
 def _capture(sample: Sample) -> Any:
     _, got = jax.jit(jhooks.capture(sample.run, sample.model, at="layers", grad=True))(ONE)
     return got["output"]["layers"], got["grad_output"]["layers"]
@@ -156,6 +165,7 @@ TRIALS = (
     Trial("hooks registered inside jit", _local_hooks, [27, 18]),
     Trial("host hooks", _host_hooks, [[0, 6], [1, 18]]),
     Trial("hooks with state", _states, [12, 36]),
+    Trial("eager", _eager, [36, 36]),
     Trial("capture", _capture, [[6, 18], [3, 1]]),
     Trial("hooks on functions", _function_sites, [27, 18]),
     Trial("wrappers", _wrappers, 36),

@@ -42,7 +42,7 @@ def locate(found: Match, parameters: Sequence[Any] | None = None) -> Position | 
     site = stack.innermost(Site)
     if isinstance(site, StoppedCall) and traces.current() is None:
         return _position_at(site, found)
-    place = Place(str(found))
+    place = Place(str(found), frames.is_in_rule())
     state_passing.refuse_in_shard_map(place.who)
     if frames.is_in_unrolled_loop():
         raise HookError(
@@ -62,7 +62,7 @@ def locate(found: Match, parameters: Sequence[Any] | None = None) -> Position | 
     if calls:
         # The next caller of a jitted helper around this site may have parameters.
         numbering.keep_counting(hook)
-    place.is_cut_off = found.path in hook.states.with_parameters and frames.is_in_rule()
+    place.is_cut_off = found.path in hook.states.with_parameters and place.is_in_rule
     return positions.locate(place, [])
 
 

@@ -49,7 +49,10 @@ def _no_gradient(who: str, why: str, fix: str = "") -> HookError:
 
 
 def _out_of_reach(who: str) -> HookError:
-    why = "it uses a parameter of `module`, or a kept value that this gradient does not pass"
+    why = (
+        "it uses a parameter of `module`, a kept value that this gradient does not pass, or under "
+        "a second derivative `grad_output`"
+    )
     return _no_gradient(who, why)
 
 

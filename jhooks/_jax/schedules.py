@@ -1,7 +1,8 @@
 """Runs a program as compiled pieces, with Python at the pauses between them.
 
 A loop or `cond` that has pauses is prepared in both ways. It runs in Python if one of its sites is
-of interest just then, and otherwise compiled, whole.
+of interest just then, and otherwise compiled, whole. But a short scan, such as one over layers,
+always runs in Python, as its unrolled form would. To compile it twice would double the first call.
 """
 
 import dataclasses
@@ -116,14 +117,19 @@ class Schedule:
                 plan.note_parameters(eqn, self._origins)
             else:
                 eqns.append(eqn)
-        self._stops = {eqn for eqn in eqns if _makes_ref(eqn) or plan.cut_sites(eqn)}
+        stops = {eqn for eqn in eqns if _makes_ref(eqn) or plan.cut_sites(eqn)}
         # A forward derivative has no effect, but a later one may need the tangents that it sees.
-        roots = [var for eqn in self._stops for var in eqn.outvars]
+        roots = [var for eqn in stops for var in eqn.outvars]
         eqns = slices.needed_for(eqns, [*self._outputs, *roots], with_effects=True)
-        parts = pieces.divide(eqns, self._outputs, self._stops.__contains__)
+        parts = pieces.divide(eqns, self._outputs, stops.__contains__)
         self._steps = self._make_steps(parts, flat)
         with meshes.no_mesh():
             self._constants = {var: _on_device(x, var.aval) for var, x in flat.constants.items()}
+
+    @property
+    def length(self) -> int:
+        """How many steps Python takes to run it, if no site is wanted."""
+        return sum(step.run.length if isinstance(step.run, _Nested) else 1 for step in self._steps)
 
     def _make_steps(self, parts: list[Any], flat: Flat) -> list[_Step]:
         """It goes backwards, so that it knows which results of each part are read later."""
@@ -203,6 +209,8 @@ def _run_pause(
 class _Nested:
     """An operation with pauses in its programs. This base class can only run it whole."""
 
+    length = 1  # How many steps Python takes to run it, if none of its sites is wanted.
+
     def __init__(self, eqn: core.JaxprEqn, plan: Plan, origins: list[int | None]) -> None:
         self.params = eqn.params
         self.sites = plan.cut_sites(eqn)
@@ -212,7 +220,7 @@ class _Nested:
         self._can_rehearse = pauses.has_no_other_effect(eqn)
 
     def __call__(self, operands: list[Any], listener: Listener, loops: Loops) -> Sequence[Any]:
-        if listener.wants(self.sites):
+        if self.length > 1 or listener.wants(self.sites):
             return self.in_python(operands, listener, loops)
         if self._can_rehearse and not self._is_rehearsed:
             self.rehearse(operands)
@@ -232,12 +240,18 @@ def _stack(rows: list[list[Any]]) -> list[jax.Array]:
     return [jnp.stack(column) for column in zip(*rows, strict=True)]
 
 
+_STEPS_OF_SHORT_SCAN = 5000  # That is about 150 layers of a transformer.
+
+
 class _Scan(_Nested):
     def __init__(self, eqn: core.JaxprEqn, plan: Plan, origins: list[int | None]) -> None:
         super().__init__(eqn, plan, origins)
         self._num_consts, self._num_carry = compat.scan_counts(eqn.params)
         scanned = [var.aval for var in eqn.invars[self._num_consts + self._num_carry :]]
         self._body = Schedule(eqn.params["jaxpr"], plan, origins[: self._num_consts], scanned)
+        unrolled = eqn.params["length"] * self._body.length
+        if unrolled <= _STEPS_OF_SHORT_SCAN:
+            self.length = unrolled
 
     def _iterate(
         self, operands: list[Any], indices: Sequence[int], listener: Listener, loops: Loops

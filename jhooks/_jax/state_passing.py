@@ -18,7 +18,7 @@ from jax.extend import core
 from jax.extend.core.primitives import cond_p
 from jax.interpreters import batching
 
-from jhooks._jax import compat, folds, frames, jaxprs, meshes, positions, rewrite, stacking
+from jhooks._jax import compat, emit, folds, frames, jaxprs, meshes, positions, rewrite, stacking
 from jhooks._jax.cells import Cell
 from jhooks._jax.folds import Fold, fold_p
 from jhooks._jax.interpreter import bind
@@ -119,7 +119,16 @@ def _settle_places(program: Program, layout: _Layout) -> None:
             _check_can_enter(outer, place)
         if eqn.primitive is locate_p:
             loops = [(outer, 0) for outer in around if outer.primitive.name in ("scan", "while")]
-            place.leading = tuple(size for size, _ in layout.axes(eqn, loops))
+            axes = layout.axes(eqn, loops)
+            place.leading = tuple(size for size, _ in axes)
+            has_both_kinds = len({index is None for _, index in axes}) > 1
+            is_told_of_loops = emit.count_loops(eqn.params["axes"]) == len(loops)
+            if has_both_kinds and (place.is_in_rule or not is_told_of_loops):
+                raise refusal(
+                    place.who,
+                    "a custom derivative, in both a scan and a vmap over parameters",
+                    "JAX does not tell which of those is the outer one. Use lax.map for the vmap.",
+                )
 
 
 def _open_cells(program: Program) -> dict[Fold, Cell]:

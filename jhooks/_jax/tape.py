@@ -47,6 +47,11 @@ class _Output:
 Node = Source | _Output
 
 
+def _may_have_gradient(x: object) -> bool:
+    """A NumPy array among an operation's results is an operand that it has passed on."""
+    return isinstance(x, jax.Array) and trees.is_float(x)
+
+
 class Tape:
     """Knows how each array that is still alive depends on the watched ones."""
 
@@ -79,7 +84,7 @@ class Tape:
             return outs
         operation = _Operation(run, [self.node_of(x) or x for x in args])
         return [
-            self._note(x, _Output(operation, i)) if trees.is_float(x) else x
+            self._note(x, _Output(operation, i)) if _may_have_gradient(x) else x
             for i, x in enumerate(outs)
         ]
 

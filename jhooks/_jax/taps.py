@@ -348,8 +348,9 @@ def _split_for_remat(policy: Any, unknown: Any, recomputed: Any, eqn: core.Jaxpr
         return None, eqn, [True] * count, [True] * count, saved
     inputs = eqn.invars[: 1 + tap.values]
     outputs = eqn.outvars[: 1 + tap.values]
-    # Under nested remat, an earlier split has made the links already.
-    links = eqn.outvars[len(outputs) :] or [core.Var(v.aval) for v in outputs[1:]]
+    # Under nested remat, an earlier split has made the links already. JAX may have dropped them.
+    links = eqn.outvars[len(outputs) :] or [core.DropVar(v.aval) for v in outputs[1:]]
+    links = [core.Var(v.aval) if isinstance(v, core.DropVar) else v for v in links]
     forward = eqn.replace(
         outvars=outputs + links, params={"tap": dataclasses.replace(tap, copies=2)}
     )

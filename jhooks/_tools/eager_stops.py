@@ -113,7 +113,8 @@ class Stops(Listener):
     def _at_linear(self, linear: Linear, operands: list[Any]) -> list[Any]:
         tickets, *tangents = operands
         tickets = np.asarray(tickets)
-        if not linear.is_transposed and linear.pause.order == 1:
+        is_forward_pass = linear.pause.note.kind not in _BACKWARD_KINDS
+        if is_forward_pass and linear.pause.order == 1 and not linear.is_transposed:
             self._refuse_forward_mode(linear.pause.site)
         edited = {}
         for example in np.ndindex(linear.batch):

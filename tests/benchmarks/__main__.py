@@ -6,7 +6,7 @@ import os
 import sys
 import time
 
-WORK = ["training", "remembering", "patching", "memory", "notebook", "overhead", "scaling"]
+WORK = ["training", "remembering", "patching", "memory", "notebook", "eager", "overhead", "scaling"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--work", nargs="+", choices=WORK, default=WORK)
