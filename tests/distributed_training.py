@@ -10,6 +10,10 @@ from models import Training, X, numbers
 import jhooks
 
 
+def add_up(module, args, out, total):
+    return None, total + out.sum(0)
+
+
 def train(library, mesh):
     def place(x, *spec):
         return jax.make_array_from_callback(
@@ -34,10 +38,14 @@ def train(library, mesh):
         jhooks.register_forward_hook(
             cls, lambda m, args, out: seen.append(out), at="fc", host=True
         ),
+        jhooks.register_forward_hook(cls, add_up, at="fc", state=np.zeros(4, np.float32)) as handle,
     ):
         for _ in range(3):
             (state, loss), got = step(state, x, 2)
-    arrays = multihost_utils.process_allgather(numbers((state, loss, got)), tiled=True)
+            handle.state = jax.device_get(handle.state)
+    arrays = multihost_utils.process_allgather(
+        numbers((state, loss, got, handle.state)), tiled=True
+    )
     return {f"{library} {i}": a for i, a in enumerate(arrays)} | {f"{library} host": np.array(seen)}
 
 

@@ -211,11 +211,20 @@ def test_a_scan_runs_in_python_with_no_compile_for_its_first_hook(library, rever
     assert len(compiles) <= 1  # That is for stacking the results of the iterations.
 
 
-def test_a_long_scan_stacks_its_results(library):
+def test_a_scanned_model_that_an_eager_hook_runs_has_its_own_index(library):
+    net, probe = Net(library, scale()), Net(library, scale())
+    run = warm(lambda x: over_layers(net, x, np.ones(2, np.float32))[0], ONE)
+    net.on("forward", lambda m, args, out: over_layers(probe, out, np.ones(3, np.float32))[0])
+    probe.on("forward", lambda m, args, out: out + 10 ** jhooks.scan_index())
+    assert run() == 1 + 2 * 111
+
+
+def test_a_long_scan_runs_compiled_and_then_in_python(library):
     net = Net(library, scale())
-    run = warm(lambda x: over_layers(net, x, np.ones(150, np.float32))[1], ONE)
+    run = warm(lambda x: over_layers(net, x, np.ones(2000, np.float32))[1], ONE)
+    assert run().tolist() == [1] * 2000
     net.on("forward", lambda m, args, out: out + 1)
-    assert run().tolist() == list(range(2, 152))
+    assert run().tolist() == list(range(2, 2002))
 
 
 def test_a_loop_without_a_hooked_site_runs_compiled(net):
@@ -377,6 +386,17 @@ def test_an_argument_without_a_hash_is_never_stale(net):
     run, options = jhooks.eager(lambda x, options: net(x) * options.by), Options()
     for options.by in (1, 2):
         assert run(ONE, options) == 6 * options.by
+
+
+def test_a_bound_linen_module_as_an_argument_is_never_stale():
+    model, run = Net("linen", scale()).model, jhooks.eager(lambda bound, x: bound(x))
+    assert [run(model.bind({"params": {"w": w}}), ONE) for w in WEIGHTS] == [2, 3, 4]
+
+
+def test_the_function_may_close_over_itself_and_over_abstract_models(net):
+    names, traces = {"abstract": nnx.eval_shape(lambda: Nnx(scale()))}, []
+    names["run"] = jhooks.eager(lambda x: traces.append(len(names)) or net(x))
+    assert [names["run"](ONE), names["run"](ONE), traces] == [6, 6, [2]]
 
 
 def test_the_function_may_use_refs(net):

@@ -173,6 +173,19 @@ def test_state_lies_where_flax_puts_the_parameters(library, w, outputs, grads):
     assert plain([values.state, gradients.state]) == [{"hidden": outputs}, {"hidden": grads}]
 
 
+def test_a_random_key_can_be_the_state_of_each_layer_of_nn_scan():
+    model = LinenStack(shares=False)
+    step = warm(model.apply, {"params": {"layers": {"w": WEIGHTS}}}, ONE)
+    key = jax.random.key(0)
+
+    def advance(module, args, out, key):
+        return None, jax.random.fold_in(key, jhooks.scan_index())
+
+    handle = jhooks.register_forward_hook(model, advance, at="layers", state=key)
+    step()
+    assert all(handle.state["layers"][i] == jax.random.fold_in(key, i) for i in range(3))
+
+
 def test_a_jitted_helper_finds_the_layer_of_each_caller(library):
     helper = jax.jit(lambda x: jhooks.point(x, "hidden"))
     net = Net(library, Spec(lambda m, x: helper(m.p("w") * x), w=2.0))

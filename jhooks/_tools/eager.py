@@ -79,6 +79,23 @@ class _Compiled:
             diagnostics.report_misses(eager, calls)
 
 
+class _Kept:
+    """The latest traces of one function."""
+
+    # Without a `__dict__`, a search of what some function closes over does not go into the traces.
+    __slots__ = ("_newest_first",)
+
+    def __init__(self) -> None:
+        self._newest_first = collections.deque[_Compiled](maxlen=_TRACES_KEPT)
+
+    def add(self, compiled: _Compiled) -> None:
+        self._newest_first.appendleft(compiled)
+
+    def find(self, inputs: Inputs, needs: Needs) -> _Compiled | None:
+        candidates = list(self._newest_first)  # Another thread may add to them.
+        return next((x for x in candidates if x.traced.serves(inputs, needs)), None)
+
+
 def _is_cut(cuts: Set[PausedSite], eqn: core.JaxprEqn) -> bool:
     if eqn.primitive is pauses.pause_p:
         pause = eqn.params["pause"]
@@ -128,7 +145,7 @@ def eager(
         raise HookError(f"Expected the function to run first, but got {type(fn).__name__}.")
     compat.EAGER.require()
     eager_traces.choosing_hook(target, at)  # To refuse a mistake now.
-    kept = collections.deque[_Compiled](maxlen=_TRACES_KEPT)  # The newest first.
+    kept = _Kept()
 
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
         if traces.current() is not None:
@@ -139,15 +156,14 @@ def eager(
         registry.consult(is_call=True)
         inputs = Inputs(fn, target, args, kwargs)
         needs = Needs.now()
-        for compiled in list(kept):
-            if compiled.traced.serves(inputs, needs):
-                return compiled.run(inputs)
+        if compiled := kept.find(inputs, needs):
+            return compiled.run(inputs)
 
         # A hook may be what calls this, and the model must not seem to run inside that hook's site.
         trace = functools.partial(eager_traces.trace, fn, target, at, inputs, needs)
         compiled = _Compiled(stack.resuming((), trace))
         if compiled.traced.signature is not None:
-            kept.appendleft(compiled)
+            kept.add(compiled)
             return compiled.run(inputs)
         try:
             return compiled.run(inputs)

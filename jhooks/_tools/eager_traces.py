@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -48,11 +48,12 @@ class Inputs:
     def __init__(self, fn: Run, target: object, args: Args, kwargs: Kwargs) -> None:
         self.objects = AllMutableObjects(fn, (args, kwargs, target))
         own, self.skeleton = trees.split((args, kwargs))
-        self.arrays, self.structure = jax.tree.flatten((own, self.objects.arrays))
+        # An object may also hold mere shapes, as one from `nnx.eval_shape` does.
+        self.arrays, self.layout = trees.split((own, self.objects.arrays))
         self.numbers = {id(member): i for i, member in enumerate(self.objects.members)}
         constants = [x for x in self.skeleton.rest if id(x) not in self.numbers]
         self.signature: list[object] | None = None
-        if all(isinstance(x, Hashable) or libraries.is_module(x) for x in constants):
+        if all(map(_has_hash, constants)):
             self.signature = [
                 cache_key.without_hooks(_settings),
                 self.skeleton.treedef,
@@ -61,6 +62,15 @@ class Inputs:
                 list(map(jax.typeof, self.arrays)),
                 self.objects.structure(),
             ]
+
+
+def _has_hash(x: object) -> bool:
+    """What has none may have changed since a trace, or hold arrays as a bound Linen module does."""
+    try:
+        hash(x)
+    except TypeError:
+        return False
+    return True
 
 
 def _is_same(a: object, b: object) -> bool:
@@ -200,7 +210,7 @@ def _trace(
     ends: list[_End] = []
 
     def body(*arrays: Any) -> list[Any]:
-        own, held = jax.tree.unflatten(inputs.structure, arrays)
+        own, held = inputs.layout.fill(arrays)
         objects.write(held)
         args, kwargs = inputs.skeleton.fill(own)
         result = registry.using(hooks, lambda: fn(*args, **kwargs))

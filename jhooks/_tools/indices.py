@@ -1,5 +1,6 @@
 """Tells a hook where it is: in which layer of a stack, at which token, with which random key."""
 
+import itertools
 import zlib
 from typing import Any, TypeVar
 
@@ -25,7 +26,10 @@ def _iteration(function_name: str, question: Question) -> jax.Array | int:
     in_python = stop.loops if stop else []  # The loops that `eager` is running.
     if running.loops is not None:  # A host hook is sent its indices along with its values.
         return loops.answer(question, [*running.loops, *in_python])
-    if stop or traces.current() is None:
+    # An eager hook may itself use a transform. But if it runs a model in one, that has other hooks.
+    pairs = itertools.pairwise(stack.thread.entries)
+    is_eager_hook = any(inner is running and outer is stop for inner, outer in pairs)
+    if is_eager_hook or traces.current() is None:
         return loops.answer(question, in_python)
     # A loop's body is traced before the loop is bound, so the index is a placeholder until then.
     return loops.ask(question)
