@@ -41,8 +41,8 @@ def train(library, mesh):
         jhooks.register_forward_hook(cls, add_up, at="fc", state=np.zeros(4, np.float32)) as handle,
     ):
         for _ in range(3):
-            (state, loss), got = step(state, x, 2)
             handle.state = jax.device_get(handle.state)
+            (state, loss), got = step(state, x, 2)
     arrays = multihost_utils.process_allgather(
         numbers((state, loss, got, handle.state)), tiled=True
     )

@@ -529,6 +529,88 @@ def test_memory_is_flat_over_a_thousand_hooks(net):
     assert size < 150_000  # A table may be resized once. A hook that stayed would take kilobytes.
 
 
+def test_a_forward_hook_does_not_see_variables_or_arguments_from_before_the_call(library):
+    x, seen = np.float32([[1], [3]]), []
+    if library == "linen":
+        model = nn.BatchNorm(use_running_average=False)
+        variables = model.init(jax.random.key(0), x)
+        run = warm(lambda x: model.apply(variables, x, mutable="batch_stats"), x)
+        read = lambda module, *_: float(module.get_variable("batch_stats", "mean")[0])  # noqa: E731
+    else:
+        model = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
+        run = warm(model, x)
+        read = lambda module, *_: float(module.mean[0])  # noqa: E731
+    with jhooks.register_forward_pre_hook(model, lambda *args: seen.append(read(*args))):
+        run()
+    close(seen, [0 if library == "linen" else 0.02])  # NNX has been updated by the first call.
+    with (
+        jhooks.register_forward_hook(model, read),
+        pytest.raises(jhooks.HookError, match="at hand"),
+    ):
+        run()
+
+    net, seen = (
+        Net(library, Spec(lambda m, cache: cache.update(k=2 * cache["k"]) or cache["k"])),
+        [],
+    )
+    run = warm(lambda x: net({"k": x}), ONE)
+    with net.on("forward", lambda m, args, out: seen.append(args[0]["k"])):
+        run()
+    assert seen == [2]
+    net.on("forward", lambda m, args, out: args[0].update(k=0 * out))
+    with pytest.raises(jhooks.HookError, match="changed an argument in place"):
+        run()
+
+
+def test_a_linen_module_has_its_path_and_closed_over_parameters_and_cannot_sow():
+    net, seen = Net("linen", chain(a=scale(2.0))), []
+    run = warm(lambda x: net.model.apply({"params": net.params}, x, mutable="intermediates"), ONE)
+    with net.on("forward", lambda m, args, out: seen.append((m.path, m.w)), at="a"):
+        run()
+    assert seen == [(("a",), 2)]
+    net.on("forward", lambda m, args, out: m.sow("intermediates", "out", out) and None, at="a")
+    with pytest.raises(jhooks.HookError, match="that is a copy"):
+        run()
+
+
+def test_a_change_to_the_running_model_warns():
+    model = Nnx(chain(a=scale(2.0), b=scale(3.0)))
+    run = warm(model, ONE)
+    with jhooks.register_forward_hook(model, lambda *_: model.b.w.set_value(jnp.zeros(())), at="a"):
+        with pytest.warns(jhooks.HookWarning, match="Change it between calls"):
+            assert run() == 6
+    assert run() == 0
+
+
+def test_an_edit_by_a_value_kept_from_another_example_warns(net):
+    run, kept = warm(jax.vmap(net), np.float32([1, 2])), []
+    net.on("forward", lambda m, args, out: kept.append(out + 1), at="a")
+    with net.on("forward", lambda m, args, out: out + kept.pop(0), at="b"):
+        assert run().tolist() == [9, 17]
+    net.on("forward", lambda m, args, out: out + kept[-1], at="b")
+    with pytest.warns(jhooks.HookWarning, match="kept from another"):
+        run()
+
+
+def test_the_results_may_be_donated(net):
+    def forward(x):
+        y = net(x)
+        return y, y, jnp.int32(0), table
+
+    table = np.zeros(64, np.float32)
+    run = warm(forward, ONE)
+    spend = jax.jit(lambda xs: [x + 1 for x in xs], donate_argnums=0)
+    for table[0] in (1, 2):  # As under jit, the trace keeps the values that it has read.
+        assert [x.sum() for x in spend(run())] == [7, 7, 1, 64]
+
+
+def test_a_python_number_that_keeps_changing_warns(net):
+    run = jhooks.eager(lambda x, step: net(x) / step)
+    assert [run(ONE, 0.0), run(ONE, -0.0)] == [np.inf, -np.inf]
+    with pytest.warns(jhooks.HookWarning, match="traced again at each call.*as arrays"):
+        assert [run(ONE, step) for step in (1, 2, 3, 6)] == [6, 3, 2, 1]
+
+
 # Mistakes
 
 
@@ -552,7 +634,7 @@ def test_a_result_of_another_type_is_refused(net, result, message):
 def test_a_change_to_a_constant_of_the_trace_is_refused(net):
     run = warm(lambda: net(1.0))
     net.on("forward_pre", lambda m, args: args[0] + 1)
-    with pytest.raises(jhooks.HookError, match="float that was a constant.*as an array"):
+    with pytest.raises(jhooks.HookError, match="constant .* of type float.*as an array"):
         run()
 
 

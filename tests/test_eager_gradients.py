@@ -152,6 +152,7 @@ def test_a_second_derivative_passes_hooks_that_look_and_backward_edits(net):
         (jax.grad, lambda m, args, out: out * m.p("w"), "parameter of `module`"),
         (jax.jacfwd, lambda m, args, out: out * m.p("w"), "parameter of `module`"),
         (jax.grad, lambda m, args, out: jax.jit(lambda: out * 2)(), "closes over"),
+        (jax.grad, lambda m, args, out: jax.freeze(jax.new_ref(out)), "into a ref"),
         (jax.hessian, lambda m, args, out: out * 2, "second derivative"),
     ],
 )
@@ -160,6 +161,13 @@ def test_an_edit_that_cannot_be_differentiated_raises(net, transform, hook, mess
     with net.on("forward", hook, at="a"), pytest.raises(jhooks.HookError, match=message):
         run()
     close(run(), transform(net.forward)(net.params, ONE))
+
+
+def test_an_edit_of_a_first_layers_input_by_its_parameter_raises(net):
+    run = warm(jax.grad(net.forward), net.params, ONE)
+    net.on("forward_pre", lambda m, args: args[0] * m.p("w"), at="a")
+    with pytest.raises(jhooks.HookError, match="cannot differentiate"):
+        run()
 
 
 def test_an_edit_that_would_open_a_new_path_for_the_gradient_raises(library):

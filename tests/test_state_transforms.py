@@ -205,6 +205,36 @@ def test_layers_that_a_loop_takes_by_index_have_a_state_each(net):
     assert plain(handle.state) == {"": [2, 6, 24]}
 
 
+@pytest.mark.parametrize("wrap", [nnx.jit, nnx.remat])
+def test_a_stack_that_nnx_carries_unchanged_has_a_state_for_each_layer(wrap):
+    @wrap
+    def layer(stack, i, x):
+        return jax.tree.map(lambda w: w[i], stack)(x)
+
+    def run(stack, x):
+        return nnx.fori_loop(
+            0, 3, lambda i, c: (c[0], layer(c[0], i, c[1])), (nnx.clone(stack), x)
+        )[1]
+
+    step = warm(jax.grad(run, 1), NnxBlock(WEIGHTS), ONE)
+    handle = jhooks.register_forward_hook(NnxBlock, add_up, state=0.0)
+    step()
+    assert plain(handle.state) == {"": [2, 6, 24]}
+
+
+def test_an_expert_that_the_data_chooses_has_one_state(net):
+    def run(x, experts):
+        def token(x, _):
+            return net.forward({"w": experts[(x > 3).astype(int)]}, x), None
+
+        return jax.lax.scan(token, x, length=4)[0]
+
+    step = warm(run, ONE, WEIGHTS)
+    handle = net.on("forward", add_up, state=0.0)
+    step()
+    assert handle.state == {"": 2 + 4 + 12 + 36}
+
+
 def test_a_state_is_carried_through_steps_and_tokens_around_the_layers(net):
     def train(weights, x):
         ahead = weights + 0 * jax.grad(lambda w: over_layers(net, x, w))(weights)
@@ -378,9 +408,29 @@ def test_a_sweep_over_a_hook_with_state_is_refused(library):
 def test_one_path_is_not_both_stacked_and_plain(net):
     handle = net.on("forward", count, state=0)
     over_layers(net, ONE)
-    with pytest.raises(jhooks.HookError, match=r"leading axes \(3,\).* now called with \(\)"):
+    with pytest.raises(jhooks.HookError, match=r"leading axes \(3,\) and also \(\)"):
         net(ONE)
     assert plain(handle.state) == {"": [1, 1, 1]}
+
+
+@pytest.mark.parametrize("how", ["after", "shorter", "inside", "vmap"])
+def test_one_cached_trace_is_not_both_stacked_and_plain(net, how):
+    def scan(x, weights, inner=lambda x: x):
+        return jax.lax.scan(lambda x, w: (inner(net.jitted({"w": w}, x)), None), x, weights)[0]
+
+    def shared(x):
+        return net.jitted({"w": jnp.float32(2)}, x)
+
+    step = {
+        "after": lambda x, w: shared(scan(x, w)),
+        "shorter": lambda x, w: scan(scan(x, w), w[:2]),
+        "inside": lambda x, w: scan(x, w, shared),
+        "vmap": lambda x, w: jax.vmap(net.jitted, (0, None))({"w": w}, shared(x)),
+    }[how]
+    step = warm(step, ONE, WEIGHTS)
+    net.on("forward", count, state=0)
+    with pytest.raises(jhooks.HookError, match="A path has one state"):
+        step()
 
 
 def test_a_scan_under_disable_jit_is_refused(net):

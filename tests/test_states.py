@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from nets import Net, Spec, chain, close, plain, scale, warm
 
 import jhooks
@@ -144,6 +145,20 @@ def test_a_state_may_hold_a_random_key(net):
         close(run(), want)
         handle.state = handle.state
     assert handle.state[""] == key
+
+
+def test_a_state_may_be_any_pytree(net):
+    step = warm(net, ONE)
+
+    def hook(module, args, out, state):
+        state["a.b"].update(values=out)
+        return None, state
+
+    handle = net.on("forward", hook, state={"a.b": nnx.metrics.Average(), "a": {"b": 2.0}})
+    step()
+    handle.state = handle.state
+    net(2 * ONE)
+    assert (handle.state[""]["a.b"].compute(), handle.state[""]["a"]) == (9, {"b": 2})
 
 
 def test_no_gradient_flows_through_the_state(library):

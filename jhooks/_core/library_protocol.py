@@ -33,6 +33,9 @@ class MutableObjects(Protocol):
     def structure(self) -> list[object]:
         """All that a trace could see of the objects, but for their arrays and their hooks."""
 
+    def current(self) -> PyTree:
+        """What the objects hold now in place of `self.arrays`."""
+
     def write(self, arrays: PyTree) -> None:
         """Puts other arrays in place of `self.arrays`."""
 

@@ -38,6 +38,9 @@ class AllMutableObjects(MutableObjects):
     def structure(self) -> list[object]:
         return [item for part in self._parts for item in part.structure()]
 
+    def current(self) -> PyTree:
+        return [part.current() for part in self._parts]
+
     def write(self, arrays: PyTree) -> None:
         for part, own in zip(self._parts, arrays, strict=True):
             part.write(own)

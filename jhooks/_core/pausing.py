@@ -27,7 +27,6 @@ class PausedSite:
         pinned: What `Site.pinned` gave during the trace.
         number: How many calls of its path came before, in the outermost call.
         is_chosen: Whether `at` selects it.
-        make_module: Makes what the hooks are given, from an array for each of `parameter_types`.
         place: Where a hook's state lies, if the trace was made for hooks with state.
         is_out_of_reach: If the site is not in the program, where it is.
     """
@@ -36,10 +35,31 @@ class PausedSite:
     pinned: Mapping[int, Pinned]
     number: int
     is_chosen: bool
-    make_module: Callable[[Sequence[Any]], Any] = lambda arrays: None
-    parameter_types: Sequence[jax.ShapeDtypeStruct] = ()
     place: Place | None = None
     is_out_of_reach: str = ""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PausedModule:
+    """A module as it is at one moment of its call. A point has one that makes None.
+
+    Attributes:
+        make: Makes what the hooks are given, from an array for each of `types`.
+        contents: Gives a pytree of all that a hook could change in that.
+    """
+
+    types: Sequence[jax.ShapeDtypeStruct] = ()
+    make: Callable[[Sequence[Any]], Any] = lambda arrays: None
+    contents: Callable[[Any], PyTree] = lambda module: module
+
+    @classmethod
+    def of(cls, call: Call) -> "PausedModule":
+        arrays, make, contents = call.pack_for_eager()
+        module = cls([jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays], make, contents)
+        # The parameters that were passed in are not those that a parametrized model uses.
+        if not registry.view().parametrizations:
+            pauses.note_parameters(module, arrays)
+        return module
 
 
 class Shape(NamedTuple):
@@ -59,6 +79,7 @@ class Note(NamedTuple):
     """
 
     kind: Kind | None
+    module: PausedModule
     value: Any
     seen: Any = None
 
@@ -115,12 +136,11 @@ class Pauses:
         position = stateful.locate(every)
         self._site.place = position.place if position else None
         self._position = position.index_in_state if position else pauses.NO_TICKET
+        self._module = PausedModule()
         if isinstance(site, Call):
-            arrays, self._site.make_module, _ = site.pack()
-            self._site.parameter_types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
-            # The parameters that were passed in are not those that a parametrized model uses.
-            if not registry.view().parametrizations:
-                pauses.note_parameters(self._site, arrays)
+            self._call = site
+            self._arrays_before = site.arrays()
+            self._module = PausedModule.of(site)
 
     @classmethod
     def of(cls, site: Site, matches: Sequence[Match]) -> "Pauses | None":
@@ -138,7 +158,9 @@ class Pauses:
         arrays, skeleton, own_shape = _split(tree, what)
         ticket_of_seen, *seen_arrays = seen or [pauses.NO_TICKET]
         others = [ticket_of_seen, self._position, *seen_arrays]
-        ticket, *arrays = pauses.pause(self._site, Note(kind, own_shape, shape), arrays, others)
+        ticket, *arrays = pauses.pause(
+            self._site, Note(kind, self._module, own_shape, shape), arrays, others
+        )
         return ticket, trees.Refill(tree, skeleton, arrays)
 
     def at_value(self, kind: Kind, value: PyTree) -> PyTree:
@@ -151,15 +173,19 @@ class Pauses:
 
     def inside(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         """A forward hook may use the arguments. This is where their gradient from that joins."""
-        ticket, self._inside = self._pause(None, (args, kwargs), "its arguments")
-        arrays, _, self._arguments = _split(self._inside.tree, "its arguments")
-        self._seen = [ticket, *arrays]
+        self._ticket, self._inside = self._pause(None, (args, kwargs), "its arguments")
+        self._arguments_before, _ = trees.split(self._inside.tree, is_traced)
         return self._inside.tree
 
     def after(self, output: PyTree) -> PyTree:
         # The module was given copies of lists and dicts. Its caller must see its changes to them.
         self._inside.write_back()
-        _, refill = self._pause(Kind.FORWARD, output, "its output", self._seen, self._arguments)
+        if not trees.same(self._call.arrays(), self._arrays_before):
+            self._module = PausedModule.of(self._call)
+        arguments, _, shape = _split(self._inside.tree, "its arguments")
+        is_as_before = trees.same(arguments, self._arguments_before)
+        ticket = self._ticket if is_as_before else pauses.NO_TICKET
+        _, refill = self._pause(Kind.FORWARD, output, "its output", [ticket, *arguments], shape)
         return refill.tree
 
     def finish(self) -> None:
@@ -167,7 +193,9 @@ class Pauses:
 
     def step(self, kind: Kind, layouts: Sequence[Layout], residuals: list[Any]) -> Step:
         """The pause of the backward pass, as if it were a hook of that kind."""
-        site = self._site  # Programs keep the step, which must not hold `self` and its tracers.
+        # Programs keep the step, which must not hold `self` and its tracers.
+        site = self._site
+        module = self._module
         position_at = len(residuals)
         residuals.append(self._position)
 
@@ -178,7 +206,7 @@ class Pauses:
             ]
             values, *seen = ([grad for grad in flat if grad is not None] for flat in grads)
             others = [pauses.NO_TICKET, residuals[position_at], *jax.tree.leaves(seen)]
-            _, *values = pauses.pause(site, Note(kind, *shapes), values, others)
+            _, *values = pauses.pause(site, Note(kind, module, *shapes), values, others)
             return shapes[0].fill(values)
 
         return Step(_WHO, run, is_hoisted=True)

@@ -31,6 +31,14 @@ class Packed(NamedTuple):
     around: Callable[[Sequence[Any], Callable[[], Any]], Any] = lambda arrays, fn: fn()
 
 
+class EagerPack(NamedTuple):
+    """Like `Packed`, for eager hooks. `contents` gives all that a hook could change in a module."""
+
+    arrays: list[Any]
+    rebuild: Callable[[Sequence[Any]], Any]
+    contents: Callable[[Any], PyTree]
+
+
 class Pinned(NamedTuple):
     """A `Match` without its hook, made ahead of time."""
 
@@ -184,6 +192,10 @@ class Call(Site):
     def pack(self) -> Packed:
         """The module, taken apart for its backward hooks."""
         raise NotImplementedError
+
+    def pack_for_eager(self) -> EagerPack:
+        arrays, rebuild, _ = self.pack()
+        return EagerPack(arrays, rebuild, contents=lambda module: module)
 
     def stand_in(self) -> Any:
         """A module of the same class that holds no arrays."""

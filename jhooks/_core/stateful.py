@@ -110,7 +110,7 @@ def _run_eagerly(
         if index:
             new = [x.at[index].set(row) for x, row in zip(arrays, new, strict=True)]
         # The new state may be an argument itself, which the caller is free to donate.
-        cell.push(jax.device_put(jax.lax.stop_gradient(new), may_alias=False))
+        cell.push([meshes.copy(jax.lax.stop_gradient(x)) for x in new])
     return result
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jhooks._jax import HookError, completely, meshes, trees
+from jhooks._jax import HookError, completely, meshes, positions, trees
 from jhooks._jax.cells import Cell
 from jhooks._jax.types import PyTree
 
@@ -28,7 +28,7 @@ class Template(NamedTuple):
     def of(cls, state: PyTree, who: str) -> "Template":
         """The template of a state that is given as it is. It keeps a copy."""
         with meshes.no_mesh():
-            state = jax.tree.map(lambda x: _copy(as_array(x, who)), state)
+            state = jax.tree.map(lambda x: meshes.copy(as_array(x, who)), state)
         return cls(types_of(state), lambda: jax.tree.leaves(state))
 
 
@@ -77,15 +77,10 @@ def is_of_dtype(x: Any, dtype: Any) -> bool:
     return aval.dtype == dtype
 
 
-def _copy(x: PyTree) -> PyTree:
-    """Arrays that the user cannot donate or change behind our back, on the same devices."""
-    x = jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, x)
-    return jax.device_put(x, may_alias=False)
-
-
-def _by_name(state: PyTree) -> dict[str, Any]:
+def _by_name(state: PyTree) -> dict[tuple[str, ...], Any]:
     """A checkpoint may give a dict for a named tuple and a list for a tuple, but the same names."""
-    return {trees.dotted(keys): leaf for keys, leaf in jax.tree.leaves_with_path(state)}
+    leaves = jax.tree.leaves_with_path(state)
+    return {tuple(trees.dotted([key]) for key in keys): leaf for keys, leaf in leaves}
 
 
 class States:
@@ -116,12 +111,9 @@ class States:
                 self._add(who, path, template, leading)
             entry = self._entries[path]
         if entry.cell.leading != leading:
-            raise HookError(
-                f"{who} has a state with the leading axes {entry.cell.leading} for layers or "
-                f"members of an ensemble, but is now called with {leading}. Register a hook for "
-                "each way of calling the model, and disable the one that is not in use."
-            )
-        if entry.like != like:
+            how = f"with the leading axes {entry.cell.leading} and also {leading}"
+            raise positions.two_layouts(who, how)
+        if jax.tree.flatten(entry.like) != jax.tree.flatten(like):
             raise HookError(
                 f"{who} has the state {show(entry.like)}, but for this call `state` makes "
                 f"{show(like)}. Give it a type that suits every call, such as one without the "
@@ -177,7 +169,7 @@ class States:
             }
             found.update(self._waiting)
         with meshes.no_mesh():
-            return {path: _copy(state) for path, state in found.items()}
+            return {path: jax.tree.map(meshes.copy, state) for path, state in found.items()}
 
     def assign(self, states: Mapping[str, PyTree]) -> None:
         """Replaces every state. If one is refused, none is changed."""
@@ -191,7 +183,7 @@ class States:
                 problem = f"was assigned the state {show(state)} for {path!r}"
                 raise HookError(f"{self._who} {problem}. It must hold only arrays and numbers.")
         with meshes.no_mesh():
-            copies = {path: _copy(state) for path, state in states.items()}
+            copies = {path: jax.tree.map(meshes.copy, state) for path, state in states.items()}
 
         with self._lock:
             arrays = {}

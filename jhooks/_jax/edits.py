@@ -7,7 +7,7 @@ that pause. One that never arrives there is an error, never a missing term.
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,13 +23,18 @@ Example = tuple[int, ...]  # An index for each vmap.
 
 
 class Name(NamedTuple):
-    """A differentiated value: the ticket of the stop that it came to, and which of its values."""
+    """A value: the ticket of the stop that it came to, which of its values, and of what example."""
 
     ticket: int
     number: int
+    example: Example
+
+    def of(self, example: Example) -> "Name":
+        """The name of its tangent. A vmap may map the tangents alone, as `jacfwd` does."""
+        return Name(self.ticket, self.number, example)
 
 
-UNREACHABLE = Name(0, 0)  # For a value that comes to no stop, such as a parameter.
+UNREACHABLE = Name(0, 0, ())  # For a value that comes to no stop, such as a parameter.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,14 +49,17 @@ class _Edit:
 
 
 def _no_gradient(who: str, why: str, fix: str = "") -> HookError:
-    fix = fix or "Use jax.lax.stop_gradient on that value, or call the function without `eager`."
+    fix = (
+        fix
+        or "Call the function without `eager`, or stop that gradient with jax.lax.stop_gradient."
+    )
     return HookError(f"{who} makes an edit that `eager` cannot differentiate: {why}. {fix}")
 
 
 def _out_of_reach(who: str) -> HookError:
     why = (
-        "it uses a parameter of `module`, a kept value that this gradient does not pass, or under "
-        "a second derivative `grad_output`"
+        "it uses a parameter of `module`, or an array that the gradient reaches in no other way, "
+        "such as an output that the loss ignores or a value kept from another pass"
     )
     return _no_gradient(who, why)
 
@@ -68,14 +76,14 @@ class Edits:
         self.has_cut = False
         self.new_ticket = itertools.count(1).__next__
         self._edits: dict[int, _Edit] = {}
-        self._tangents: dict[tuple[Name, Example], Any] = {}
-        self._held: dict[tuple[Name, Example], tuple[str, Any]] = {}
+        self._tangents: dict[Name, Any] = {}
+        self._held: dict[Name, tuple[str, Any]] = {}
 
     def note(self, who: str, pause: Pause, ticket: int, edited: dict[int, Any]) -> None:
         """Called with the new values, by their numbers, that a stop is about to return."""
         nodes = {}
         for i, value in edited.items():
-            node = self.tape.node_of(value)
+            node = self.tape.node_of(value) if self.tape.has_gradient(value) else None
             if node and i not in pause.moving:
                 why = "it puts a differentiated value in place of one that is not"
                 raise _no_gradient(who, why)
@@ -88,6 +96,16 @@ class Edits:
             raise _no_gradient(who, "a second derivative is taken", "Call it without `eager`.")
         if nodes:
             self._edits[ticket] = _Edit(who, nodes)
+
+    def mixes_examples(self, example: Example, ticket: int, values: Iterable[Any]) -> bool:
+        """Whether `values` depend on what another stop has seen of another example.
+
+        `ticket` is that of the stop's first example.
+        """
+        nodes = [node for x in values if (node := self.tape.node_of(x))]
+        names = (source.name for source in Replay(nodes).all_sources)
+        earlier = (name.example for name in names if name.ticket < ticket)
+        return any(len(other) == len(example) and other != example for other in earlier)
 
     def apply(
         self, linear: Linear, ticket: int, example: Example, tangents: list[Any]
@@ -104,13 +122,13 @@ class Edits:
 
     def _forward(self, ticket: int, example: Example, tangents: dict[int, Any]) -> dict[int, Any]:
         for i, tangent in tangents.items():
-            self._tangents[Name(ticket, i), example] = tangent
+            self._tangents[Name(ticket, i, example)] = tangent
         edit = self._edits.get(ticket)
         if edit is None:
             return tangents
         results = {i: tangent for i, tangent in tangents.items() if i not in edit.nodes}
         numbers, replay = edit.replay(list(tangents))
-        keys: list[Any] = [(source.name, example) for source in replay.sources]
+        keys = [source.name.of(example) for source in replay.sources]
         if not all(key in self._tangents for key in keys):
             raise _out_of_reach(edit.who)
         primals = [source.value for source in replay.sources]
@@ -125,15 +143,15 @@ class Edits:
             _, pullback = jax.vjp(replay, *(source.value for source in replay.sources))
             of_sources = pullback([grads[i] for i in numbers])
             for source, grad in zip(replay.sources, of_sources, strict=True):
-                self._hold(edit.who, (source.name, example), grad)
+                self._hold(edit.who, source.name.of(example), grad)
         for i in grads:
-            if held := self._held.pop((Name(ticket, i), example), None):
+            if held := self._held.pop(Name(ticket, i, example), None):
                 _, grad = held
                 results[i] = results[i] + grad if i in results else grad
         self.has_cut = self.has_cut or len(results) < len(grads)
         return results
 
-    def _hold(self, who: str, key: Any, grad: Any) -> None:
+    def _hold(self, who: str, key: Name, grad: Any) -> None:
         if key in self._held:
             grad = grad + self._held[key][1]
         self._held[key] = who, grad

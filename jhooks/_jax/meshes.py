@@ -35,6 +35,13 @@ def beside(arrays: Sequence[Any], others: Iterable[object]) -> list[Any]:
     return jax.device_put(list(arrays), replicated_like(shardings) or shardings[0])
 
 
+def copy(x: Any) -> jax.Array:
+    """An array that no one else can donate or change, on the devices of `x`, with no compile."""
+    if not isinstance(x, jax.Array):
+        x = jax.device_put(x)  # This may share the memory of a NumPy array.
+    return jax.device_put(x, x.sharding if x.committed else None, may_alias=False)
+
+
 def whole(x: Any, axes: int | None = None) -> Any:
     """`x`, with no explicit sharding along its first `axes` axes. By default, along any."""
     x = trees.summed(x)

@@ -89,9 +89,9 @@ def pause(site: Any, note: Any, values: Sequence[Any], others: Sequence[Any] = (
     return pause_p.bind(*values, *others, pause=params, axes=())
 
 
-def note_parameters(site: Any, arrays: Sequence[Any]) -> None:
+def note_parameters(module: Any, arrays: Sequence[Any]) -> None:
     if arrays:
-        parameters_p.bind(*arrays, site=site, is_moving=False)
+        parameters_p.bind(*arrays, module=module, is_moving=False)
 
 
 def site_of(eqn: core.JaxprEqn) -> Any:
@@ -228,8 +228,8 @@ def _linear_batch(axis: Any, args: Sequence[Any], dims: Sequence[Any], *, linear
     return outs, [0] * len(outs)
 
 
-def _parameters_jvp(primals: Sequence[Any], tangents: Any, *, site: Any, is_moving: bool) -> Any:
-    return parameters_p.bind(*primals, site=site, is_moving=True), []
+def _parameters_jvp(primals: Sequence[Any], tangents: Any, *, module: Any, is_moving: bool) -> Any:
+    return parameters_p.bind(*primals, module=module, is_moving=True), []
 
 
 def _parameters_batch(axis: Any, args: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:

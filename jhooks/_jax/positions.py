@@ -135,5 +135,13 @@ def refusal(who: str, where: str, fix: str = "Leave its modules out of `at`.") -
     return HookError(f"{who} has state, which cannot be kept inside {where}. {fix}")
 
 
+def two_layouts(who: str, how: str) -> HookError:
+    return HookError(
+        f"{who} has state, and is called {how}. A path has one state, with one set of axes for "
+        "layers and members of an ensemble. Register a hook for each way of calling the model, and "
+        "disable the one that is not in use."
+    )
+
+
 define_shared_rules(locate_p)
 batching.fancy_primitive_batchers[locate_p] = _locate_batch

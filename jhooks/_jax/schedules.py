@@ -7,7 +7,8 @@ always runs in Python, as its unrolled form would. To compile it twice would dou
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence, Set
+import operator
+from collections.abc import Callable, Sequence, Set
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -51,6 +52,11 @@ class _Deaf(Listener):
 _Run = Callable[[list[Any], Listener, Loops], Sequence[Any]]
 
 
+# Finds an array that is at hand during a whole run, given the inputs of the outermost program. It
+# is None for one that is computed, or sliced from a stack.
+_Origin = Callable[[Sequence[Any]], Any] | None
+
+
 class _Step(NamedTuple):
     run: _Run
     inputs: Sequence[core.Var]
@@ -64,22 +70,26 @@ class Plan:
 
     Attributes:
         is_cut: Whether to stop at a pause or its derivative, rather than compile it.
-        parameters: For each site, which of the program's inputs each array of its module is. None
-            stands for an array that is computed, or sliced from a stack.
-        moving_parameters: The sites with a parameter that is differentiated.
+        parameters: For each module that has been noted, the origin of each of its arrays.
+        moving_parameters: The modules with a parameter that is differentiated.
+        constants: The ids of the arrays that the schedules keep from one run to the next.
     """
 
     is_cut: Callable[[core.JaxprEqn], bool]
-    parameters: dict[Any, list[int | None]] = dataclasses.field(default_factory=dict)
+    parameters: dict[Any, list[_Origin]] = dataclasses.field(default_factory=dict)
     moving_parameters: set[Any] = dataclasses.field(default_factory=set)
+    constants: set[int] = dataclasses.field(default_factory=set)
 
-    def note_parameters(self, eqn: core.JaxprEqn, origins: Mapping[Any, int | None]) -> None:
-        site = eqn.params["site"]
-        found = [origins.get(var) if isinstance(var, core.Var) else None for var in eqn.invars]
-        pairs = zip(found, self.parameters.get(site, found), strict=True)
-        self.parameters[site] = [new if new == old else None for new, old in pairs]
+    def note_parameters(self, eqn: core.JaxprEqn, origins: list[_Origin]) -> None:
+        module = eqn.params["module"]
+        pairs = zip(origins, self.parameters.get(module, origins), strict=True)
+        self.parameters[module] = [new if new is old else None for new, old in pairs]
         if eqn.params["is_moving"]:
-            self.moving_parameters.add(site)
+            self.moving_parameters.add(module)
+
+    def parameters_of(self, module: Any, inputs: Sequence[Any]) -> list[Any]:
+        """Its arrays in a run on `inputs`, with None for each that is not at hand."""
+        return [origin and origin(inputs) for origin in self.parameters.get(module, ())]
 
     def cut_sites(self, eqn: core.JaxprEqn) -> frozenset[Any]:
         inside = (inner for inner, _ in jaxprs.walk([eqn]) if pauses.site_of(inner))
@@ -89,15 +99,15 @@ class Plan:
 class Schedule:
     """A program, as a list of steps.
 
-    `origins` says which input of the outermost program each input is, if any. The last `scanned`
-    inputs are to be given as whole stacks, and are followed by the index of a slice.
+    `origins` has those of the first inputs. The last inputs, of the types `scanned`, are given
+    as whole stacks, and are followed by the index of a slice.
     """
 
     def __init__(
         self,
         program: Program,
         plan: Plan,
-        origins: Sequence[int | None],
+        origins: Sequence[_Origin],
         scanned: Sequence[Any] = (),
     ) -> None:
         self._plan = plan
@@ -111,10 +121,12 @@ class Schedule:
         sliced = flat.add_function(_slices_at, [index, *stacks]) if stacks else []
         self._outputs = list(map(flat.variable, flat.add(program, [*whole, *sliced])))
 
+        for var, value in flat.constants.items():
+            self._origins[var] = functools.partial(_constant, value)
         eqns = []
         for eqn in flat.eqns:
             if eqn.primitive is pauses.parameters_p:
-                plan.note_parameters(eqn, self._origins)
+                plan.note_parameters(eqn, [self._origins.get(flat.variable(x)) for x in eqn.invars])
             else:
                 eqns.append(eqn)
         stops = {eqn for eqn in eqns if _makes_ref(eqn) or plan.cut_sites(eqn)}
@@ -125,6 +137,12 @@ class Schedule:
         self._steps = self._make_steps(parts, flat)
         with meshes.no_mesh():
             self._constants = {var: _on_device(x, var.aval) for var, x in flat.constants.items()}
+        plan.constants.update(map(id, self._constants.values()))
+
+    @classmethod
+    def of(cls, program: Program, plan: Plan) -> "Schedule":
+        """The schedule of an outermost program."""
+        return cls(program, plan, [operator.itemgetter(i) for i in range(len(program.in_avals))])
 
     @property
     def length(self) -> int:
@@ -178,10 +196,14 @@ def _slices_at(index: jax.Array, *stacks: jax.Array) -> list[jax.Array]:
     return [jax.lax.dynamic_index_in_dim(stack, index, 0, **options) for stack in stacks]
 
 
+def _constant(value: Any, inputs: Sequence[Any]) -> jax.Array:
+    return jnp.asarray(value)
+
+
 def _on_device(constant: Any, aval: Any) -> Any:
     if isinstance(constant, jax.Array | jax.Ref) or aval.dtype == jax.dtypes.float0:
         return constant
-    return jax.device_put(constant)
+    return meshes.copy(constant)
 
 
 def _makes_ref(eqn: core.JaxprEqn) -> bool:
@@ -211,7 +233,7 @@ class _Nested:
 
     length = 1  # How many steps Python takes to run it, if none of its sites is wanted.
 
-    def __init__(self, eqn: core.JaxprEqn, plan: Plan, origins: list[int | None]) -> None:
+    def __init__(self, eqn: core.JaxprEqn, plan: Plan, origins: list[_Origin]) -> None:
         self.params = eqn.params
         self.sites = plan.cut_sites(eqn)
         self._where = f"the JAX operation {compat.operation_name(eqn.primitive, eqn.params)!r}"
@@ -244,7 +266,7 @@ _STEPS_OF_SHORT_SCAN = 5000  # That is about 150 layers of a transformer.
 
 
 class _Scan(_Nested):
-    def __init__(self, eqn: core.JaxprEqn, plan: Plan, origins: list[int | None]) -> None:
+    def __init__(self, eqn: core.JaxprEqn, plan: Plan, origins: list[_Origin]) -> None:
         super().__init__(eqn, plan, origins)
         self._num_consts, self._num_carry = compat.scan_counts(eqn.params)
         scanned = [var.aval for var in eqn.invars[self._num_consts + self._num_carry :]]
@@ -294,7 +316,7 @@ def _stacked(rows: list[list[Any]]) -> list[jax.Array]:
 
 
 class _While(_Nested):
-    def __init__(self, eqn: core.JaxprEqn, plan: Plan, origins: list[int | None]) -> None:
+    def __init__(self, eqn: core.JaxprEqn, plan: Plan, origins: list[_Origin]) -> None:
         super().__init__(eqn, plan, origins)
         of_cond, of_body, _ = rewrite.while_operands(eqn.params, origins)
         self._cond = Schedule(eqn.params["cond_jaxpr"], plan, of_cond)
@@ -324,7 +346,7 @@ class _While(_Nested):
 
 
 class _Cond(_Nested):
-    def __init__(self, eqn: core.JaxprEqn, plan: Plan, origins: list[int | None]) -> None:
+    def __init__(self, eqn: core.JaxprEqn, plan: Plan, origins: list[_Origin]) -> None:
         super().__init__(eqn, plan, origins)
         self._branches = [Schedule(branch, plan, origins[1:]) for branch in eqn.params["branches"]]
 

@@ -2,12 +2,13 @@
 
 import enum
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
+import jax.numpy as jnp
 from jax.extend import core
 
 from jhooks._jax import compat, emit, rewrite
-from jhooks._jax.positions import Place, locate_p
+from jhooks._jax.positions import Place, locate_p, two_layouts
 from jhooks._jax.types import Program
 
 
@@ -19,26 +20,65 @@ class _Source(enum.IntEnum):
     CARRIED = 2  # As the parameters are in a scan over training steps.
 
 
-_INDEXING = ("dynamic_slice", "gather")
 _ONE_FOR_ONE = ("optimization_barrier", "device_put")
 
 
 def stacked_places(scan: core.JaxprEqn) -> set[Place]:
+    body, _ = compat.open_jaxpr(scan.params["jaxpr"])
     num_consts, num_carry = compat.scan_counts(scan.params)
-    num_scanned = len(scan.invars) - num_consts - num_carry
     sources = [_Source.CONSTANT] * num_consts
-    sources += [_Source.CARRIED] * num_carry
-    sources += [_Source.SCANNED] * num_scanned
+    passed_on = _passed_on(body)
+    for i, var in enumerate(body.invars[num_consts : num_consts + num_carry]):
+        if passed_on[i] is var:  # NNX carries a whole module, though its parameters never change.
+            sources.append(_Source.CONSTANT)
+        elif _is_counter(body, var, body.outvars[i]):  # As in `fori_loop`, for `stack[i]`.
+            sources.append(_Source.SCANNED)
+        else:
+            sources.append(_Source.CARRIED)
+    sources += [_Source.SCANNED] * (len(body.invars) - len(sources))
     flow = _Flow()
-    flow.through_program(scan.params["jaxpr"], sources)
-    return {place for place, is_stacked in flow.is_stacked.items() if is_stacked}
+    flow.through_program(body, sources)
+
+    stacked = {place for (place, _), is_stacked in flow.is_stacked.items() if is_stacked}
+    for (place, _), is_stacked in flow.is_stacked.items():
+        if place in stacked and not is_stacked:
+            raise two_layouts(place.who, "both with a scan's axis of layers and without")
+    return stacked
+
+
+def _passed_on(jaxpr: core.Jaxpr) -> list[Any]:
+    """For each output, the input that it is, or else a variable that the program computes."""
+    same: dict[Any, Any] = {}
+
+    def resolve(atom: Any) -> Any:
+        return atom if isinstance(atom, core.Literal) else same.get(atom, atom)
+
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in rewrite.CALLS:
+            inner, _ = compat.open_jaxpr(rewrite.called(eqn))
+            operands = dict(zip(inner.invars, eqn.invars, strict=True))
+            for var, source in zip(eqn.outvars, _passed_on(inner), strict=True):
+                if not isinstance(source, core.Literal) and source in operands:
+                    same[var] = resolve(operands[source])
+    return list(map(resolve, jaxpr.outvars))
+
+
+def _is_counter(body: core.Jaxpr, old: core.Var, new: Any) -> bool:
+    """Whether the carry `old` is an integer to which each iteration adds a fixed number."""
+    additions = (eqn for eqn in body.eqns if eqn.primitive.name == "add" and eqn.outvars[0] is new)
+    is_stepped = any(
+        eqn.invars[0] is old and isinstance(eqn.invars[1], core.Literal) for eqn in additions
+    )
+    return is_stepped and jnp.issubdtype(cast(Any, old.aval).dtype, jnp.integer)
 
 
 class _Flow:
     """Follows sources from the inputs of a program to its outputs, and notes each `locate`."""
 
     def __init__(self) -> None:
-        self.is_stacked: dict[Place, bool] = {}
+        # JAX may use one trace in several calls, so a `locate` is known by the calls around it too.
+        self.is_stacked: dict[tuple[Place, tuple[core.JaxprEqn, ...]], bool] = {}
+        self._around: tuple[core.JaxprEqn, ...] = ()
 
     def through_program(self, program: Program, inputs: Sequence[_Source]) -> list[_Source]:
         jaxpr, _ = compat.open_jaxpr(program)
@@ -49,21 +89,20 @@ class _Flow:
                 return _Source.CONSTANT
             return sources.get(var, _Source.CONSTANT)
 
+        around = self._around
         for eqn in jaxpr.eqns:
+            self._around = (eqn, *around)
             outputs = self._through_equation(eqn, list(map(read, eqn.invars)))
             sources.update(zip(eqn.outvars, outputs, strict=True))
+        self._around = around
         return list(map(read, jaxpr.outvars))
 
     def _through_equation(self, eqn: core.JaxprEqn, inputs: list[_Source]) -> list[_Source]:
         name = eqn.primitive.name
         params = eqn.params
-        highest = max(inputs, default=_Source.CONSTANT)
         if eqn.primitive is locate_p:
             parameters, _ = emit.values_and_indices(inputs, params["axes"])
-            self.is_stacked[params["place"]] = _Source.SCANNED in parameters
-        elif name in _INDEXING and inputs[0] is not _Source.CARRIED:
-            # `stack[i]` is a layer, even if the counter is carried, as that of `fori_loop` is.
-            highest = min(highest, _Source.SCANNED)
+            self.is_stacked[params["place"], self._around] = _Source.SCANNED in parameters
         elif name in _ONE_FOR_ONE:
             return inputs
         # NNX's transforms pass a module's parameters in and out, beside its activations. So each
@@ -79,7 +118,7 @@ class _Flow:
             return [max(sources) for sources in zip(*branches, strict=True)]
         elif name in rewrite.CALLS:
             return self.through_program(rewrite.called(eqn), inputs)
-        return [highest] * len(eqn.outvars)
+        return [max(inputs, default=_Source.CONSTANT)] * len(eqn.outvars)
 
     def _through_loop(
         self, body: Program, inputs: list[_Source], num_consts: int, num_carry: int

@@ -113,6 +113,8 @@ class _Layout:
 
 
 def _settle_places(program: Program, layout: _Layout) -> None:
+    """Gives each place its leading axes. A cached trace may put one in a program many times."""
+    settled: dict[Place, tuple[int, ...]] = {}
     for eqn, around in _uses_of_state(program.eqns):
         place = eqn.params["place"]
         for outer in around:
@@ -121,6 +123,9 @@ def _settle_places(program: Program, layout: _Layout) -> None:
             loops = [(outer, 0) for outer in around if outer.primitive.name in ("scan", "while")]
             axes = layout.axes(eqn, loops)
             place.leading = tuple(size for size, _ in axes)
+            if settled.setdefault(place, place.leading) != place.leading:
+                how = f"with the leading axes {settled[place]} and also {place.leading}"
+                raise positions.two_layouts(place.who, how)
             has_both_kinds = len({index is None for _, index in axes}) > 1
             is_told_of_loops = emit.count_loops(eqn.params["axes"]) == len(loops)
             if has_both_kinds and (place.is_in_rule or not is_told_of_loops):

@@ -10,13 +10,14 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 
-from jhooks._jax import compat, jaxprs, traces, trees
+from jhooks._jax import compat, jaxprs, refs, traces, trees
 from jhooks._jax.errors import HookError
 
 T = TypeVar("T")
@@ -25,10 +26,11 @@ _new_serial = itertools.count().__next__
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Source:
-    """An array that is differentiated. `name` is for whoever has it watched."""
+    """An array that is watched. `name` is for whoever has it watched."""
 
-    name: Hashable
+    name: Any
     value: Any
+    has_gradient: bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,14 +44,10 @@ class _Operation:
 class _Output:
     operation: _Operation
     index: int
+    has_gradient: bool = dataclasses.field(compare=False, default=False)
 
 
 Node = Source | _Output
-
-
-def _may_have_gradient(x: object) -> bool:
-    """A NumPy array among an operation's results is an operand that it has passed on."""
-    return isinstance(x, jax.Array) and trees.is_float(x)
 
 
 class Tape:
@@ -61,16 +59,22 @@ class Tape:
     def __bool__(self) -> bool:
         return bool(self._nodes)
 
-    def watch(self, x: jax.Array, name: Hashable) -> jax.Array:
+    def watch(self, x: jax.Array, name: object, has_gradient: bool) -> jax.Array:
         """Returns `x` as a new object, since other code may hold `x` itself as a constant."""
-        return self._note(x, Source(name, x))
+        return self._note(x, Source(name, x, has_gradient))
 
     def node_of(self, x: object) -> Node | None:
         entry = self._nodes.get(id(x))
         return entry[1] if entry else None
 
+    def has_gradient(self, x: object) -> bool:
+        node = self.node_of(x)
+        return node is not None and node.has_gradient
+
     def _note(self, x: jax.Array, node: Node) -> jax.Array:
-        alias = compat.alias(x)
+        # An operation may pass on a NumPy operand, as a tap does with its token.
+        with traces.evaluating():
+            alias = compat.alias(jnp.asarray(x))
         nodes = self._nodes
         key = id(alias)
         nodes[key] = weakref.ref(alias, lambda _: nodes.pop(key, None)), node
@@ -82,9 +86,15 @@ class Tape:
             outs = list(run(*args))
         if not any(map(self.node_of, args)):
             return outs
+        has_gradient = any(map(self.has_gradient, args))
+        if has_gradient and refs.any_in([*args, *outs]):
+            raise HookError(
+                "An eager hook puts a differentiated array into a ref, where `eager` cannot follow "
+                "it. Use jax.lax.stop_gradient on it, or do without the ref."
+            )
         operation = _Operation(run, [self.node_of(x) or x for x in args])
         return [
-            self._note(x, _Output(operation, i)) if _may_have_gradient(x) else x
+            self._note(x, _Output(operation, i, has_gradient)) if trees.is_float(x) else x
             for i, x in enumerate(outs)
         ]
 
@@ -103,7 +113,7 @@ class Tape:
 
 
 class Replay:
-    """Computes some nodes again, from the sources that they depend on."""
+    """Computes some nodes again, from the `sources` that they depend on and that have gradients."""
 
     def __init__(self, outputs: Sequence[Node]) -> None:
         self._outputs = outputs
@@ -116,11 +126,13 @@ class Replay:
             elif node.operation not in operations:
                 operations.add(node.operation)
                 nodes += [x for x in node.operation.inputs if isinstance(x, Node)]
-        self.sources = list(sources)
+        self.all_sources = list(sources)
+        self.sources = [source for source in sources if source.has_gradient]
         self._operations = sorted(operations, key=lambda operation: operation.serial)
 
     def __call__(self, *values: Any) -> list[Any]:
-        known: dict[Node, Any] = dict(zip(self.sources, values, strict=True))
+        known: dict[Node, Any] = {source: source.value for source in self.all_sources}
+        known.update(zip(self.sources, values, strict=True))
         for operation in self._operations:
             outs = operation.run(
                 *(known[x] if isinstance(x, Node) else x for x in operation.inputs)
@@ -173,7 +185,7 @@ class _Recorder(traces.EvalTrace):
         if primitive.name == "stop_gradient":
             return compat.alias(args[0]) if tape.node_of(args[0]) else args[0]
         run = functools.partial(_bind, primitive, params)
-        hidden = [x for x in jaxprs.constants(params) if tape.node_of(x)]
+        hidden = [x for x in jaxprs.constants(params) if tape.has_gradient(x)]
         if hidden:
             run = _refuse_to_differentiate(run, primitive.name, len(args))
         outs = tape.apply(run, [*args, *hidden])
@@ -205,8 +217,8 @@ class _Recorder(traces.EvalTrace):
 
     def process_shard_map(self, *args: Any, **kwargs: Any) -> Any:
         raise HookError(
-            "An eager hook cannot call shard_map directly while a gradient is taken. Put jax.jit "
-            "around the shard_map."
+            "An eager hook cannot call shard_map directly under vmap, or while a gradient is "
+            "taken. Put jax.jit around the shard_map."
         )
 
 

@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import jax
 from flax import linen as nn
 
 from jhooks._core import Call, Hook, Kind, Site, call, diagnostics, matching, registry, stack
-from jhooks._core.site import Packed
+from jhooks._core.site import EagerPack, Packed
 from jhooks._jax import Patches, checkpoint, layers, trees
 from jhooks._jax.types import Args, Kwargs, PyTree, Run
 from jhooks._linen import compat, modules, parameters, wrapped_methods
@@ -108,6 +108,21 @@ class LinenCall(CallInModel):
 
     def pack(self) -> Packed:
         return parameters.pack(self, self._variables(), unbound=self.stand_in())
+
+    def pack_for_eager(self) -> EagerPack:
+        """The copy is as mutable as the module, so that a `sow` is noticed and not ignored."""
+        arrays, skeleton = trees.split(self._variables())
+        unbound = self.stand_in()
+        scope = self.module.scope
+        mutable = scope.mutable if scope else False
+        path = scope.path if scope else ()
+
+        def rebuild(arrays: Sequence[Any]) -> nn.Module:
+            module: Any = unbound.bind(skeleton.fill(arrays), mutable=mutable)
+            module.scope.path = path
+            return module
+
+        return EagerPack(arrays, rebuild, lambda module: module.scope.variables())
 
     def stand_in(self) -> nn.Module:
         return modules.stand_in(self.module, self.model.stand_ins)

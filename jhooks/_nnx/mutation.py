@@ -153,6 +153,15 @@ class NnxObjects(MutableObjects):
                     add(leaf)
         return found
 
+    def current(self) -> PyTree:
+        found = []
+        for node, name, skeleton in self._attributes:
+            value = getattr(node, name)
+            found.append(
+                [value] if skeleton is _ONE_ARRAY else trees.split(value, trees.is_shaped)[0]
+            )
+        return found
+
     def write(self, arrays: PyTree) -> None:
         _write(self._attributes, arrays)
 

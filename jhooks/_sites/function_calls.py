@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from jhooks._core import Call, Hook, Kind, Match, Site, call, diagnostics, matching, registry, stack
 from jhooks._core.dispatch import candidates
-from jhooks._core.site import Packed, Pinned, Recorder
+from jhooks._core.site import EagerPack, Packed, Pinned, Recorder
 from jhooks._jax import cache_key, checkpoint, frames, functions
 from jhooks._jax.counts import Counts
 from jhooks._jax.functions import Function
@@ -171,6 +171,9 @@ class FunctionCall(_InModuleCall, Call):
 
     def pack(self) -> Packed:
         return self.owner.pack()
+
+    def pack_for_eager(self) -> EagerPack:
+        return self.owner.pack_for_eager()
 
     def stand_in(self) -> Any:
         return self.owner.stand_in()

@@ -11,7 +11,7 @@ from jax.extend import core
 from jhooks._api.module_types import ModuleOrClass
 from jhooks._core import At, Call, Site, diagnostics, registry, stack, targets
 from jhooks._core.pausing import PausedSite
-from jhooks._jax import HookError, compat, describe, pauses, traces
+from jhooks._jax import HookError, compat, describe, pauses, traces, warn
 from jhooks._jax.schedules import Plan, Schedule
 from jhooks._sites.function_calls import FunctionCall
 from jhooks._tools import eager_traces
@@ -21,6 +21,7 @@ from jhooks._tools.eager_traces import Inputs, Needs, Traced
 P = ParamSpec("P")
 T = TypeVar("T")
 _TRACES_KEPT = 32
+_REPEATS_BEFORE_WARNING = 5
 
 
 class _Compiled:
@@ -31,11 +32,11 @@ class _Compiled:
         self._cuts: Set[PausedSite] = {site for site in traced.sites if site.is_chosen}
         self._scheduled: tuple[Plan, Schedule] | None = None
 
-    def _schedule(self, hooked: Set[PausedSite], inputs: int) -> tuple[Plan, Schedule]:
+    def _schedule(self, hooked: Set[PausedSite]) -> tuple[Plan, Schedule]:
         if self._scheduled is None or not hooked <= self._cuts:
             cuts = self._cuts | hooked
             plan = Plan(functools.partial(_is_cut, cuts))
-            self._scheduled = plan, Schedule(self.traced.program, plan, range(inputs))
+            self._scheduled = plan, Schedule.of(self.traced.program, plan)
             self._cuts = cuts
         return self._scheduled
 
@@ -56,12 +57,12 @@ class _Compiled:
     def run(self, inputs: Inputs) -> Any:
         hooked = Hooked(self.traced.sites, self._current_form(inputs))
         self._report_mistakes(hooked)
-        plan, schedule = self._schedule(hooked.now().keys(), len(inputs.arrays))
+        plan, schedule = self._schedule(hooked.now().keys())
         arrays = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in inputs.arrays]
         stops = Stops(hooked, plan, arrays)
         outputs = stops.during(lambda: schedule(arrays, stops, []))
         _report_late_hooks(hooked, self._cuts)
-        return self.traced.finish(inputs, outputs)
+        return self.traced.finish(inputs, outputs, plan.constants)
 
     def _report_mistakes(self, hooked: Hooked) -> None:
         """Gives the warnings that a call of the model would give."""
@@ -83,10 +84,24 @@ class _Kept:
     """The latest traces of one function."""
 
     # Without a `__dict__`, a search of what some function closes over does not go into the traces.
-    __slots__ = ("_newest_first",)
+    __slots__ = ("_latest_cause", "_newest_first", "_repeats")
 
     def __init__(self) -> None:
         self._newest_first = collections.deque[_Compiled](maxlen=_TRACES_KEPT)
+        self._latest_cause: object = None
+        self._repeats = 0
+
+    def note_trace(self, fn: object, inputs: Inputs, needs: Needs) -> None:
+        """Warns if the function keeps being traced, though its arrays and hooks stay alike."""
+        cause = inputs.types, needs
+        self._repeats = self._repeats + 1 if cause == self._latest_cause else 0
+        self._latest_cause = cause
+        if self._repeats == _REPEATS_BEFORE_WARNING:
+            warn(
+                f"The eager form of {describe(fn)} is traced again at each call. Its arguments "
+                "have a Python value that changes, such as the `step` of a new TrainState, or one "
+                "without a hash; or it adds to an NNX object. Pass changing values as arrays."
+            )
 
     def add(self, compiled: _Compiled) -> None:
         self._newest_first.appendleft(compiled)
@@ -159,6 +174,7 @@ def eager(
         if compiled := kept.find(inputs, needs):
             return compiled.run(inputs)
 
+        kept.note_trace(fn, inputs, needs)
         # A hook may be what calls this, and the model must not seem to run inside that hook's site.
         trace = functools.partial(eager_traces.trace, fn, target, at, inputs, needs)
         compiled = _Compiled(stack.resuming((), trace))

@@ -1,5 +1,6 @@
 """Calls the hooks at one stop of an eager function, by the same code that calls traced ones."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -29,15 +30,25 @@ def row(x: Any, example: Example) -> jax.Array:
     return meshes.whole(x, axes=len(example))[example] if example else x
 
 
+@dataclasses.dataclass
 class Stop:
-    """One example at one pause. Its arrays are taken from the batch only if a hook needs them."""
+    """One example at one pause. Its arrays are taken from the batch only if a hook needs them.
 
-    def __init__(self, pause: Pause, operands: list[Any], example: Example, loops: Loops) -> None:
-        self.pause = pause
-        self.example = example
-        self.loops = loops
-        self._values = operands[: pause.values]
-        self._ticket, self._position, *self._seen = operands[pause.values : pause.operands]
+    Attributes:
+        first_ticket: The ticket of the batch's first example.
+    """
+
+    pause: Pause
+    operands: list[Any]
+    example: Example
+    loops: Loops
+    ticket: int
+    first_ticket: int
+
+    def __post_init__(self) -> None:
+        self._values = self.operands[: self.pause.values]
+        others = self.operands[self.pause.values : self.pause.operands]
+        self._ticket_of_seen, self._position, *self._seen = others
 
     @functools.cached_property
     def values(self) -> list[Any]:
@@ -49,7 +60,7 @@ class Stop:
 
     @property
     def ticket_of_seen(self) -> int:
-        return int(jax.device_get(self._ticket)[self.example])
+        return int(jax.device_get(self._ticket_of_seen)[self.example])
 
     @property
     def position(self) -> int:
@@ -78,6 +89,7 @@ def run(call: StoppedCall, matches: list[Match], stop: Stop, who: str) -> list[A
             hooked.on_error()
             raise
         value = hooked.finish()
+        _require_unchanged((hooked.args, hooked.kwargs), note.seen, stop.seen, who)
     return _arrays_of(value, note.value, stop.values, who)
 
 
@@ -125,10 +137,21 @@ def _arrays_of(value: PyTree, shape: Shape, old_arrays: Sequence[Any], who: str)
             arrays.append(new)
         elif not _is_same_constant(old, new):
             raise HookError(
-                f"{who} changed a {type(old).__name__} that was a constant when the function was "
-                "traced. Pass it to the function as an array, or call that without `eager`."
+                f"{who} changed a constant of the traced function, of type {type(old).__name__}. "
+                "Pass it to the function as an array, or call that without `eager`."
             )
     return arrays
+
+
+def _require_unchanged(arguments: PyTree, shape: Shape, arrays: Sequence[Any], who: str) -> None:
+    old_structure: object
+    old_leaves, old_structure = jax.tree.flatten(shape.skeleton.fill(arrays), trees.is_opaque)
+    leaves, structure = jax.tree.flatten(arguments, trees.is_opaque)
+    if old_structure != structure or not trees.same(leaves, old_leaves):
+        raise HookError(
+            f"{who} changed an argument in place after the call, but under `eager` that is a copy. "
+            "Change it in a pre-hook, or call the function without `eager`."
+        )
 
 
 def _is_same_constant(old: object, new: object) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import jax
 
-from jhooks._core.pausing import PausedSite
+from jhooks._core.pausing import PausedModule
 from jhooks._jax import HookError, trees
 
 _WHY = (
@@ -53,14 +53,15 @@ _Absent.__qualname__ = f"<{_WHY}>"
 class ModuleCopy:
     """A site's module, built from `arrays`. None stands for an array that is not at hand."""
 
-    def __init__(self, site: PausedSite, arrays: Sequence[Any]) -> None:
-        pairs = zip(arrays, site.parameter_types, strict=True)
-        self.module = site.make_module([_Absent(like) if x is None else x for x, like in pairs])
-        self._leaves, self._structure = jax.tree.flatten(self.module)
+    def __init__(self, paused: PausedModule, arrays: Sequence[Any]) -> None:
+        pairs = zip(arrays, paused.types, strict=True)
+        self.module = paused.make([_Absent(like) if x is None else x for x, like in pairs])
+        self._contents = paused.contents
+        self._leaves, self._structure = jax.tree.flatten(self._contents(self.module))
 
     def check_unchanged(self, who: str) -> None:
         structure: object
-        leaves, structure = jax.tree.flatten(self.module)
+        leaves, structure = jax.tree.flatten(self._contents(self.module))
         if structure != self._structure or not trees.same(leaves, self._leaves):
             raise HookError(
                 f"{who} changed its module, but under `eager` that is a copy, so the model does "

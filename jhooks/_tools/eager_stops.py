@@ -11,7 +11,7 @@ from jax.extend import core
 from jhooks._core import Call, Kind, Match, Site, diagnostics, gradients, registry, stack
 from jhooks._core.call import HookedCall
 from jhooks._core.dispatch import candidates, run_order
-from jhooks._core.pausing import Note, PausedSite
+from jhooks._core.pausing import Note, PausedModule, PausedSite
 from jhooks._core.site import StoppedCall
 from jhooks._jax import HookError, meshes, pauses, taps, trees
 from jhooks._jax.edits import UNREACHABLE, Edits, Example, Name, is_zero
@@ -103,9 +103,11 @@ class Stops(Listener):
         tickets = np.zeros(pause.batch, np.int32)
         edited = {}
         for example in np.ndindex(pause.batch):
-            ticket = self._edits.new_ticket() if pause.order else 0
-            tickets[example] = ticket
-            edited[example] = self._at_example(Stop(pause, operands, example, loops), ticket)
+            tickets[example] = self._edits.new_ticket()
+            stop = Stop(
+                pause, operands, example, loops, int(tickets[example]), int(tickets.flat[0])
+            )
+            edited[example] = self._at_example(stop)
         if pause.order:
             self._differentiated.add(pause.site)
         return [tickets, *_with_edits(operands[: pause.values], edited, pause.batch)]
@@ -130,14 +132,14 @@ class Stops(Listener):
         if who := gradients.first_editing_hook(matches):
             raise TypeError(taps.forward_mode_refusal(who))
 
-    def _at_example(self, stop: Stop, ticket: int) -> dict[int, Any]:
+    def _at_example(self, stop: Stop) -> dict[int, Any]:
         """Runs the hooks, and returns the values that they have replaced, by their numbers."""
         site = stop.pause.site
         kind = stop.pause.note.kind
         if kind is Kind.FORWARD:
             self._on_error.pop((site, stop.example), None)
         matches = self._hooked.due(site, kind)
-        edited = self._run_hooks(stop, matches, ticket) if matches else {}
+        edited = self._run_hooks(stop, matches) if matches else {}
         is_always_called = any(match.hook.always_call for match in self._hooked.now().get(site, ()))
         if kind is Kind.FORWARD_PRE and is_always_called:
             values = [edited.get(i, x) for i, x in enumerate(stop.values)]
@@ -148,23 +150,27 @@ class Stops(Listener):
         """A hook inside this call has raised, so the call ends without an output."""
         site = stop.pause.site
         args, kwargs = stop.pause.note.value.skeleton.fill(values)
-        call = self._call(stop, self._module(site, is_recorded=False))
+        call = self._call(stop, self._module(stop.pause.note.module, may_be_differentiated=False))
         stack.within(
             call, HookedCall(call, self._hooked.due(site, Kind.FORWARD), args, kwargs).on_error
         )
 
-    def _run_hooks(self, stop: Stop, matches: list[Match], ticket: int) -> dict[int, Any]:
+    def _run_hooks(self, stop: Stop, matches: list[Match]) -> dict[int, Any]:
         pause = stop.pause
         note: Note = pause.note
         tape = self._edits.tape
-        # A forward hook may use a differentiated value that an earlier hook has kept.
-        is_recorded = bool(pause.order or (tape and note.kind not in _BACKWARD_KINDS))
+        may_be_differentiated = bool(pause.order)
+        if note.kind not in _BACKWARD_KINDS:
+            # A forward hook may also use a parameter, or a value that an earlier hook has kept.
+            may_be_differentiated |= bool(tape) or note.module in self._plan.moving_parameters
+        # Under vmap, the tape tells if an edit uses what a hook has kept of another example.
+        is_recorded = may_be_differentiated or bool(pause.batch)
         if is_recorded:
-            self._watch(stop, ticket)
+            self._watch(stop)
         who = " or ".join(map(str, matches))
 
         def hooks() -> list[Any]:
-            module = self._module(pause.site, is_recorded)
+            module = self._module(note.module, may_be_differentiated)
             call = self._call(stop, module)
             values = stack.within(call, eager_hooks.run, call, matches, stop, who)
             module.check_unchanged(who)
@@ -175,17 +181,12 @@ class Stops(Listener):
         edited = {i: new for i, (new, old) in pairs if new is not old}
         if not edited:
             return {}
-        if not pause.shared.isdisjoint(edited):
-            raise HookError(
-                f"{who} changes an integer array that the examples of a vmap share, which `eager` "
-                "cannot do for one example at a time. Map that array too."
-            )
-        if pause.batch and any(match.hook.states for match in matches):
-            _warn_of_state_under_vmap(matches)
+        if pause.batch:
+            self._check_edit_of_example(stop, matches, who, edited)
         if note.kind in _BACKWARD_KINDS:
             edited = self._checked_gradients(who, stop, edited)
-        if is_recorded:
-            self._edits.note(who, pause, ticket, edited)
+        if may_be_differentiated:
+            self._edits.note(who, pause, stop.ticket, edited)
         return {i: jnp.asarray(x, stop.values[i].dtype) for i, x in edited.items()}
 
     def _checked_gradients(self, who: str, stop: Stop, edited: dict[int, Any]) -> dict[int, Any]:
@@ -199,27 +200,57 @@ class Stops(Listener):
         self._edits.has_cut = self._edits.has_cut or len(new) < len(edited)
         return {i: jnp.zeros_like(stop.values[i]) if x is None else x for i, x in edited.items()}
 
-    def _watch(self, stop: Stop, ticket: int) -> None:
-        """Has the tape watch each array of `stop` that is differentiated."""
+    def _check_edit_of_example(
+        self, stop: Stop, matches: list[Match], who: str, edited: dict[int, Any]
+    ) -> None:
+        if not stop.pause.shared.isdisjoint(edited):
+            raise HookError(
+                f"{who} changes an integer array that the examples of a vmap share, which `eager` "
+                "cannot do for one example at a time. Map that array too."
+            )
+        if self._edits.mixes_examples(stop.example, stop.first_ticket, edited.values()):
+            diagnostics.warn_once(
+                matches[0].hook,
+                "kept",
+                f"{who} edits one example of a vmap with a value that was kept from another. Under "
+                "`eager` all examples pass one site before any comes to the next. Keep a list, "
+                "with an entry for each.",
+            )
+        for match in matches:
+            if match.hook.states:
+                diagnostics.warn_once(
+                    match.hook,
+                    "examples",
+                    f"{match} has state, and under `eager` each example of a vmap gets the state "
+                    "that the one before it has left. Under jit all get the same, so an edit may "
+                    "differ.",
+                )
+
+    def _watch(self, stop: Stop) -> None:
+        """Has the tape watch the arrays of `stop` that are differentiated, or of one example."""
         pause = stop.pause
+
+        def watch(x: Any, name: Name, operand: int) -> Any:
+            is_moving = operand in pause.moving
+            if is_moving or (pause.batch and trees.is_float(x)):
+                return self._edits.tape.watch(x, name, is_moving)
+            return x
+
+        stop.values = [
+            watch(x, Name(stop.ticket, i, stop.example), i) for i, x in enumerate(stop.values)
+        ]
         first_seen = pause.operands - len(stop.seen)
+        ticket = stop.ticket_of_seen
+        stop.seen = [
+            watch(x, Name(ticket, i, stop.example), first_seen + i) for i, x in enumerate(stop.seen)
+        ]
 
-        def watch(arrays: list[Any], ticket: int, start: int) -> list[Any]:
-            return [
-                self._edits.tape.watch(x, Name(ticket, i)) if start + i in pause.moving else x
-                for i, x in enumerate(arrays)
-            ]
-
-        stop.values = watch(stop.values, ticket, start=0)
-        stop.seen = watch(stop.seen, stop.ticket_of_seen, start=first_seen)
-
-    def _module(self, site: PausedSite, is_recorded: bool) -> ModuleCopy:
-        origins = self._plan.parameters.get(site, [None] * len(site.parameter_types))
-        arrays: list[Any] = [None if origin is None else self._inputs[origin] for origin in origins]
-        if is_recorded and site in self._plan.moving_parameters:
-            watch = self._edits.tape.watch
-            arrays = [watch(x, UNREACHABLE) if trees.is_float(x) else x for x in arrays]
-        return ModuleCopy(site, arrays)
+    def _module(self, module: PausedModule, may_be_differentiated: bool) -> ModuleCopy:
+        arrays = self._plan.parameters_of(module, self._inputs) or [None] * len(module.types)
+        if may_be_differentiated and module in self._plan.moving_parameters:
+            watch = functools.partial(self._edits.tape.watch, name=UNREACHABLE, has_gradient=True)
+            arrays = [watch(x) if trees.is_float(x) else x for x in arrays]
+        return ModuleCopy(module, arrays)
 
     def _call(self, stop: Stop, module: ModuleCopy) -> StoppedCall:
         paused = stop.pause.site
@@ -242,14 +273,3 @@ def _with_edits(
         ]
         results[i] = meshes.typed_like(jnp.stack(rows) if batch else rows[0], arrays[i])
     return results
-
-
-def _warn_of_state_under_vmap(matches: Sequence[Match]) -> None:
-    for match in matches:
-        if match.hook.states:
-            diagnostics.warn_once(
-                match.hook,
-                "examples",
-                f"{match} has state, and under `eager` each example of a vmap gets the state that "
-                "the one before it has left. Under jit all get the same, so an edit may differ.",
-            )

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any, NamedTuple
 
 import jax
@@ -18,10 +19,10 @@ from jhooks._core import (
     registry,
     targets,
 )
-from jhooks._core.mutable_objects import AllMutableObjects
+from jhooks._core.mutable_objects import AllMutableObjects, candidates
 from jhooks._core.pausing import PausedSite
 from jhooks._core.selector import Calls
-from jhooks._jax import HookError, cache_key, closures, describe, state_passing, trees
+from jhooks._jax import HookError, cache_key, closures, describe, meshes, state_passing, trees, warn
 from jhooks._jax.functions import Function
 from jhooks._jax.types import Args, Kwargs, Program, PyTree, Run
 
@@ -46,22 +47,41 @@ class Inputs:
     """
 
     def __init__(self, fn: Run, target: object, args: Args, kwargs: Kwargs) -> None:
-        self.objects = AllMutableObjects(fn, (args, kwargs, target))
+        # The search finds objects in no fixed order, so those are known by their identity.
+        closed_over = sorted(filter(trees.is_opaque, candidates(fn, ())), key=id)
+        self.objects = AllMutableObjects(None, (args, kwargs, target, closed_over))
         own, self.skeleton = trees.split((args, kwargs))
         # An object may also hold mere shapes, as one from `nnx.eval_shape` does.
         self.arrays, self.layout = trees.split((own, self.objects.arrays))
         self.numbers = {id(member): i for i, member in enumerate(self.objects.members)}
         constants = [x for x in self.skeleton.rest if id(x) not in self.numbers]
+        self.types = list(map(jax.typeof, self.arrays))
         self.signature: list[object] | None = None
         if all(map(_has_hash, constants)):
             self.signature = [
                 cache_key.without_hooks(_settings),
                 self.skeleton.treedef,
                 self.skeleton.taken,
-                [self.numbers.get(id(x), (type(x), x)) for x in self.skeleton.rest],
-                list(map(jax.typeof, self.arrays)),
+                [self.numbers.get(id(x), _comparable(x)) for x in self.skeleton.rest],
+                [_Identity(x) for x in closed_over if id(x) in self.numbers],
+                self.types,
                 self.objects.structure(),
             ]
+
+
+def _comparable(x: object) -> object:
+    """Python holds 1, 1.0 and True to be equal, and 0.0 and -0.0."""
+    return type(x), repr(x) if isinstance(x, float) else x
+
+
+class _Identity:
+    """It equals another for the same object, which it does not keep alive."""
+
+    def __init__(self, x: object) -> None:
+        self._ref = weakref.ref(x)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self._ref() is other._ref()
 
 
 def _has_hash(x: object) -> bool:
@@ -121,8 +141,7 @@ class Traced:
     Attributes:
         origins: For each site whose hooks are known by marks, where its module is.
         follows_objects: Whether `origins` is enough to match any later hook on an object.
-        finish: Given a call's inputs and the program's outputs, updates the objects and returns
-            the result.
+        finish: See `_End.finish`.
         signature: That of the calls for which it will do. None if it is good for only one.
     """
 
@@ -131,7 +150,7 @@ class Traced:
     needs: Needs
     origins: dict[PausedSite, Origin]
     follows_objects: bool
-    finish: Callable[[Inputs, list[Any]], PyTree]
+    finish: Callable[[Inputs, list[Any], Set[int]], PyTree]
     signature: list[object] | None
 
     def serves(self, inputs: Inputs, needs: Needs) -> bool:
@@ -311,20 +330,39 @@ class _End:
 
         return cls(skeleton, returns_copies, (), write_changes), [*arrays, *new_arrays]
 
-    def finish(self, inputs: Inputs, outputs: list[Any]) -> PyTree:
+    def finish(self, inputs: Inputs, outputs: list[Any], constants: Set[int]) -> PyTree:
+        """Updates the objects, and returns the result. `constants` has the ids of kept arrays."""
         objects = inputs.objects
+        outputs = _each_its_own(outputs, inputs.arrays, constants)
         count = sum(self.skeleton.taken)
+        arrays, layout = jax.tree.flatten(objects.current())
+        if not trees.same(arrays, jax.tree.leaves(objects.arrays)):
+            warn(
+                "A hook has changed an NNX object of the eager function that was running. That "
+                "call had read the object already, and may overwrite the change. Change it between "
+                "calls."
+            )
         if self.write_changes:
             self.write_changes(outputs[count:])
         elif any(self.changed):
             new = iter(outputs[count:])
-            # The arrays are read again, since a hook may have changed an object meanwhile.
-            now = AllMutableObjects(None, objects.roots)
-            arrays, layout = jax.tree.flatten(now.arrays)
             pairs = zip(arrays, self.changed, strict=True)
-            now.write(jax.tree.unflatten(layout, [next(new) if c else x for x, c in pairs]))
+            arrays = [next(new) if is_changed else x for x, is_changed in pairs]
+            objects.write(jax.tree.unflatten(layout, arrays))
         rest = [objects.members[x] if isinstance(x, _Member) else x for x in self.skeleton.rest]
         return dataclasses.replace(self.skeleton, rest=tuple(rest)).fill(outputs[:count])
+
+
+def _each_its_own(outputs: list[Any], inputs: list[Any], constants: Set[int]) -> list[Any]:
+    """As from `jit`, an output may be donated without harm to another, or to the next call."""
+    passed_on = set(map(id, inputs))
+    taken = set()
+    results = []
+    for x in outputs:
+        is_shared = id(x) not in passed_on and (id(x) in constants or id(x) in taken)
+        results.append(meshes.copy(x) if is_shared else x)
+        taken.add(id(x))
+    return results
 
 
 class _Member(int):
