@@ -115,6 +115,13 @@ def test_a_module_that_an_eager_hook_calls_has_its_own_backward_hooks(net):
     assert run() == 2 * (5 * 30 + 1)
 
 
+def test_such_a_module_gets_the_gradient_of_its_input(net):
+    run, probe = warm(jax.grad(net), ONE), Net(net.library, scale(5.0))
+    net.on("forward", lambda m, args, out: probe.forward({"w": jnp.float32(5)}, out), at="a")
+    probe.on("full_backward", lambda m, gi, go: (9 * gi[0],))
+    assert run() == 9 * 30
+
+
 def test_the_users_own_array_is_a_constant_though_it_is_the_argument(net):
     x = jnp.ones(())
     run = warm(jax.grad(net), x)

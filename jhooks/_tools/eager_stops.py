@@ -103,10 +103,9 @@ class Stops(Listener):
         tickets = np.zeros(pause.batch, np.int32)
         edited = {}
         for example in np.ndindex(pause.batch):
-            tickets[example] = self._edits.new_ticket()
-            stop = Stop(
-                pause, operands, example, loops, int(tickets[example]), int(tickets.flat[0])
-            )
+            ticket = self._edits.new_ticket()
+            tickets[example] = ticket
+            stop = Stop(pause, operands, example, loops, ticket, int(tickets.flat[0]))
             edited[example] = self._at_example(stop)
         if pause.order:
             self._differentiated.add(pause.site)
@@ -151,9 +150,8 @@ class Stops(Listener):
         site = stop.pause.site
         args, kwargs = stop.pause.note.value.skeleton.fill(values)
         call = self._call(stop, self._module(stop.pause.note.module, may_be_differentiated=False))
-        stack.within(
-            call, HookedCall(call, self._hooked.due(site, Kind.FORWARD), args, kwargs).on_error
-        )
+        hooked_call = HookedCall(call, self._hooked.due(site, Kind.FORWARD), args, kwargs)
+        stack.within(call, hooked_call.on_error)
 
     def _run_hooks(self, stop: Stop, matches: list[Match]) -> dict[int, Any]:
         pause = stop.pause
