@@ -521,12 +521,13 @@ def test_memory_is_flat_over_a_thousand_hooks(net):
 
     tracemalloc.start()
     try:
-        before = after_tries(100)
-        arrays, size = after_tries(1000) - before
+        sizes = [after_tries(200) for _ in range(6)]
     finally:
         tracemalloc.stop()
-    assert arrays == 0
-    assert size < 150_000  # A table may be resized once. A hook that stayed would take kilobytes.
+    arrays, growth = np.diff(sizes, axis=0).T
+    assert not arrays.any()
+    # A leak shows in every stretch. A table that earlier tests have filled is resized in only one.
+    assert np.median(growth) < 20_000  # A hook that stayed would take kilobytes.
 
 
 def test_a_forward_hook_does_not_see_variables_or_arguments_from_before_the_call(library):
