@@ -64,8 +64,9 @@ from jhooks._tools.indices import (
     with_scan_index as with_scan_index,
 )
 from jhooks._tools.nonfinite import find_nonfinite as find_nonfinite
-from jhooks._tools.stats import stats as stats
+from jhooks._tools.stats import Histogram as Histogram, histogram as histogram, stats as stats
 from jhooks._tools.summary import summary as summary
 from jhooks._tools.sweep import sweep as sweep
+from jhooks._tools.watch import Watch as Watch, watch as watch
 
 __all__ = [name for name in dir() if not name.startswith("_")]

@@ -39,6 +39,7 @@ def train(library, mesh):
             cls, lambda m, args, out: seen.append(out), at="fc", host=True
         ),
         jhooks.register_forward_hook(cls, add_up, at="fc", state=np.zeros(4, np.float32)) as handle,
+        jhooks.watch(cls, values=["output", "grad_output", "param_grad"], every=2) as watched,
     ):
         for _ in range(3):
             handle.state = jax.device_get(handle.state)
@@ -46,7 +47,9 @@ def train(library, mesh):
     arrays = multihost_utils.process_allgather(
         numbers((state, loss, got, handle.state)), tiled=True
     )
-    return {f"{library} {i}": a for i, a in enumerate(arrays)} | {f"{library} host": np.array(seen)}
+    results = {f"{library} {i}": a for i, a in enumerate(arrays)}
+    history = np.array(list(watched.history.values()))
+    return results | {f"{library} host": np.array(seen), f"{library} watch": history}
 
 
 if __name__ == "__main__":

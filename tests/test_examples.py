@@ -88,12 +88,24 @@ def is_picture(path):
 
 
 def test_watch_training(example, tmp_path, capsys):
-    example("watch_training").main(["--steps", "5", "--out", str(tmp_path / "out.png")])
-    assert capsys.readouterr().out.splitlines()[-2:] == [
-        "Before planting a NaN: None",
-        "After: 'blocks.3.fc' produced NaN or Inf in the forward pass.",
-    ]
+    protos = example("tensorboardX.proto.event_pb2")
+    options = ["--steps", "5", "--out", str(tmp_path / "out.png"), "--logdir", str(tmp_path / "tb")]
+    example("watch_training").main(options)
+    assert capsys.readouterr().out.splitlines()[-1] == (
+        "After planting a NaN: detect_anomaly: 'blocks.3.fc' produced NaN or Inf in the forward "
+        "pass."
+    )
     assert is_picture(tmp_path / "out.png")
+
+    (path,) = (tmp_path / "tb").iterdir()
+    data, written = path.read_bytes(), {}
+    while data:  # Each record is a length, a checksum, an event and another checksum.
+        end = 12 + int.from_bytes(data[:8], "little")
+        event, data = protos.Event.FromString(data[12:end]), data[end + 4 :]
+        written |= {(value.tag, event.step): value for value in event.summary.value}
+    assert len(written) == 2 * 2 * 8 * 6  # Steps, kinds, blocks and statistics.
+    assert written["grad_output/blocks.0/std", 4].simple_value > 0
+    assert sum(written["output/blocks.7/histogram", 4].histo.bucket) == 128 * 64
 
 
 def test_gpt2_from_a_folder_with_a_tiny_model(example, tmp_path, capsys):

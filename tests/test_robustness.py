@@ -328,6 +328,8 @@ def test_two_processes_get_the_numbers_of_one(tmp_path):
     for library in ("linen", "nnx"):  # Host hooks run in the process that has the first device.
         assert alone.pop(f"{library} host").shape == (3, 8, 4)
         assert second.pop(f"{library} host").size == 0
+        assert alone.pop(f"{library} watch").shape[1:] == (2,)
+        assert second.pop(f"{library} watch").size == 0
     close(second, alone)
 
 

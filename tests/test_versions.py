@@ -120,7 +120,7 @@ runpy.run_module("jhooks", run_name="__main__")
 def test_the_command_finds_that_everything_works():
     done = subprocess.run([sys.executable, "-m", "jhooks"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "38 of 38 checks passed" in done.stdout
+    assert "40 of 40 checks passed" in done.stdout
     assert "OFF" not in done.stdout
 
 
@@ -132,7 +132,7 @@ def test_the_command_names_what_is_lost_on_a_jax_that_has_renamed_things():
     done = subprocess.run([sys.executable, "-c", RENAME, *renamed], capture_output=True, text=True)
     lines = [line.strip() for line in done.stdout.splitlines()]
     failed = [line.partition(": HookError")[0] for line in lines if line.startswith("FAILS")]
-    assert failed == ["FAILS  host hooks", "FAILS  hooks on functions"] * 2, done.stderr
+    assert failed == ["FAILS  host hooks", "FAILS  watch", "FAILS  hooks on functions"] * 2
     assert sum(line.startswith("OFF") for line in lines) == 4
     assert done.returncode == 1
 

@@ -17,13 +17,13 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def _checked_kinds(values: str | Sequence[str]) -> tuple[str, ...]:
+def checked_kinds(values: str | Sequence[str], choices: Sequence[str]) -> tuple[str, ...]:
     is_list = isinstance(values, Iterable) and not isinstance(values, str)
     kinds: list[Any] = list(values) if is_list else [values]
-    unknown = [kind for kind in kinds if kind not in FORWARD + GRADIENTS]
+    unknown = [kind for kind in kinds if kind not in choices]
     if unknown or not kinds:
         problem = f"has the unknown entry {unknown[0]!r}" if unknown else "is empty"
-        raise HookError(f"`values` {problem}. Choose from {list(FORWARD + GRADIENTS)}.")
+        raise HookError(f"`values` {problem}. Choose from {list(choices)}.")
     return tuple(dict.fromkeys(kinds))
 
 
@@ -65,7 +65,7 @@ def capture(
         >>> got["grad_output"]["layers.0"].tolist()
         [2.0, 2.0, 2.0]
     """
-    kinds = _checked_kinds(values)
+    kinds = checked_kinds(values, FORWARD + GRADIENTS)
     check_reduce(reduce)
     is_count = isinstance(max_iterations, Integral) and max_iterations > 0
     if max_iterations is not None and not is_count:

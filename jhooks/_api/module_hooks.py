@@ -44,7 +44,12 @@ def register(
 
 
 def add(hook: Hook, what: str, having: str = "") -> RemovableHandle:
-    """Registers `hook`, unless its selector is already known to name no such thing as `what`."""
+    check_selector(hook, what, having)
+    return RemovableHandle(hook)
+
+
+def check_selector(hook: Hook, what: str, having: str = "") -> None:
+    """Raises if the hook's selector is already known to name no such thing as `what`."""
     selector = hook.selector
     if hook.target.accepts is None and diagnostics.misses(selector):
         miss = diagnostics.explain_miss(selector, f"{what} of {hook.target.label}{having}")
@@ -54,7 +59,11 @@ def add(hook: Hook, what: str, having: str = "") -> RemovableHandle:
     for part in diagnostics.misses(selector):
         if part.is_typo:
             raise HookError(f"{hook.name} cannot be registered at {part}. {part.problem}")
-    return RemovableHandle(hook)
+
+
+def check_selector_of_tool(hook: Hook) -> None:
+    """A path may name a point too, but an NNX object can tell at once only of its modules."""
+    check_selector(hook, "module", " (to select a point, make the model's class the target)")
 
 
 def deprecated(name: str, full: F) -> F:

@@ -40,6 +40,12 @@ def indexed(name: str, index: tuple[int, ...]) -> str:
     return name + "".join(f"[{i}]" for i in index)
 
 
+def scalar_key(kind: str, name: str, index: tuple[int, ...], label: str) -> str:
+    """What a logger calls one number, such as `output/blocks[0]/mean`."""
+    parts = kind, indexed(name or ROOT, index), label
+    return "/".join(filter(None, parts))
+
+
 def _is_readable(array: _Array) -> bool:
     """Whether this process can read the numbers. A repr must not fail where it cannot."""
     if isinstance(array, jax.core.Tracer):

@@ -103,10 +103,7 @@ class Recording:
             return traced(match, site, self.path_of(match), self.kinds, self.grad)
 
         first_selector, _ = self._selectors.values()
-        if self.target is None:
-            found = [targets.any_model()]
-        else:
-            found = [targets.resolve(self.target, first_selector, self.method)]
+        found = [targets.resolve_or_any(self.target, first_selector, self.method)]
         is_known_by_marks = found[0].accepts is None
         if is_known_by_marks:
             found.append(targets.of_class(type(self.target), outermost=True))

@@ -19,7 +19,7 @@ from jhooks._core.selector import NAME_ONLY, Selector
 from jhooks._jax import HookError, trees, warn
 from jhooks._jax.types import PyTree
 
-_MAX_SCALARS = 1024  # The size of the largest array that `Captured.scalars` takes.
+MAX_SCALARS = 1024  # The size of the largest array that `Captured.scalars` takes.
 
 # One value, split into its arrays and the rest, since only arrays can be returned from `jit`.
 _Entry: TypeAlias = tuple[list[Any], trees.Skeleton]
@@ -212,15 +212,13 @@ class Captured(Mapping[str, Values]):
         for kind, values in jax.device_get(self).items():
             for name, value in values.items():
                 for label, array in display.arrays(value):
-                    if array.size > _MAX_SCALARS:
+                    if array.size > MAX_SCALARS:
                         raise HookError(
                             f"The {kind} of {name!r} has shape {array.shape}, which is too much to "
                             "log as scalars. Capture with `reduce`, such as reduce=jhooks.stats."
                         )
                     for index, number in np.ndenumerate(array):
-                        path = display.indexed(name or display.ROOT, index)
-                        key = "/".join(part for part in (kind, path, label) if part)
-                        flat[key] = float(number)
+                        flat[display.scalar_key(kind, name, index, label)] = float(number)
         return flat
 
     def __getstate__(self) -> dict[str, Any]:

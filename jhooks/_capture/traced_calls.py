@@ -12,14 +12,15 @@ from typing import Literal, cast
 import jax
 
 from jhooks._core import Call, Match, Site, registry
+from jhooks._core.site import Recorder
 from jhooks._jax import closures, emit, loops, seeds, trees, warn
 from jhooks._jax.types import PyTree
 from jhooks._sites.function_calls import FunctionCall, Scope
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class TracedCall:
-    """The `Recorder` of a site. If JAX caches the trace, one of these stands for several calls."""
+class TracedCall(Recorder):
+    """The recorder of a site. If JAX caches the trace, one of these stands for several calls."""
 
     hook_id: int
     path: str

@@ -100,6 +100,13 @@ def _eager(sample: Sample) -> Any:
         return run(ONE)
 
 
+def _watch(sample: Sample) -> Any:
+    with jhooks.watch(type(sample.model), at="layers", reduce=abs, every=2) as run:
+        for _ in range(3):
+            sample.gradient(ONE)
+    return [run.history[f"grad_output/layers[{i}]"] for i in range(2)]
+
+
 def _capture(sample: Sample) -> Any:
     _, got = jax.jit(jhooks.capture(sample.run, sample.model, at="layers", grad=True))(ONE)
     return got["output"]["layers"], got["grad_output"]["layers"]
@@ -166,6 +173,7 @@ TRIALS = (
     Trial("host hooks", _host_hooks, [[0, 6], [1, 18]]),
     Trial("hooks with state", _states, [12, 36]),
     Trial("eager", _eager, [36, 36]),
+    Trial("watch", _watch, [[3, 3], [1, 1]]),
     Trial("capture", _capture, [[6, 18], [3, 1]]),
     Trial("hooks on functions", _function_sites, [27, 18]),
     Trial("wrappers", _wrappers, 36),

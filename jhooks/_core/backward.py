@@ -18,7 +18,7 @@ from jhooks._core.diagnostics import diagnostics
 from jhooks._core.gradients import Layout, Step
 from jhooks._core.kinds import Kind
 from jhooks._core.pausing import Pauses
-from jhooks._core.site import Call, Match, Packed, Recorder
+from jhooks._core.site import Call, Match, Packed, Recorder, RecordLater
 from jhooks._jax import Grads, HookError, closures, tape, taps, traces, trees, warn
 from jhooks._jax.types import Args, Kwargs, PyTree, Run
 
@@ -153,7 +153,7 @@ class Backward:
         rule = _OutputRule(
             pre_hooks=steps(Kind.BACKWARD_PRE, self._pre_hooks, outputs),
             hooks=steps(Kind.BACKWARD, self._hooks, self._inputs, outputs),
-            recorders=self._recorders,
+            records=[recorder.for_backward_pass(residuals) for recorder in self._recorders],
             inputs=self._inputs,
             outputs=outputs,
             is_tuple=is_tuple,
@@ -186,7 +186,7 @@ class _OutputRule:
 
     pre_hooks: list[Step]
     hooks: list[Step]
-    recorders: list[Recorder]
+    records: list[RecordLater]
     inputs: Layout
     outputs: Layout
     is_tuple: bool
@@ -219,9 +219,9 @@ class _OutputRule:
 
     def _at_output(self, perturbed: Sequence[bool], residuals: list[Any], grads: Grads) -> Grads:
         grads = run_pre_hooks(self.pre_hooks, residuals, grads)
-        for recorder in self.recorders:
+        for record in self.records:
             entries = self.outputs.build(self.outputs.zeros_for_none(grads, perturbed))
-            recorder.record("grad_output", entries if self.is_tuple else entries[0])
+            record(residuals, "grad_output", entries if self.is_tuple else entries[0])
         return grads
 
     def _at_inputs(
@@ -230,12 +230,12 @@ class _OutputRule:
         if any(perturbed):
             grads = self.inputs.zeros_for_none(grads)
         grads = run_hooks(self.hooks, residuals, grads, grad_output)
-        for recorder in self.recorders:
+        for record in self.records:
             # A capture has None for each input that is not differentiated, whatever hooks saw.
             pairs = zip(grads, perturbed, strict=True)
             recorded = [grad if is_perturbed else None for grad, is_perturbed in pairs]
             recorded = self.inputs.zeros_for_none(recorded, perturbed)
-            recorder.record("grad_input", self.inputs.build(recorded))
+            record(residuals, "grad_input", self.inputs.build(recorded))
         return grads
 
 

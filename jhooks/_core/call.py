@@ -3,18 +3,17 @@
 from collections.abc import Iterator
 from typing import Any
 
-from jhooks._core import numbering, registry, stack, stateful, wrapping
+from jhooks._core import numbering, outermost, registry, stack, stateful, wrapping
 from jhooks._core.backward import Backward
 from jhooks._core.dispatch import dispatch, run
-from jhooks._core.kinds import Kind
+from jhooks._core.kinds import OBSERVERS, Kind
 from jhooks._core.pausing import Pauses
 from jhooks._core.site import Call, Match, Recorder
 from jhooks._jax import HookError, warn
 from jhooks._jax.types import Args, Kwargs, PyTree, Run
 
 _KINDS = (
-    Kind.CAPTURE,
-    Kind.ANOMALY,
+    *OBSERVERS,
     Kind.EAGER,
     Kind.FORWARD_PRE,
     Kind.WRAPPER,
@@ -29,8 +28,7 @@ def call(site: Call, body: Run, args: Args, kwargs: Kwargs) -> PyTree:
     """Runs `body(*args, **kwargs)` with the hooks that apply to `site`."""
     outer = stack.thread.entries
     if numbering.thread.call is None:
-        hooks = registry.view().by_id
-        return numbering.as_outermost(hooks, lambda: call(site, body, args, kwargs))
+        return outermost.run(site, lambda: call(site, body, args, kwargs))
     # A frame that stays on Python's stack while `body` runs is repeated for every level of a deep
     # model. So this function calls `body` itself, and pushes the site without `stack.within`.
     try:
@@ -63,7 +61,7 @@ class HookedCall:
         self._view = registry.view()
         self._remaining: Iterator[Match] | None = None
         self._hooks = {kind: [m for m in matches if m.hook.kind is kind] for kind in _KINDS}
-        observers = self._hooks[Kind.CAPTURE] + self._hooks[Kind.ANOMALY]
+        observers = [match for kind in OBSERVERS for match in self._hooks[kind]]
         self._recorders: list[Recorder] = [match.hook.fn(match, site) for match in observers]
         self._pauses = Pauses.of(site, self._hooks[Kind.EAGER])
         self._backward = Backward(

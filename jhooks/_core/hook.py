@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from jhooks._core.kinds import Kind
+from jhooks._core.kinds import OBSERVERS, Kind
 from jhooks._core.selector import Selector
 from jhooks._core.states import States
 from jhooks._jax import (
@@ -76,6 +76,8 @@ class Hook:
 
     `host` has three values. True runs the function on the host. False and None both trace it, but
     False says that the user means to, which silences the warnings about traced hooks.
+
+    A tool that `counts_steps` is told of each call of an outermost module; see outermost.py.
     """
 
     kind: Kind
@@ -89,13 +91,14 @@ class Hook:
     host: bool | None = None
     reduce: Callable[[Any], Any] | None = None
     states: States | None = None
+    counts_steps: bool = False
     id: int = dataclasses.field(default_factory=new_id)
 
     @functools.cached_property
     def name(self) -> str:
         """Names the hook at the start of a message."""
         title = self.kind.title
-        is_internal = self.kind in (Kind.CAPTURE, Kind.REMAT, Kind.ANOMALY, Kind.EAGER)
+        is_internal = self.kind in (*OBSERVERS, Kind.REMAT, Kind.EAGER)
         if is_internal:  # Its function is one of ours, whose name would tell the user nothing.
             return f"The {title}"
         return f"{title.capitalize()} {describe(self.fn)}"

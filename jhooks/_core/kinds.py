@@ -24,6 +24,7 @@ class Kind:
     BACKWARD: ClassVar["Kind"]
     CAPTURE: ClassVar["Kind"]
     ANOMALY: ClassVar["Kind"]
+    WATCH: ClassVar["Kind"]
     EAGER: ClassVar["Kind"]
 
     def __init__(
@@ -59,7 +60,9 @@ Kind.BACKWARD_PRE = Kind(
 Kind.BACKWARD = Kind(
     "backward hook", "module", "grad_input", "grad_output", may_have_state=True, can_be_eager=True
 )
-# The functions of these two give a `Recorder`.
 Kind.CAPTURE = Kind("capture", "match", "site", sees_points=True)
 Kind.ANOMALY = Kind("anomaly detection", "match", "site")
+Kind.WATCH = Kind("watch", "match", "site")
 Kind.EAGER = Kind("eager function")  # It has no function. Its sites get pauses.
+
+OBSERVERS = Kind.CAPTURE, Kind.ANOMALY, Kind.WATCH  # The functions of these give a `Recorder`.

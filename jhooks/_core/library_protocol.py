@@ -68,12 +68,14 @@ class Library(Protocol):
         opaque_types: Those whose identity matters, so that jhooks never takes them apart.
         call_patches: While these are held, the library passes each call of a module to `call`.
         construction_patches: While these are held, it reports each member that a module gets.
+        parameter_patches: While these are held too, it reports each read of a parameter.
         trial_patches: While these are held, the traces that it makes only in trial leave no mark.
     """
 
     opaque_types: tuple[type, ...]
     call_patches: tuple[Patches, ...]
     construction_patches: tuple[Patches, ...] = ()
+    parameter_patches: tuple[Patches, ...] = ()
     trial_patches: tuple[Patches, ...] = ()
 
     def owns(self, cls: type) -> bool:

@@ -53,6 +53,7 @@ class View:
 
         self.on_functions = [hook for hook in hooks.values() if hook.selector.functions]
         self.functions = list({f for hook in self.on_functions for f in hook.selector.functions})
+        self.counts_steps = any(hook.counts_steps for hook in hooks.values())
         # A site without parameters finds its state by those of the modules around it.
         has_states = any(hook.states for hook in hooks.values())
         self.sees_calls = bool(self.methods or self.parametrizations or has_states)
@@ -211,7 +212,7 @@ def add(hook: Hook) -> Table:
     compat.EVERY_HOOK.require()
     if hook.host:
         compat.HOST_HOOKS.require()
-    if hook.states:
+    if hook.states or hook.counts_steps:
         numbering.start_counting(hook)
     trace = traces.current()
     table = shared if trace is None else local()

@@ -3,7 +3,7 @@
 import dataclasses
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from jax.extend import core
 
@@ -181,6 +181,10 @@ class Call(Site):
         """`body` under remat. It is the module's method, or else a function called by it."""
         raise NotImplementedError
 
+    def pinned_in_model(self, hook: Hook) -> list["Match"]:
+        """The matches of `hook` anywhere in the model, if it was matched ahead of time."""
+        return []
+
     def arrays(self) -> list[Any]:
         """The arrays that the module holds or draws on."""
         raise NotImplementedError
@@ -218,15 +222,32 @@ class StoppedCall(Call):
         return self.module
 
 
-class Recorder(Protocol):
-    """What a capture's hook returns for a site, to be told its values. It holds no tracer."""
+RecordLater: TypeAlias = Callable[[list[Any], str, PyTree], None]
 
-    wants_gradients: bool
+
+class Recorder:
+    """What an observer's hook returns for a site, to be told its values. This one ignores them."""
+
+    @property
+    def wants_gradients(self) -> bool:
+        return False
 
     def seed(self, kind: str, floats: list[Any]) -> list[Any]:
-        """Returns the arrays of an input or output, made differentiable if `grad=True` asks."""
+        """Is given the arrays of an input or output just before their tap, and returns them.
 
-    def record(self, kind: str, value: PyTree) -> None: ...
+        A capture with `grad=True` makes them differentiable.
+        """
+        return floats
+
+    def record(self, kind: str, value: PyTree) -> None:
+        pass
+
+    def for_backward_pass(self, residuals: list[Any]) -> RecordLater:
+        """A `record` for gradients, which takes the residuals first. It may append to those.
+
+        Programs keep the result, so that must hold no tracer once the call has returned.
+        """
+        return lambda saved, kind, grads: self.record(kind, grads)
 
 
 class Match(NamedTuple):

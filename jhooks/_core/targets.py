@@ -30,6 +30,12 @@ def any_model() -> Target:
     return Target("the model", _NO_INSTANCE, needs=_every_call(), outermost=True)
 
 
+def any_models_parameters() -> Target:
+    """`any_model`, for a parametrization."""
+    needs = [p for library in libraries.importable() for p in library.parameter_patches]
+    return dataclasses.replace(any_model(), needs=(*_every_call(), *needs))
+
+
 def every_new_member() -> Target:
     """The target of a hook on the construction of modules."""
     needs = [p for library in libraries.importable() for p in library.construction_patches]
@@ -93,7 +99,8 @@ def _not_a_module(x: object) -> HookError:
     return HookError(f"Expected a Flax module (Linen or NNX), but got {name}. {fix}")
 
 
-def _declared_class(target: object) -> type:
+def declared_class(target: object) -> type:
+    """The class of a module as its author wrote it, and not as a transform has lifted it."""
     return library_of(target).declared_class(_class_of(target))
 
 
@@ -131,13 +138,13 @@ def selector(at: At, with_functions: bool = True) -> Selector:
     if libraries.is_module(at):
         fix = "Give its path or its class, or make it the target."
         raise HookError(f"`at` is a {type(at).__name__} instance. {fix}")
-    return Selector.parse(at, _declared_class, with_functions)
+    return Selector.parse(at, declared_class, with_functions)
 
 
 def resolve(target: object, at: Selector, method: str | None) -> Target:
     """The target of a hook on `method`, or of a state-dict hook if that is None."""
     library = library_of(target)
-    cls = _declared_class(target)
+    cls = declared_class(target)
     if method and at.is_default:
         _require_method([cls], method)
     elif method and len(at.classes) == len(at.parts):
@@ -147,6 +154,11 @@ def resolve(target: object, at: Selector, method: str | None) -> Target:
         return found
     # A state-dict hook sees no calls, and it is normal for models to run without firing it.
     return dataclasses.replace(found, needs=found.recognised_by, why_unmatched=None)
+
+
+def resolve_or_any(target: object, at: Selector, method: str) -> Target:
+    """Like `resolve`, where None stands for whichever model is called."""
+    return any_model() if target is None else resolve(target, at, method)
 
 
 def registered_on(given: object) -> Callable[[Target], bool]:

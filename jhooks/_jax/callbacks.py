@@ -67,6 +67,11 @@ def is_in_callback() -> bool:
     return _thread.in_callback
 
 
+def has_failed() -> bool:
+    """In a callback, whether an earlier one has left an exception that would hide this one's."""
+    return not host_errors.is_first(launches.possible_launchers())
+
+
 def wait() -> None:
     """Waits for the pending callbacks, unless this is one of them and would wait for itself."""
     if not _thread.in_callback:
@@ -115,6 +120,25 @@ def _cpu() -> Any:
         return None
 
 
+def _is_any_flag_set(values: Sequence[Any]) -> Any:
+    flags = [x.any() for x in values if x.dtype == bool]
+    return functools.reduce(operator.or_, flags)
+
+
+def _iterations(sink: Sink, axes: Sequence[Axis], indices: Sequence[Any]) -> Loops:
+    remaining = map(int, indices)
+    found: Loops = []
+    for axis in axes:
+        if axis.kind == "vmap":
+            if sink.lists_vmaps:
+                found.append((axis.kind, 0))
+            continue
+        # Under that flag a scan runs as a `while_loop`, so the kind of each loop is not known.
+        kind = coming_flags.SCAN if coming_flags.SCAN in sink.flags else axis.kind
+        found.append((kind, next(remaining)))
+    return [(kind, index) for kind, index in found if kind != "batches"]
+
+
 def _deliver(sink: Sink, axes: Sequence[Axis], *args: Any) -> None:
     """Calls `sink.host` with the concrete operands of an emit."""
     assert sink.host
@@ -125,15 +149,9 @@ def _deliver(sink: Sink, axes: Sequence[Axis], *args: Any) -> None:
         # Its JAX operations run on the CPU instead, outside any mesh.
         with jax.default_device(_cpu()), meshes.no_mesh():
             values, indices = values_and_indices(list(map(np.asarray, args)), axes)
-            if sink.only_if_any and not any(flags.any() for flags in values):
+            if sink.only_if_any and not _is_any_flag_set(values):
                 return
-            kinds: list[str] = [axis.kind for axis in axes if axis.kind != "vmap"]
-            if coming_flags.SCAN in sink.flags:
-                # That scan runs as a `while_loop`, so the kind of each loop is not known.
-                kinds = [coming_flags.SCAN] * len(kinds)
-            pairs = zip(kinds, map(int, indices), strict=True)
-            iterations: Loops = [(kind, index) for kind, index in pairs if kind != "batches"]
-            sink.host(values, iterations)
+            sink.host(values, _iterations(sink, axes, indices))
     finally:
         _thread.in_callback = was_in_callback
 
@@ -150,7 +168,10 @@ def _warn_if_uncollected(sink: Sink) -> None:
 @emit_p.def_impl
 def _emit_eagerly(*args: Any, sink: Sink, axes: Sequence[Axis], **params: Any) -> list[Any]:
     _warn_if_uncollected(sink)
-    if sink.host and not sink.returned:
+    if sink.if_due:
+        if args[0].any():
+            _emit_reduced(sink, axes, params, args)
+    elif sink.host and not sink.returned:
         wait()  # Callbacks of compiled calls that were started earlier must come first.
         _deliver(sink, axes, *args)
     return []
@@ -202,10 +223,25 @@ def _emit_if_any(sink: Sink, axes: Sequence[Axis], params: Kwargs, *args: Any) -
     A vmap would turn the `cond` into a `select`, which runs both branches. So the `cond` is added
     during lowering, after all transforms.
     """
-    flags, _ = values_and_indices(args, axes)
-    is_any_set = functools.reduce(operator.or_, [x.any() for x in flags])
+    values, _ = values_and_indices(args, axes)
     unconditional = dataclasses.replace(sink, only_if_any=False)
-    _emit_if(is_any_set, args, unconditional, axes, params)
+    _emit_if(_is_any_flag_set(values), args, unconditional, axes, params)
+    return []
+
+
+def _emit_reduced(sink: Sink, axes: Sequence[Axis], params: Kwargs, args: Sequence[Any]) -> None:
+    (_, *values), indices = values_and_indices(args, axes)
+    reduce = sink.if_due
+    assert reduce
+    for _ in range(len(axes) - count_loops(axes)):
+        reduce = jax.vmap(reduce)
+    plain = dataclasses.replace(sink, if_due=None)
+    emit_p.bind(*reduce(*values), *indices, sink=plain, axes=axes, **params)
+
+
+def _emit_if_due(sink: Sink, axes: Sequence[Axis], params: Kwargs, *args: Any) -> list[Any]:
+    """This `cond` is added late too. A scan's `grad` would drop it, since it has no results."""
+    jax.lax.cond(args[0].any(), lambda: _emit_reduced(sink, axes, params, args), lambda: None)
     return []
 
 
@@ -221,6 +257,8 @@ def _lower(
             f"{sink.who} has host=True, but is inside a JAX operation that cannot call the host, "
             "such as lax.composite. Leave that operation's modules out of `at`."
         )
+    if sink.if_due:
+        return mlir.lower_fun(functools.partial(_emit_if_due, sink, axes, params))(ctx, *args)
     is_in_shard_map = bool(jax.sharding.get_abstract_mesh().manual_axes)
     if is_in_shard_map and not sink.is_gathered:
         return mlir.lower_fun(functools.partial(_gather, sink, axes, params))(ctx, *args)

@@ -63,7 +63,11 @@ class Sink:
         returned: If given, the emit sends no values and only reports differentiation. It calls
             `host` in the forward pass if the values are differentiated, and then emits to
             `returned` in the backward pass.
-        only_if_any: Whether the values are flags, and the host is called only if one is set.
+        only_if_any: Whether the host is called only if one of the boolean values is set.
+        if_due: If given, the first value is a flag on which all devices agree. Only if it is set
+            is this called, on one example of the other values, and its results go to the host.
+        lists_vmaps: Whether `host` is told of each vmap among the loops, as ("vmap", 0).
+        skips_idle_vmaps: Whether a vmap that maps none of the values is left without an axis.
         is_gathered: Whether the values of a `shard_map`'s devices have been stacked.
         flags: JAX's experimental flags whose operations lie around the emit.
     """
@@ -73,6 +77,9 @@ class Sink:
     host: Callable[[list[Any], Loops], None] | None = None
     returned: "Sink | None" = None
     only_if_any: bool = False
+    if_due: Callable[..., list[Any]] | None = None
+    lists_vmaps: bool = False
+    skips_idle_vmaps: bool = False
     is_gathered: bool = False
     flags: set[str] = dataclasses.field(default_factory=set)
 
@@ -149,6 +156,8 @@ def _emit_transpose(
 def _emit_batch(
     axis: Any, args: Sequence[Any], dims: Sequence[Any], *, axes: Sequence[Axis], **params: Any
 ) -> tuple[list[Any], list[Any]]:
+    if params["sink"].skips_idle_vmaps and all(dim is None for dim in dims):
+        return emit_p.bind(*args, axes=axes, **params), []
     values, indices = values_and_indices(list(zip(args, dims, strict=True)), axes)
     batched_values = [
         batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis) for x, dim in values

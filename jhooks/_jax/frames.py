@@ -158,6 +158,12 @@ def is_in_rule() -> bool:
     return _is_running([_BIND])
 
 
+def is_in_custom_derivative() -> bool:
+    """Whether a function with a custom derivative is running, or any of its rules."""
+    frames = traceback.walk_stack(sys._getframe(1))
+    return any(frame.f_globals.get("__name__") == jax.custom_vjp.__module__ for frame, _ in frames)
+
+
 def calling_module() -> str:
     """The name of the Python module whose code has called the caller of this."""
     return sys._getframe(2).f_globals.get("__name__", "")

@@ -29,14 +29,25 @@ _logger = logging.getLogger("jhooks")
 _lock = threading.RLock()
 _waiting: list[_Waiting] = []
 _is_exiting = False
+_failed_at_exit: set[frozenset[threading.Thread]] = set()
+
+
+def is_first(threads: frozenset[threading.Thread]) -> bool:
+    """Whether `threads` have no exception yet, of which a further one may be a mere consequence."""
+    with _lock:
+        is_waiting = any(waiting.threads == threads for waiting in _waiting)
+        return not is_waiting and threads not in _failed_at_exit
 
 
 def keep(error: BaseException, threads: frozenset[threading.Thread]) -> None:
     """Keeps `error` for one of `threads`, unless they have an earlier one to raise."""
     with _lock:
+        if not is_first(threads):
+            return
         if _is_exiting:
+            _failed_at_exit.add(threads)
             _log(error)
-        elif not any(waiting.threads == threads for waiting in _waiting):
+        else:
             _waiting.append(_Waiting(error, threads))
             cache_key.force_retracing(True)
 
@@ -85,7 +96,9 @@ def log_others() -> None:
 def log_from_now_on() -> None:
     """Called at exit, when no thread will raise anything any more."""
     global _is_exiting
-    _is_exiting = True
+    with _lock:
+        _is_exiting = True
+        _failed_at_exit.update(waiting.threads for waiting in _waiting)
     for error in _take(lambda waiting: True):
         _log(error)
 

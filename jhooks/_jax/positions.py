@@ -37,12 +37,14 @@ class Place:
         who: Names the hook and the path in messages.
         is_in_rule: Whether it was traced inside a function with a custom derivative, or its rule.
         is_cut_off: Whether the site has parameters, but was traced where those are out of reach.
+        is_same_on_devices: Whether each device of a `shard_map` makes the same new state.
         leading: The size of each axis that the state has here, once the placeholder is replaced.
     """
 
     who: str
     is_in_rule: bool = False
     is_cut_off: bool = False
+    is_same_on_devices: bool = False
     leading: tuple[int, ...] = ()
 
 

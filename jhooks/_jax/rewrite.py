@@ -28,7 +28,7 @@ from jhooks._jax.records import (
     with_run_counts,
 )
 from jhooks._jax.staging import Staged
-from jhooks._jax.types import Args, Kwargs, Program, PyTree
+from jhooks._jax.types import Args, Kwargs, Program, PyTree, Run
 
 # The outputs of an equation or a program, and the records that were made inside it.
 Result = tuple[list[Any], list[Record]]
@@ -309,6 +309,18 @@ def _one_iteration(params: Kwargs, visitor: Visitor, args: list[Any]) -> Result:
     return outs, [leave_loop(Axis("while", 0), record, i) for i, record in enumerate(records)]
 
 
+def shard_map_like(params: Kwargs, body: Run, first_in: Any, last_out: Any) -> Run:
+    """A `shard_map` with those `params`, for a `body` that has one more argument and result."""
+    return jax.shard_map(
+        body,
+        mesh=params["mesh"],
+        in_specs=(first_in, *params["in_specs"]),
+        out_specs=(tuple(params["out_specs"]), last_out),
+        axis_names=set(params["newly_manual_axes"]),
+        check_vma=params["check_vma"],
+    )
+
+
 def _shard_map(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
     """Each device has its own values, so the records gain an axis along which those are stacked."""
     params = eqn.params
@@ -322,14 +334,7 @@ def _shard_map(eqn: core.JaxprEqn, visitor: Visitor, args: list[Any]) -> Result:
         """The axes of loops and vmaps have to stay in front."""
         return jax.tree.map(lambda x: jnp.moveaxis(x, 0, len(record.leading)), record)
 
-    mapped = jax.shard_map(
-        body,
-        mesh=params["mesh"],
-        in_specs=(jax.P(), *params["in_specs"]),
-        out_specs=(tuple(params["out_specs"]), jax.P(axes)),
-        axis_names=set(axes),
-        check_vma=params["check_vma"],
-    )
+    mapped = shard_map_like(params, body, first_in=jax.P(), last_out=jax.P(axes))
     outs, records = mapped(visitor, *args)
     return list(outs), [move_device_axis(record) for record in records]
 

@@ -51,7 +51,7 @@ def first_user(program: Program) -> str | None:
 
 def _check_can_enter(outer: core.JaxprEqn, place: Place) -> None:
     name = outer.primitive.name
-    if name == "shard_map":
+    if name == "shard_map" and not place.is_same_on_devices:
         raise refusal(place.who, "shard_map or pmap", _PER_DEVICE)
     if not rewrite.can_carry_records_out(outer):
         operation = compat.operation_name(outer.primitive, outer.params)
@@ -151,10 +151,30 @@ def _while(eqn: core.JaxprEqn, visitor: Any, args: list[Any]) -> Result:
     return rewrite.RULES["while"](eqn, visitor.inside(eqn, None), args)
 
 
+def _shard_map(eqn: core.JaxprEqn, visitor: Any, args: list[Any]) -> Result:
+    """Its body cannot close over a ref, so the states are passed in and out, unsharded."""
+    params = eqn.params
+    used = [use.params["fold"] for use, _ in _uses_of_state([eqn])]
+    outer = {id(ref): ref for fold in used for ref in (visitor.refs or {}).get(fold, ())}
+
+    def body(states: dict[int, Any], *args: Any) -> Any:
+        inner = jax.tree.map(jax.new_ref, states)
+        refs = visitor.refs and {f: [inner[id(ref)] for ref in visitor.refs[f]] for f in used}
+        outs, _ = rewrite.evaluate(params["jaxpr"], dataclasses.replace(visitor, refs=refs), *args)
+        return tuple(outs), {key: jax.freeze(ref) for key, ref in inner.items()}
+
+    mapped = rewrite.shard_map_like(params, body, first_in=jax.P(), last_out=jax.P())
+    outs, states = mapped({key: ref[...] for key, ref in outer.items()}, *args)
+    for key, ref in outer.items():
+        ref[...] = states[key]
+    return list(outs), []
+
+
 _RULES: dict[str, rewrite.Rule] = {
     **rewrite.RULES,
     "scan": _scan,
     "while": _while,
+    "shard_map": _shard_map,
     # Nothing is differentiated any more, so a custom derivative is only a call.
     "custom_jvp_call": rewrite.inline,
     "custom_vjp_call": rewrite.inline,

@@ -8,7 +8,18 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import jax
 from flax import linen as nn
 
-from jhooks._core import Call, Hook, Kind, Site, call, diagnostics, matching, registry, stack
+from jhooks._core import (
+    Call,
+    Hook,
+    Kind,
+    Site,
+    call,
+    diagnostics,
+    matching,
+    outermost,
+    registry,
+    stack,
+)
 from jhooks._core.site import EagerPack, Packed
 from jhooks._jax import Patches, checkpoint, layers, trees
 from jhooks._jax.types import Args, Kwargs, PyTree, Run
@@ -167,7 +178,9 @@ def _intercept(body: Run, args: Args, kwargs: Kwargs, context: "InterceptorConte
 
     is_whole_apply = is_outermost and not is_init
     if is_whole_apply and view.parametrizations:
-        output = parameters.during(site, lambda: call(site, body, args, kwargs))
+        # The parameters that `setup` has kept are read again first, which is part of the call.
+        run = functools.partial(call, site, body, args, kwargs)
+        output = outermost.run(site, lambda: parameters.during(site, run))
     else:
         output = call(site, body, args, kwargs)
 

@@ -21,6 +21,7 @@ class Linen(Library):
     call_patches = (calls.patches, scan_trial.patches)
     trial_patches = (scan_trial.patches,)
     construction_patches = (construction.patches,)
+    parameter_patches = (parameters.patches,)
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, nn.Module)
@@ -48,7 +49,7 @@ class Linen(Library):
             found = targets.of_class(modules.unlifted(target))
         else:
             found = of_module(target)
-        needs = (*found.needs, parameters.patches)
+        needs = (*found.needs, *self.parameter_patches)
         return dataclasses.replace(found, needs=needs, on_state_change=parameters.on_state_change)
 
     def is_variable(self, x: object) -> bool:

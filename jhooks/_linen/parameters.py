@@ -78,7 +78,7 @@ def _site(place: Place, name: str, value: Any, hooks: list[Hook] | None) -> Para
         # that the model stores. So targets above that `apply` do not count.
         roots = [root for root in place.roots(hook.target) if is_under(root, place.base)]
         paths[hook.id] = [relative(path, root) for root in roots]
-    return Parameter(path, value, paths=paths)
+    return Parameter(path, value, place, paths=paths)
 
 
 def _sites(

@@ -69,6 +69,11 @@ class _Call(Call):
             found[hook_id] = Pinned(path, pin.path, pin.parts)
         return found
 
+    def pinned_in_model(self, hook: Hook) -> list[Match]:
+        modules = [site.subject for site in self.model.sites]
+        found = [self._combine(position_of(x, self.positions), marks.pins_of(x)) for x in modules]
+        return [Match(hook, *pinned[hook.id]) for pinned in found if hook.id in pinned]
+
     def names(self, hook: Hook) -> Iterable[tuple[str, Any]]:
         if hook.id in self.model.considered:  # The survey has decided, and `pinned` has the answer.
             return ()

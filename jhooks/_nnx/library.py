@@ -23,6 +23,7 @@ class Nnx(Library):
     opaque_types = (nnx.Pytree, nnx.Variable)
     call_patches = (calls.patches, marks.patches)
     construction_patches = (construction.patches,)
+    parameter_patches = (parameters.patches,)
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, nnx.Module)
@@ -46,7 +47,7 @@ class Nnx(Library):
             found = targets.of_class(target)
         else:
             found = of_object(target, at, parameter_places.owners(target, at))
-        return dataclasses.replace(found, needs=(*found.needs, parameters.patches))
+        return dataclasses.replace(found, needs=(*found.needs, *self.parameter_patches))
 
     def is_variable(self, x: object) -> bool:
         return isinstance(x, nnx.Variable)

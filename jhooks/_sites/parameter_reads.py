@@ -29,6 +29,8 @@ def names(path: str, value: Any) -> Iterator[tuple[str, Any]]:
 class Parameter(Site):
     """A parameter that is being read. The subject is its stored value.
 
+    Its parent is the place of its module, if a read can come before that module is called.
+
     Attributes:
         paths: By the id of a hook, the parameter's path from each of that hook's targets.
     """
@@ -110,7 +112,7 @@ def read(site: Parameter) -> Any:
 
     value = stored
     for match in run_order(site, hooks_for(site)):
-        result = run_plainly(match, value)
+        result = stack.within(site, run_plainly, match, value)
         if result is not None:
             value = _checked(result, value, str(match))
     if value is stored:

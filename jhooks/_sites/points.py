@@ -19,6 +19,7 @@ from jhooks._core import (
 from jhooks._core.backward import keeps_concrete, seed
 from jhooks._core.diagnostics import diagnostics
 from jhooks._core.dispatch import dispatch, matching, run
+from jhooks._core.kinds import OBSERVERS
 from jhooks._core.paths import normalise
 from jhooks._core.pausing import Pauses
 from jhooks._core.selector import NAME_ONLY
@@ -33,7 +34,6 @@ RETAIN = Kind("retain_grad", "grad")
 MULTI_GRAD = Kind("multi-grad hook", "grads")
 
 _WHY_UNMATCHED = "No jhooks.point of that name was reached; register before the forward pass."
-_OBSERVERS = Kind.CAPTURE, Kind.ANOMALY
 TARGET = Target("points", _WHY_UNMATCHED, is_global=True)
 
 
@@ -49,7 +49,7 @@ def visit(x: PyTree, name: str) -> PyTree:
     if not view.by_id:
         return x
     site = _Point(normalise(name))
-    observers = [hook for hook in view.by_id.values() if hook.kind in _OBSERVERS]
+    observers = [hook for hook in view.by_id.values() if hook.kind in OBSERVERS]
     recorders: list[Recorder] = [match.hook.fn(match, site) for match in matching(site, observers)]
     of_eager = [hook for hook in view.by_id.values() if hook.kind is Kind.EAGER and hook.method]
     pauses = Pauses.of(site, numbering.numbered(matching(site, of_eager)))
@@ -123,14 +123,15 @@ def tap(
     residuals: list[Any] = []
     paused = [pauses.step(TENSOR, [layout], residuals)] if pauses else []
     steps = [gradients.prepare(match, [layout], residuals) for match in matches]
+    records = [recorder.for_backward_pass(residuals) for recorder in recorders]
     enabled_checks = [registry.still_applies(match.hook) for match in matches]
 
     def on_example(residuals: list[Any], grads: Grads) -> Grads:
         are_enabled = [is_fixed or is_enabled() for is_enabled in enabled_checks]
         due = [*paused, *itertools.compress(steps, are_enabled)]
         grads = run_tensor_hooks(due, layout, residuals, grads)
-        for recorder in recorders:
-            recorder.record("grad_output", layout.build(grads))
+        for record in records:
+            record(residuals, "grad_output", layout.build(grads))
         return grads
 
     def rule(arrival: taps.Arrival) -> Grads:

@@ -6,7 +6,8 @@ import os
 import sys
 import time
 
-WORK = ["training", "remembering", "patching", "memory", "notebook", "eager", "overhead", "scaling"]
+WORK = ["training", "remembering", "watching", "patching", "memory", "notebook", "eager"]
+WORK += ["overhead", "scaling"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--work", nargs="+", choices=WORK, default=WORK)

@@ -56,14 +56,17 @@ def _no_collection():
         gc.enable()
 
 
-def enabled(handle):
-    """A context manager factory in which a hook, otherwise disabled, is on."""
-    handle.disable()
+def enabled(*handles):
+    """A context manager factory in which some hooks, otherwise disabled, are on."""
+    for handle in handles:
+        handle.disable()
 
     @contextlib.contextmanager
     def around():
-        handle.enable()
+        for handle in handles:
+            handle.enable()
         yield
-        handle.disable()
+        for handle in handles:
+            handle.disable()
 
     return around
