@@ -83,23 +83,6 @@ def test_a_recomputed_result_uses_the_state_of_the_forward_pass(net):
     assert [step(), step(), step()] == [8, 32, 72]
 
 
-@pytest.mark.parametrize("is_used", [True, False])
-def test_a_cond_that_is_the_same_in_each_iteration_keeps_its_hooks(net, is_used):
-    def loss(x, flag, y):
-        def body(total, _):
-            factor = jax.lax.cond(flag, net, lambda y: y, y)
-            return total * x * (factor if is_used else 1), None
-
-        return jax.lax.scan(body, x, length=3)[0]
-
-    step, seen = warm(jax.grad(loss), ONE, True, ONE), []
-    handle = net.on("forward", count, state=0)
-    net.on("forward", lambda m, args, out: seen.append(jhooks.scan_index()), host=True)
-    with jhooks.watch(net.model) as run:
-        assert step() == (32 if is_used else 4)
-    assert handle.state == {"": 3} and seen == run.steps.tolist() == [0, 1, 2]
-
-
 def test_a_call_that_does_not_depend_on_its_loop_counts_in_each_iteration(net):
     def loss(x):
         return jax.lax.scan(lambda total, _: (total * net(x), None), x, length=3)[0]

@@ -17,10 +17,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
-from jax.extend.core.primitives import cond_p, scan_p, while_p
+from jax.extend.core.primitives import scan_p, while_p
 from jax.interpreters import mlir
 
-from jhooks._jax import coming_flags, compat, jaxprs, rewrite, scans
+from jhooks._jax import coming_flags, compat, jaxprs, rewrite, scans, splits
 from jhooks._jax.emit import Axis, Loops, count_loops, discarding, indexed, pending_effect
 from jhooks._jax.errors import HookError
 from jhooks._jax.records import static
@@ -185,22 +185,8 @@ class _Indexer(rewrite.Visitor):
             return [_combine(self.outer[question], self.index)], []
         return [self.outer.get(question, self.index)], []
 
-    def rule_for(self, eqn: core.JaxprEqn) -> rewrite.Rule | None:
-        return _cond_in_loop if eqn.primitive is cond_p else super().rule_for(eqn)
-
     def inside_loop(self) -> "_Indexer":
         return dataclasses.replace(self, depth=self.depth + 1)
-
-
-def _cond_in_loop(eqn: core.JaxprEqn, indexer: _Indexer, args: list[Any]) -> Result:
-    """Makes the predicate depend on the iteration, by adding a zero.
-
-    Otherwise `grad` splits the cond, to hoist what is the same in each iteration. It then drops the
-    part that is left if that has no results, whatever its effects.
-    """
-    branch, *operands = args
-    branch = branch + jnp.minimum(indexer.index, 0)
-    return rewrite.RULES["cond"](eqn, indexer, [branch, *operands])
 
 
 def _indexer_factory(axis: Axis, *programs: Program) -> Callable[[jax.Array], _Indexer] | None:
@@ -282,4 +268,5 @@ def intercept() -> None:
     is removed.
     """
     scans.intercept(_check_scan)
+    splits.patch()
     while_p.bind = functools.partial(_bind_while, while_p.bind)  # type: ignore[method-assign]
