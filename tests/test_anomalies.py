@@ -140,3 +140,15 @@ def test_at_selects_what_is_checked(net, at, message):
 def test_a_bad_option_is_refused_by_name(name, value):
     with pytest.raises(jhooks.HookError, match=f"`{name}`"):
         jhooks.detect_anomaly(**{name: value})
+
+
+@pytest.mark.parametrize("inf", [True, False])
+def test_a_mask_of_minus_inf_does_not_hide_the_layer(library, inf):
+    layer = Spec(lambda m, x, mask: jnp.sqrt(x) * jnp.exp(mask))
+    net = Net(library, Spec(lambda m, x, mask: m.att(x, mask), att=layer))
+    step, found = warm(net, -ONE, np.float32(-np.inf)), []
+    with jhooks.detect_anomaly(net.model, inf=inf, on_anomaly=found.append):
+        step()
+    (finding,) = found
+    assert (finding.path, finding.origin) == (("", "input") if inf else ("att", "module"))
+    assert "'att'" in str(finding) and ("pass inf=False" in str(finding)) == inf

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen as nn
+from flax import linen as nn, nnx
 from nets import Net, Spec, chain, close, scale, warm
 
 import jhooks
@@ -350,3 +350,76 @@ def test_other_mistakes_are_named(net):
     with pytest.warns(jhooks.HookWarning, match="'loss' records nothing outside any run"):
         with jhooks.watch(net.model):
             jhooks.point(net(ONE), "loss")
+
+
+def test_a_log_that_runs_the_watched_model_is_refused(net, step):
+    evaluate = jax.jit(lambda x: net(x))
+    with (
+        pytest.raises(jhooks.HookError, match="`log` runs the watched model"),
+        jhooks.watch(net.model, log=lambda values, step: evaluate(ONE)) as run,
+    ):
+        step()
+    assert run.steps.tolist() == [0]
+
+
+def test_a_reduce_that_returns_nothing_is_refused(net, step):
+    with pytest.raises(jhooks.HookError, match="got None from `reduce`"):
+        with jhooks.watch(net.model, reduce=lambda x: None):
+            step()
+
+
+def test_two_kinds_of_model_in_one_count_are_reported(net, library):
+    if library == "linen":
+        other = nn.Sequential([jnp.negative])
+        both = warm(lambda x: other.apply({}, net(x)), ONE)
+    else:
+        other = nnx.Sequential(jnp.negative)
+        both = warm(lambda x: other(net(x)), ONE)
+    with pytest.warns(jhooks.HookWarning, match="Give each model a watch of its own"):
+        with jhooks.watch(every=2):
+            both()
+    with jhooks.watch(other, every=2, values="output", reduce=jnp.sum) as run:
+        both()
+    assert run.history["output/(root)"].tolist() == [-6]
+
+
+def test_a_linen_model_that_applies_another_keeps_the_parameters_of_both():
+    class Frozen(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return x * self.param("w", lambda key: 3.0)
+
+    frozen = Frozen()
+
+    class Trained(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return frozen.apply({"params": {"w": jnp.float32(3)}}, x) * self.param(
+                "w", lambda key: 2.0
+            )
+
+    step = warm(jax.grad(lambda w: Trained().apply({"params": {"w": w}}, ONE * 5)), ONE * 2)
+    with jhooks.watch(values=["param", "param_grad"], reduce=jnp.sum) as run:
+        assert step() == 15
+    got = {key: x.item() for key, x in run.history.items()}
+    assert got == {"param/w#0": 3, "param/w#1": 2, "param_grad/w#1": 15}
+
+
+def test_a_parameter_that_is_read_in_a_custom_derivative_is_reported():
+    class Doubling(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            def call(module, x):
+                return module(x)
+
+            def backward(pullback, grad):
+                return jax.tree.map(lambda g: 2 * g, pullback(grad))
+
+            doubled = nn.custom_vjp(call, lambda module, x: nn.vjp(call, module, x), backward)
+            return doubled(nn.Dense(1), x).sum()
+
+    model, x = Doubling(), jnp.ones(1)
+    step = warm(jax.grad(lambda v: model.apply(v, x)), model.init(jax.random.key(0), x))
+    with pytest.warns(jhooks.HookWarning, match="The watch on .* a custom derivative returns"):
+        with jhooks.watch(model, values="param_grad"):
+            step()

@@ -78,6 +78,7 @@ class Hook:
     False says that the user means to, which silences the warnings about traced hooks.
 
     A tool that `counts_steps` is told of each call of an outermost module; see outermost.py.
+    If a tool registers a hook of a user's kind, `alias` names that in messages.
     """
 
     kind: Kind
@@ -92,11 +93,14 @@ class Hook:
     reduce: Callable[[Any], Any] | None = None
     states: States | None = None
     counts_steps: bool = False
+    alias: str | None = None
     id: int = dataclasses.field(default_factory=new_id)
 
     @functools.cached_property
     def name(self) -> str:
         """Names the hook at the start of a message."""
+        if self.alias:
+            return self.alias
         title = self.kind.title
         is_internal = self.kind in (*OBSERVERS, Kind.REMAT, Kind.EAGER)
         if is_internal:  # Its function is one of ours, whose name would tell the user nothing.

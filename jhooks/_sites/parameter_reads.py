@@ -174,7 +174,7 @@ def write_refusal(path: str, example: str = "") -> HookError:
     return HookError(
         f"The model writes to the parameter {path!r} after reading it{example}. That would store "
         "the parametrization's result for good. Leave it out of `at`, or do that work in the "
-        "parametrization."
+        "parametrization. A watch of 'param_grad' is a parametrization too."
     )
 
 

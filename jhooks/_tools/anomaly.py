@@ -130,6 +130,10 @@ class _Detector:
         first = at if is_point else self._outermost_suspect_around(at.path)
         source = "the input, or from code between modules"
         message = f"{what} reached {first} in the forward pass, from {source}."
+        if first.path != at.path:
+            message += f" The first to return it was {at}."
+            if self.is_bad is is_bad:
+                message += " If the argument is a mask of -inf, pass inf=False."
         return first.finding("forward", "between" if first.path else "input", message)
 
     def _outermost_suspect_around(self, path: str) -> _Place:

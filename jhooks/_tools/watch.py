@@ -179,4 +179,5 @@ def _hook_on_parameters(watcher: Watcher, target: ModuleOrClass | None) -> Hook:
         where = targets.library_of(target).parameter_target(target, everything)
     where = dataclasses.replace(where, why_unmatched=None)
     fn = watcher.watch_parameter
-    return Hook(Kind.PARAMETRIZATION, fn, where, everything, prepend=True, host=False)
+    name = watcher.hook.name
+    return Hook(Kind.PARAMETRIZATION, fn, where, everything, prepend=True, host=False, alias=name)

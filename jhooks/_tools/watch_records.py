@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from jhooks._capture import display
-from jhooks._jax import warn
+from jhooks._jax import HookError, warn
 from jhooks._jax.emit import Loops
 from jhooks._tools.stats import Histogram
 
@@ -33,6 +33,7 @@ class Source:
     Attributes:
         number: For a function, how many calls of it the module had made before.
         totals: How many it made in all, by the `serial` of each function.
+        model: For a parameter, which model it belongs to. Two may have the same paths.
     """
 
     path: str
@@ -40,6 +41,7 @@ class Source:
     totals: Mapping[Hashable, int] = dataclasses.field(default_factory=dict)
     serial: Hashable = None
     is_parameter: bool = False
+    model: Hashable = None
 
     @property
     def label(self) -> str:
@@ -91,11 +93,17 @@ class Assembler:
         self._lock = threading.RLock()
         self._steps: dict[int, _Step] = {}
         self._is_closed = False
+        self._is_delivering = False
         self._has_warned = False
 
     def begin(self, number: int, loops: Loops) -> None:
         # A compiled step that fails is not counted, so the next one takes its place.
         with self._lock:
+            if self._is_delivering:  # Since the lock is held, that is on this thread.
+                raise HookError(
+                    "The watch's `log` runs the watched model, which would be a step to log in its "
+                    "turn. Run the model in the loop, or after it."
+                )
             if not self._is_closed:
                 self._steps[number] = _Step(outer_loops=len(loops))
 
@@ -136,13 +144,18 @@ class Assembler:
             if not (step.is_whole or self._is_closed or len(self._steps) > _MAX_WAITING):
                 return
             del self._steps[number]
-            self._deliver(_values(step, self._kinds), number)
+            self._is_delivering = True
+            try:
+                self._deliver(_values(step, self._kinds), number)
+            finally:
+                self._is_delivering = False
 
 
 def _values(step: _Step, kinds: Sequence[str]) -> Values:
     """The record of a step. Within each kind, the sites are in the order of the forward pass."""
     outputs = [message for message in step.messages if message.kind in _OUTPUTS]
-    names = _names(step.messages)
+    shared = _shared_paths(outputs)
+    names = _names(step.messages, shared)
     nestings = {message.source: _nesting(message.axes, step.outer_loops) for message in outputs}
 
     def visit_of(message: Message) -> _Visit:
@@ -160,22 +173,31 @@ def _values(step: _Step, kinds: Sequence[str]) -> Values:
         for (source, iterations), messages in visits.items():
             of_kind = [message for message in messages if message.kind == kind]
             for repeat, message in enumerate(of_kind):
-                name = source.path if kind == "param" else names[source]
+                is_one_value = kind == "param" and source.path not in shared
+                name = source.path if is_one_value else names[source]
                 if repeat:
                     name += f"@{repeat}"
                 values.update(_entries(message, name, nestings[source], iterations))
     return values
 
 
-def _names(messages: Sequence[Message]) -> dict[Source, str]:
+def _shared_paths(messages: Sequence[Message]) -> set[str]:
+    """The paths at which more than one model has a parameter."""
+    read = {(m.source.path, m.source.model) for m in messages if m.source.is_parameter}
+    models = collections.Counter(path for path, _ in read)
+    return {path for path, count in models.items() if count > 1}
+
+
+def _names(messages: Sequence[Message], shared: set[str]) -> dict[Source, str]:
     """As in a capture, the calls of a module that is used twice are `fc#0` and `fc#1`.
 
-    Each read of a parameter has the same value, so those count only if they get a gradient.
+    Each read of a parameter has the same value, so those count only if they get a gradient, or if
+    their path is `shared`.
     """
     with_gradient = {message.source for message in messages if message.kind == "param_grad"}
     by_label = collections.defaultdict[tuple[str, bool], list[Source]](list)
     for source in dict.fromkeys(m.source for m in messages if m.kind in _OUTPUTS):
-        if source in with_gradient or not source.is_parameter:
+        if source in with_gradient or source.path in shared or not source.is_parameter:
             by_label[source.label, source.is_parameter].append(source)
     names = {}
     for (label, _), calls in by_label.items():

@@ -16,11 +16,21 @@ from jax.extend import core
 
 from jhooks._capture import display
 from jhooks._capture.results import MAX_SCALARS
-from jhooks._core import Hook, Kind, Match, Site, diagnostics, outermost, stack
+from jhooks._core import Hook, Kind, Match, Site, diagnostics, outermost, stack, targets
 from jhooks._core.dispatch import run_reduce
 from jhooks._core.outermost import Outermost
 from jhooks._core.site import Recorder, RecordLater, match
-from jhooks._jax import HookError, callbacks, closures, compat, derivatives, emit, refs, trees
+from jhooks._jax import (
+    HookError,
+    callbacks,
+    closures,
+    compat,
+    derivatives,
+    emit,
+    frames,
+    refs,
+    trees,
+)
 from jhooks._jax.emit import Loops
 from jhooks._jax.types import PyTree
 from jhooks._sites import points
@@ -98,7 +108,7 @@ class Sender:
     def _checked(self, found: Match, x: jax.Array) -> PyTree:
         """The result of `reduce`, as arrays."""
         result = self.reduce(x)
-        for leaf in jax.tree.leaves(result, _is_histogram):
+        for leaf in jax.tree.leaves(result, _is_histogram) or [result]:
             is_real = trees.is_number(leaf) and not jnp.iscomplexobj(leaf)
             if not (_is_histogram(leaf) or (is_real and jnp.size(leaf) <= MAX_SCALARS)):
                 got = display.array_type(leaf) if trees.is_array(leaf) else repr(leaf)
@@ -194,6 +204,7 @@ class Watcher:
         self._kinds = kinds
         self._has_instance = has_instance
         self._steps = Steps(Kind.WATCH, "watch")
+        self._first_class: type | None = None  # That of the first model whose run was a step.
 
     def _path_of(self, found: Match) -> str:
         """As in a capture, paths count from an instance, or else from the outermost module."""
@@ -229,11 +240,25 @@ class Watcher:
             "out of `at`, or use jhooks.capture.",
         )
 
+    def _report_second_model(self, call: Outermost) -> None:
+        cls = targets.declared_class(type(call.site.subject))
+        first = self._first_class = self._first_class or cls
+        if cls is first or (self._has_instance and self._sender.every == 1):
+            return
+        diagnostics.warn_once(
+            self.hook,
+            "models",
+            f"{_WHO} counts each run of {first.__name__} and of {cls.__name__} as a step. So they "
+            "may share keys, and `every` may always pass over one of them. Give each model a watch "
+            "of its own, as its target.",
+        )
+
     def _recorder(self, call: Outermost, found: Match, source: Source) -> Recorder:
         number = self._steps.number(call)
         step = self._step(call)
         if not step.has_begun:
             step.has_begun = True
+            self._report_second_model(call)
             assembler = self._sender.assembler
             call.at_top(lambda: self._sender.signal(assembler.begin, number))
             call.on_end.append(lambda: self._sender.signal(assembler.end, number))
@@ -254,24 +279,37 @@ class Watcher:
         if not self._is_in_watched_module(step, path):
             step.passed_over.add(path)
             return None
-        if path in step.passed_over and "param_grad" in self._kinds:
-            diagnostics.warn_once(
-                self.hook,
-                "share",
-                f"{found} may get only a share of the gradient, because the model reads that "
-                "parameter before it calls its module. Add the module that reads it to `at`.",
-            )
+        if "param_grad" in self._kinds:
+            self._report_other_gradient(found, was_passed_over=path in step.passed_over)
         # A tapped value is given again to each later read, but any other is shown to us each time.
         if (path, id(value)) in step.untapped:
             return None
 
-        recorder = self._recorder(call, found, Source(path, is_parameter=True))
+        source = Source(path, is_parameter=True, model=_model_of(stack.innermost(Site)))
+        recorder = self._recorder(call, found, source)
         tapped = points.tap(value, [], [recorder]) if recorder.wants_gradients else value
         recorder.record("output", value)
         if tapped is not value:
             return tapped
         step.untapped[path, id(value)] = value  # Held so that no other array can take its id.
         return None
+
+    def _report_other_gradient(self, found: Match, was_passed_over: bool) -> None:
+        """Warns if the gradient at this read of a parameter is not the one that `grad` gives."""
+        if was_passed_over:
+            diagnostics.warn_once(
+                self.hook,
+                "share",
+                f"{found} may get only a share of the gradient, because the model reads that "
+                "parameter before it calls its module. Add the module that reads it to `at`.",
+            )
+        if frames.is_in_custom_derivative():
+            diagnostics.warn_once(
+                self.hook,
+                "rule",
+                f"{found} cannot see what gradient a custom derivative returns for a parameter "
+                "that is read inside it. Use register_param_grad_hook, or leave it out of `at`.",
+            )
 
     def _is_in_watched_module(self, step: _Step, path: str) -> bool:
         names = path.split(".")
@@ -284,6 +322,14 @@ class Watcher:
             return False
         found = match(self.hook, owner)
         return found is not None and _is_of_module(found)
+
+
+def _model_of(read: Site | None) -> int | None:
+    """Tells apart the parameters of two Linen models, if one calls the other's `apply`."""
+    place = read.parent if read else None
+    while place and place.parent:
+        place = place.parent
+    return id(place.subject) if place else None
 
 
 def _is_of_module(found: Match) -> bool:
