@@ -144,13 +144,16 @@ class NnxObjects(MutableObjects):
             for name in sorted(own):
                 found.append(name)
                 value = own[name]
-                if type(value) in _PLAIN_TYPES or id(value) in numbers:
+                # This runs at each call, and most values are of the first two kinds.
+                if type(value) in _PLAIN_TYPES:
+                    found += type(value), value
+                elif id(value) in numbers or isinstance(value, jax.Array):
                     add(value)
-                    continue
-                leaves, treedef = jax.tree.flatten(value, graph.is_node)
-                found.append(treedef)
-                for leaf in leaves:
-                    add(leaf)
+                else:
+                    leaves, treedef = jax.tree.flatten(value, graph.is_node)
+                    found.append(treedef)
+                    for leaf in leaves:
+                        add(leaf)
         return found
 
     def current(self) -> PyTree:
