@@ -423,3 +423,32 @@ def test_a_parameter_that_is_read_in_a_custom_derivative_is_reported():
     with pytest.warns(jhooks.HookWarning, match="The watch on .* a custom derivative returns"):
         with jhooks.watch(model, values="param_grad"):
             step()
+
+
+def test_an_nnx_parameter_that_is_read_in_a_custom_derivative_is_reported():
+    @nnx.custom_vjp
+    def doubled(module, x):
+        return module(x)
+
+    def forward(module, x):
+        return module(x), jax.tree.map(jnp.ones_like, nnx.state(module))
+
+    def backward(ones, grads):
+        _, grad = grads
+        return jax.tree.map(lambda one: 2 * one * grad, ones), grad
+
+    doubled.defvjp(forward, backward)
+
+    class Doubling(nnx.Module):
+        def __init__(self):
+            self.fc = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+
+        def __call__(self, x):
+            return doubled(self.fc, x).sum()
+
+    model = Doubling()
+    step = nnx.jit(nnx.grad(lambda model: model(jnp.ones(1))))
+    step(model)
+    with pytest.warns(jhooks.HookWarning, match="The watch on .* a custom derivative returns"):
+        with jhooks.watch(model, values="param_grad"):
+            step(model)
