@@ -6,11 +6,13 @@ from numbers import Integral
 from typing import Any, ParamSpec, TypeVar
 
 from jhooks._api.module_types import ModuleOrClass
+from jhooks._capture import listing
 from jhooks._capture.events import FORWARD, GRADIENTS
 from jhooks._capture.recording import Recording
 from jhooks._capture.results import Captured, gathered
 from jhooks._core import At
 from jhooks._core.hook import check_reduce
+from jhooks._core.targets import Method, checked_method
 from jhooks._jax import HookError
 
 P = ParamSpec("P")
@@ -32,10 +34,11 @@ def capture(
     target: ModuleOrClass | None = None,
     *,
     at: At = "**",
-    method: str = "__call__",
+    method: Method = "__call__",
     values: str | Sequence[str] = ("output",),
     reduce: Callable[[Any], Any] | None = None,
     grad: bool = False,
+    has_aux: bool = False,
     max_iterations: int | None = None,
 ) -> Callable[P, tuple[R, Captured]]:
     """Returns a function that gives `(fn's result, got)`, where `got[kind][path]` is a value.
@@ -48,12 +51,13 @@ def capture(
         fn: The function to run. It is traced, and may take static arguments and mutate NNX objects.
         target: The model. By default, paths start at the outermost module called.
         at: The calls to capture, as for `register_forward_hook`. Paths also select points.
-        method: The method whose calls are captured.
+        method: The method whose calls are captured. With a list, keys are like `"table.encode()"`.
         values: Any of "input", "kwargs", "output", "grad_input" and "grad_output". Gradients come
             from the `jax.grad` that `fn` itself runs.
         reduce: Applied to each array where it arises, so that it need not be kept.
         grad: Differentiate the scalar that `fn` returns, for the selected sites and nothing else.
             If `values` has no gradient, "grad_output" is added.
+        has_aux: With `grad`, `fn` returns a pair `(scalar, aux)`, as for `jax.grad`.
         max_iterations: Give each `while_loop` a leading axis of this size, as a scan has. By
             default only the last iteration is kept.
 
@@ -70,16 +74,18 @@ def capture(
     is_count = isinstance(max_iterations, Integral) and max_iterations > 0
     if max_iterations is not None and not is_count:
         raise HookError(f"`max_iterations` must be a positive integer, not {max_iterations!r}.")
+    if has_aux and not grad:
+        raise HookError("has_aux=True goes with grad=True. Without that, `fn` may return anything.")
     if grad and not any(kind in GRADIENTS for kind in kinds):
         kinds += ("grad_output",)
     recording = Recording(
-        fn, target, at, method, kinds, reduce, grad=grad, max_iterations=max_iterations
+        fn, target, at, checked_method(method), kinds, reduce, grad, has_aux, max_iterations
     )
     needs_gradients = any(kind in GRADIENTS for kind in kinds)
 
     @functools.wraps(fn, updated=())
     def captured(*args: P.args, **kwargs: P.kwargs) -> tuple[R, Captured]:
-        result, events, _ = recording.run(args, kwargs, needs_gradients)
-        return result, gathered(events, kinds)
+        recorded = listing.run(recording, args, kwargs, needs_gradients)
+        return recorded.result, gathered(recorded.events, kinds)
 
     return captured

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jhooks._core import At, function_names, libraries, targets
-from jhooks._core.selector import Calls
+from jhooks._core.parts import Calls
 from jhooks._jax import HookError
 from jhooks._jax.functions import Function
 
@@ -32,7 +32,7 @@ def calls(fn: Callable[..., Any], at: At = "**") -> Calls:
     problem = _why_not_a_function(fn)
     if problem:
         raise HookError(f"calls() takes a function, but got {problem}")
-    name = function_names.name_of(fn) or getattr(fn, "__name__", type(fn).__name__)
+    name = function_names.name_of(fn, is_bare=True) or getattr(fn, "__name__", type(fn).__name__)
     try:
         function = Function.of(fn)
     except HookError as error:

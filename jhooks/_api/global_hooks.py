@@ -5,15 +5,16 @@ from typing import Any, Literal, Unpack, overload
 from jhooks._api import protocols
 from jhooks._api.module_hooks import Host, Options, StatefulOptions, deprecated
 from jhooks._api.protocols import InitialState, Reduce, RegistrationHook, S
-from jhooks._core import Hook, Kind, RemovableHandle, targets
+from jhooks._core import Hook, Kind, RemovableHandle, Selector, targets
+from jhooks._core.targets import Method
 from jhooks._sites import new_members
 
 
 def _on_calls(
-    kind: Kind, fn: Any, method: str, state: InitialState, **options: Any
+    kind: Kind, fn: Any, method: Method, state: InitialState, **options: Any
 ) -> RemovableHandle:
-    method = targets.checked_method(method)
-    hook = Hook(kind, fn, targets.every_module(), method=method, **options)
+    selector, method = targets.with_method(Selector.parse(), targets.checked_method(method))
+    hook = Hook(kind, fn, targets.every_module(), selector, method, **options)
     return RemovableHandle(hook.with_state(state))
 
 
@@ -44,7 +45,7 @@ def register_module_forward_pre_hook(
 def register_module_forward_pre_hook(
     hook: Any,
     *,
-    method: str = "__call__",
+    method: Method = "__call__",
     prepend: bool = False,
     with_kwargs: bool = False,
     host: Host = None,
@@ -83,7 +84,7 @@ def register_module_forward_hook(
 def register_module_forward_hook(
     hook: Any,
     *,
-    method: str = "__call__",
+    method: Method = "__call__",
     prepend: bool = False,
     with_kwargs: bool = False,
     always_call: bool = False,
@@ -120,7 +121,7 @@ def register_module_full_backward_pre_hook(
 def register_module_full_backward_pre_hook(
     hook: Any,
     *,
-    method: str = "__call__",
+    method: Method = "__call__",
     prepend: bool = False,
     host: Host = None,
     reduce: Reduce = None,
@@ -147,7 +148,7 @@ def register_module_full_backward_hook(
 def register_module_full_backward_hook(
     hook: Any,
     *,
-    method: str = "__call__",
+    method: Method = "__call__",
     prepend: bool = False,
     host: Host = None,
     reduce: Reduce = None,

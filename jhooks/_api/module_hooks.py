@@ -8,7 +8,8 @@ from jhooks._api import protocols
 from jhooks._api.module_types import ModuleOrClass
 from jhooks._api.protocols import InitialState, Reduce, S
 from jhooks._core import At, Hook, Kind, RemovableHandle, diagnostics, targets
-from jhooks._core.targets import checked_method
+from jhooks._core.parts import Syntax
+from jhooks._core.targets import Method, checked_method
 from jhooks._jax import HookError, warn
 
 F = TypeVar("F", bound=Callable[..., RemovableHandle])
@@ -16,14 +17,14 @@ Host = bool | None
 
 
 class Options(TypedDict, total=False):
-    method: str
+    method: Method
     prepend: bool
     host: Host
     reduce: Reduce
 
 
 class StatefulOptions(TypedDict, total=False):
-    method: str
+    method: Method
     prepend: bool
     host: Literal[False] | None
 
@@ -33,13 +34,16 @@ def register(
     target: Any,
     fn: Any,
     at: At,
-    method: str | None,
+    method: Method | None,
     state: InitialState = None,
     **options: Any,
 ) -> RemovableHandle:
-    selector = targets.selector(at, with_functions=method is not None)
+    if method is None:
+        selector = targets.selector(at, Syntax.PATHS)
+    else:
+        selector, method = targets.with_method(targets.selector(at), method)
     hook = Hook(kind, fn, targets.resolve(target, selector, method), selector, method, **options)
-    having = "" if method is None else f" that has the method {method!r}"
+    having = "" if method is None or selector.has_methods else f" that has the method {method!r}"
     return add(hook.with_state(state), "module", having)
 
 
@@ -51,8 +55,12 @@ def add(hook: Hook, what: str, having: str = "") -> RemovableHandle:
 def check_selector(hook: Hook, what: str, having: str = "") -> None:
     """Raises if the hook's selector is already known to name no such thing as `what`."""
     selector = hook.selector
-    if hook.target.accepts is None and diagnostics.misses(selector):
-        miss = diagnostics.explain_miss(selector, f"{what} of {hook.target.label}{having}")
+    notes = diagnostics[selector]
+    # What lies behind a bridge is known only once it runs.
+    misses = selector.misses(notes.hits | notes.leading_into_bridges)
+    if hook.target.accepts is None and misses:
+        among = f"{what} of {hook.target.label}{having}"
+        miss = diagnostics.explain_miss(selector, among, miss=misses[0])
         raise HookError(f"{hook.name} cannot be registered: {miss}")
     # Other targets show their modules only as they run, and a module's name may have a colon in
     # it. So of those that name no function, only the obvious mistakes can be refused now.
@@ -106,7 +114,7 @@ def register_forward_pre_hook(
     hook: Any,
     *,
     at: At = None,
-    method: str = "__call__",
+    method: Method = "__call__",
     prepend: bool = False,
     with_kwargs: bool = False,
     host: Host = None,
@@ -158,7 +166,7 @@ def register_forward_hook(
     hook: Any,
     *,
     at: At = None,
-    method: str = "__call__",
+    method: Method = "__call__",
     prepend: bool = False,
     with_kwargs: bool = False,
     always_call: bool = False,
@@ -228,7 +236,7 @@ def register_full_backward_pre_hook(
     hook: Any,
     *,
     at: At = None,
-    method: str = "__call__",
+    method: Method = "__call__",
     prepend: bool = False,
     host: Host = None,
     reduce: Reduce = None,
@@ -266,7 +274,7 @@ def register_full_backward_hook(
     hook: Any,
     *,
     at: At = None,
-    method: str = "__call__",
+    method: Method = "__call__",
     prepend: bool = False,
     host: Host = None,
     reduce: Reduce = None,

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jhooks._api import protocols
 from jhooks._api.protocols import GradHook, InitialState, Reduce, S
 from jhooks._core import Hook, Kind, Match, RemovableHandle, Selector, targets
+from jhooks._core.parts import Syntax
 from jhooks._core.paths import normalise
 from jhooks._jax import HookError, callbacks
 from jhooks._jax.types import PyTree
@@ -28,7 +29,10 @@ def _on_points(
     target = points.TARGET
     if state is not None:  # A point finds its state by the parameters of the module around it.
         target = dataclasses.replace(target, needs=targets.any_model().needs)
-    return Hook(kind, fn, target, Selector.parse(names), **options).with_state(state)
+    # A multi-grad hook has one gradient for each name, which sums all the visits to that point.
+    syntax = Syntax.PATHS if kind is points.MULTI_GRAD else Syntax.POINTS
+    selector = Selector.parse(names, syntax=syntax)
+    return Hook(kind, fn, target, selector, **options).with_state(state)
 
 
 def _check_name(name: object) -> None:

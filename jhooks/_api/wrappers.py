@@ -7,7 +7,7 @@ from jhooks._api.module_hooks import add, register
 from jhooks._api.module_types import ModuleOrClass
 from jhooks._api.protocols import ForwardWrapper, ValueHook
 from jhooks._core import At, Hook, Kind, RemovableHandle, Selector, targets
-from jhooks._core.targets import checked_method
+from jhooks._core.targets import Method, checked_method
 from jhooks._jax import HookError
 
 
@@ -16,7 +16,7 @@ def register_forward_wrapper(
     hook: ForwardWrapper,
     *,
     at: At = None,
-    method: str = "__call__",
+    method: Method = "__call__",
     prepend: bool = False,
 ) -> RemovableHandle:
     """Calls `hook(module, forward, args, kwargs)` in place of each selected call.
@@ -41,7 +41,7 @@ def remat(
     *,
     at: At = None,
     policy: Callable[..., Any] | None = None,
-    method: str = "__call__",
+    method: Method = "__call__",
 ) -> RemovableHandle:
     """Until the handle is removed, the selected calls are recomputed in the backward pass.
 

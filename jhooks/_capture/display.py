@@ -15,7 +15,7 @@ from jhooks._jax import trees
 from jhooks._jax.types import PyTree
 
 ROOT = "(root)"  # Shown for the outermost module, whose path is empty.
-_TEXT_COLUMNS = ("kind", "path", "type", "output")  # The other columns hold numbers.
+_TEXT_COLUMNS = ("kind", "path", "type", "output", "result")  # The other columns hold numbers.
 _MAX_ROWS = 64  # The most rows over which one dict of statistics is spread.
 
 _Row: TypeAlias = dict[str, str]  # The text in each column.

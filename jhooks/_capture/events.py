@@ -13,7 +13,8 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
-from jhooks._capture.traced_calls import TracedCall, TracedFunction
+from jhooks._capture.traced_calls import START, TracedCall, TracedFunction
+from jhooks._core.paths import with_call_number
 from jhooks._jax import HookError, collect, emit, trees
 from jhooks._jax.rewrite import Record
 
@@ -32,6 +33,7 @@ class Event:
         loop_starts: For each enclosing loop, the position of its first record.
         position: The index of the record among all those of the program.
         call_position: The position of the output of the same call.
+        call_number: Which call of the module it belongs to.
     """
 
     kind: str
@@ -43,6 +45,13 @@ class Event:
     loop_starts: list[int]
     position: int
     call_position: int
+    call_number: int
+
+    @property
+    def parts(self) -> set[int]:
+        """The indices of the parts of `at` that select it, now that its number is known."""
+        wanted = self.call.wanted_calls.items()
+        return {i for i, number in wanted if number in (None, self.call_number)}
 
 
 class _Emitted(NamedTuple):
@@ -60,6 +69,11 @@ class _Emitted(NamedTuple):
         return self.record.note.kind
 
 
+class _Named(NamedTuple):
+    key: str
+    call_number: int  # Which call of the module it is, or lies in.
+
+
 _Groups: TypeAlias = Mapping[tuple[str, str], list[_Emitted]]  # By label and kind.
 
 
@@ -73,7 +87,8 @@ def name_events(records: list[Record], hook_id: int) -> list[Event]:
 
     events: list[Event] = []
     for (label, kind), group in groups.items():
-        if group[0].call.site != "scope":  # A scope only serves to number its function calls.
+        # A scope only serves to number its function calls.
+        if group[0].call.site != "scope" and kind != START:
             events.extend(_name_group(label, kind, groups))
     return sorted(events, key=lambda event: event.position)
 
@@ -113,7 +128,7 @@ def _name_group(label: str, kind: str, groups: _Groups) -> Iterator[Event]:
     """Makes an event of each record that has this label and kind."""
     group = groups[label, kind]
     outputs = groups.get((label, "output"), [])
-    call_names = _call_names(label, outputs, groups)
+    calls = _name_calls(label, outputs, groups)
     if kind in FORWARD:
         call_numbers = _pair_forward_values(group, outputs)
     else:
@@ -121,7 +136,7 @@ def _name_group(label: str, kind: str, groups: _Groups) -> Iterator[Event]:
 
     passes = collections.Counter[int]()  # How many backward passes have reached each call so far.
     for (position, record), number in zip(group, call_numbers, strict=True):
-        name = call_names[number]
+        name, call_number = calls[number]
         if passes[number]:
             name += f"@{passes[number]}"
         passes[number] += 1
@@ -137,20 +152,21 @@ def _name_group(label: str, kind: str, groups: _Groups) -> Iterator[Event]:
             loop_starts=[position - offset for offset in record.starts],
             position=position,
             call_position=output.position,
+            call_number=call_number,
         )
 
 
-def _call_names(label: str, outputs: list[_Emitted], groups: _Groups) -> list[str]:
-    """A name for each call that has this label."""
+def _name_calls(label: str, outputs: list[_Emitted], groups: _Groups) -> list[_Named]:
+    """Names each call that has this label."""
     functions = [output.call for output in outputs if isinstance(output.call, TracedFunction)]
     if functions and len(functions) == len(outputs):
-        return _function_call_names(label, functions, groups)
+        return _name_function_calls(label, functions, groups)
     if len(outputs) > 1:
-        return [f"{label}#{number}" for number in range(len(outputs))]
-    return [label]
+        return [_Named(f"{label}#{number}", number) for number in range(len(outputs))]
+    return [_Named(label, 0)]
 
 
-def _function_call_names(label: str, calls: list[TracedFunction], groups: _Groups) -> list[str]:
+def _name_function_calls(label: str, calls: list[TracedFunction], groups: _Groups) -> list[_Named]:
     """Names each function call after the module call that made it, as in `block#1:relu`."""
     scope_path = calls[0].scope.path
     methods = {call.scope.method for call in calls}
@@ -165,9 +181,8 @@ def _function_call_names(label: str, calls: list[TracedFunction], groups: _Group
     scope_numbers = [appearances[call].pop(0) for call in calls]
 
     if len(scopes) <= 1:
-        return [label] * len(calls)
-    colon = len(scope_path) - 1  # The path of a scope is that of its module, and then a colon.
-    return [f"{label[:colon]}#{number}{label[colon:]}" for number in scope_numbers]
+        return [_Named(label, 0)] * len(calls)
+    return [_Named(with_call_number(label, n, is_function=True), n) for n in scope_numbers]
 
 
 def _call_numbers_by_trace(outputs: list[_Emitted]) -> dict[TracedCall, list[int]]:

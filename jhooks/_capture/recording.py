@@ -1,6 +1,5 @@
 """Runs a function and records the calls made in it. `capture` and the tools are built on this."""
 
-import contextlib
 import dataclasses
 import functools
 import weakref
@@ -9,42 +8,35 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jhooks._capture.details import is_worth_listing
 from jhooks._capture.events import GRADIENTS, Event, name_events
-from jhooks._capture.traced_calls import Note, TracedCall, traced
-from jhooks._core import (
-    At,
-    Hook,
-    Kind,
-    Match,
-    Site,
-    diagnostics,
-    function_names,
-    new_id,
-    registry,
-    stack,
-    targets,
-)
+from jhooks._capture.traced_calls import Note, traced
+from jhooks._core import At, Hook, Kind, Match, Site, diagnostics, new_id, registry, stack, targets
 from jhooks._core.dispatch import run_reduce
 from jhooks._core.mutable_objects import AllMutableObjects
-from jhooks._core.selector import Calls
+from jhooks._core.parts import Part
+from jhooks._core.site import Recorder
+from jhooks._core.targets import Method
 from jhooks._jax import HookError, closures, collect, describe, jaxprs, rewrite, trees
 from jhooks._jax.seeds import with_backward_pass
 from jhooks._jax.types import Args, Kwargs, Program, PyTree, Run
 
 
-class _Miss(Exception):
-    """A part of `at` has selected nothing."""
+class Miss(Exception):
+    """A part of `at` has selected nothing. `listing.run` makes an error of it, with suggestions."""
 
-    def __init__(self, hook: Hook) -> None:
+    def __init__(self, hook: Hook, part: Part) -> None:
         self.hook = hook
+        self.part = part
 
 
 class Recorded(NamedTuple):
-    """The function's result, its values in program order, and the hook that met the modules."""
+    """The function's result, its values in order, the hook that met the modules, and the trace."""
 
     result: PyTree
     events: list[Event]
     hook: Hook
+    program: Program
 
 
 class _Traced(NamedTuple):
@@ -60,6 +52,8 @@ class Recording:
     An NNX model is recognised by the marks on it. If a transform copies the model before capture
     sees it, the copy has none. So such a target gets a second hook, on its class, which is used
     if the first meets nothing, or if the marks get in the function's way.
+
+    A recording that `is_listing` is never run. It gives only types, with the details of each site.
     """
 
     def __init__(
@@ -67,25 +61,26 @@ class Recording:
         fn: Run,
         target: object,
         at: At,
-        method: str,
+        method: Method,
         kinds: Collection[str],
         reduce: Callable[[Any], Any] | None,
-        is_lenient: bool = False,
         grad: bool = False,
+        has_aux: bool = False,
         max_iterations: int | None = None,
-        is_for_types: bool = False,
+        is_listing: bool = False,
     ) -> None:
         if not callable(fn):
             raise HookError(f"Expected the function to run first, but got {type(fn).__name__}.")
         self.fn = fn
         self.target = target
-        self.method = targets.checked_method(method)
         self.kinds = kinds
         self.reduce = reduce
         self.grad = grad
+        self.has_aux = has_aux
         self.max_iterations = max_iterations
-        self.is_for_types = is_for_types
-        selector = dataclasses.replace(targets.selector(at), is_lenient=is_lenient)
+        self.is_listing = is_listing
+        selector, self.method = targets.with_method(targets.selector(at), method)
+        selector = dataclasses.replace(selector, is_lenient=is_listing)
         # By the id of each hook. Diagnostics go by selector, so each hook has a copy of its own.
         self._selectors = {new_id(): dataclasses.replace(selector) for _ in range(2)}
         self._caches = {i: weakref.WeakKeyDictionary[Any, Any]() for i in self._selectors}
@@ -99,8 +94,10 @@ class Recording:
     def hooks(self) -> list[Hook]:
         """Built for each run, since an NNX model may have changed. Their ids stay the same."""
 
-        def recorder(match: Match, site: Site) -> TracedCall:
-            return traced(match, site, self.path_of(match), self.kinds, self.grad)
+        def recorder(match: Match, site: Site) -> Recorder:
+            if self.is_listing and not is_worth_listing(match, site):
+                return Recorder()
+            return traced(match, site, self.path_of(match), self.kinds, self.grad, self.is_listing)
 
         first_selector, _ = self._selectors.values()
         found = [targets.resolve_or_any(self.target, first_selector, self.method)]
@@ -144,13 +141,10 @@ class Recording:
             if needs_gradients:
                 self._require_gradients(program, hook)
             outputs, events = self._evaluate(program, hook)
-        except _Miss as miss:
-            objects.revert()
-            raise self._explain_miss(miss.hook, args, kwargs) from None
         except BaseException:
             objects.revert()
             raise
-        return Recorded(finish(outputs), events, hook)
+        return Recorded(finish(outputs), events, hook, program)
 
     def _trace(
         self, hooks: list[Hook], objects: AllMutableObjects, args: Args, kwargs: Kwargs
@@ -194,7 +188,7 @@ class Recording:
         misses = diagnostics.misses(selector) or diagnostics.uncalled(selector)
         has_run = has_values or diagnostics[selector].choices or diagnostics[selector].hits
         if misses and has_run and not selector.is_lenient:
-            raise _Miss(hook)
+            raise Miss(hook, misses[0])
         if not has_values:
             where = "" if selector.is_lenient else f" at {selector}"
             raise HookError(
@@ -227,21 +221,30 @@ class Recording:
             reduce if self.reduce else None,
             cache,
             self.max_iterations,
-            self.is_for_types,
+            self.is_listing,
         )
         # A module may run this capture. The empty site keeps the functions that are called here
         # from counting as that module's calls.
         outputs, records = stack.within(Site(""), rewrite.evaluate, program, collector)
         events = stack.within(Site(""), name_events, records, hook.id)
+        if hook.selector.has_call_numbers:
+            events = _with_wanted_numbers(hook, events)
         return outputs, [event for event in events if event.kind in self.kinds]
 
     def _require_scalar(self, result: Any) -> None:
-        if trees.is_float(result) and result.shape == ():
+        is_pair = isinstance(result, tuple | list) and len(result) == 2
+        if self.has_aux and not is_pair:
+            raise HookError(
+                f"With has_aux=True, {describe(self.fn)} must return a pair (scalar, aux), but it "
+                f"returned {_show(result)}."
+            )
+        loss = result[0] if self.has_aux else result
+        if trees.is_float(loss) and loss.shape == ():
             return
-        got = jax.typeof(result).str_short() if trees.is_array(result) else type(result).__name__
+        fix = " For a pair (scalar, aux), pass has_aux=True." if is_pair and loss is result else ""
         raise HookError(
             f"With grad=True, {describe(self.fn)} must return the floating-point scalar to "
-            f"differentiate, but it returned {got}."
+            f"differentiate, but it returned {_show(loss)}.{fix}"
         )
 
     def _require_gradients(self, program: Program, hook: Hook) -> None:
@@ -265,43 +268,16 @@ class Recording:
             "ask only for forward values."
         )
 
-    def _explain_miss(self, hook: Hook, args: Args, kwargs: Kwargs) -> HookError:
-        """Traces the function once more, to offer the paths that `at` could have named."""
-        parts = hook.selector.parts
-        calls = [Calls(part.function, part.name, "**") for part in parts if part.function]
-        labels = []
-        with contextlib.suppress(Exception):  # Then the paths of the modules will do.
-            sites = all_sites(self.fn, self.target, args, kwargs, self.method, calls)
-            labels = [call.label for call, _ in sites]
-        what = "module"
-        if self.method != "__call__":
-            what += f" with the method {self.method!r}"
-        if calls:
-            what += ", function call"
-        miss = diagnostics.explain_miss(hook.selector, f"{what} or point", labels)
-        return HookError(f"Cannot capture from {describe(self.fn)}: {miss}")
+
+def _show(x: object) -> str:
+    return jax.typeof(x).str_short() if trees.is_array(x) else type(x).__name__
 
 
-def all_sites(
-    fn: Run, target: object, args: Args, kwargs: Kwargs, method: str, more: At = ()
-) -> list[tuple[TracedCall, PyTree]]:
-    """Each module call, point and call of a usual function, with the types of its output.
-
-    It only traces `fn`. Arrays may be given as their types, and NNX objects are left as they were.
-    """
-    at = [more, "**", *(f"**:{name}" for name in function_names.usual())]
-    recording = Recording(
-        fn, target, at, method, ["output"], reduce=None, is_lenient=True, is_for_types=True
-    )
-    objects = AllMutableObjects(fn, (args, kwargs, target))
-    types, skeleton = trees.split((args, kwargs), lambda x: isinstance(x, jax.ShapeDtypeStruct))
-    sites = []
-
-    def list_sites(arrays: list[Any], held_arrays: PyTree) -> None:
-        recorded = objects.unchanged_by(lambda: recording.run(*skeleton.fill(arrays)), held_arrays)
-        for event in recorded.events:
-            output = event.skeleton.fill(map(trees.abstract, event.record.values))
-            sites.append((event.call, output))
-
-    jax.eval_shape(list_sites, types, objects.arrays)
-    return sites
+def _with_wanted_numbers(hook: Hook, events: list[Event]) -> list[Event]:
+    """Every call was recorded, since only the whole program shows which has what number."""
+    shadowed = diagnostics.shadowed(hook.selector)
+    reached = {i for event in events for i in event.parts} - shadowed
+    for part in hook.selector.misses(reached):
+        if part.call is not None:
+            raise Miss(hook, part)
+    return [event for event in events if event.parts - shadowed]

@@ -5,13 +5,15 @@ import operator
 import re
 import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Real
 from typing import Any, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jhooks._capture import display
+from jhooks._capture import comparison, display
+from jhooks._capture.comparison import Comparison, Scan, Timing
 from jhooks._capture.events import GRADIENTS, Event, check_distinct
 from jhooks._capture.fillers import Runs
 from jhooks._core.paths import closest, normalise
@@ -98,13 +100,14 @@ class Values(Mapping[str, Any]):
 
 @dataclasses.dataclass(frozen=True)
 class _Order:
-    """The keys in the order of the forward pass.
+    """The keys in the order of the forward pass, and by kind when each value was computed.
 
     Some pickles lack the order, yet what they hold must have the same pytree structure as a fresh
     capture. JAX compares static fields with `==`, so all instances of this class are equal.
     """
 
     keys: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    timings: dict[str, dict[str, Timing]] = dataclasses.field(default_factory=dict, compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -221,11 +224,65 @@ class Captured(Mapping[str, Values]):
                         flat[display.scalar_key(kind, name, index, label)] = float(number)
         return flat
 
+    def compare(
+        self, other: Mapping[str, Any], *, rtol: float = 1e-4, atol: float = 1e-5
+    ) -> Comparison:
+        """Compares each site with its twin in another run, and finds the first that differs.
+
+        The result prints each site's largest error, in order of execution. Its `.first` is the
+        first key that differs, or None, and `.index` is the layer of that if it is scanned. Paths
+        and shapes that only one side has are listed, and not compared.
+
+        Args:
+            other: Another `Captured`, or a dict from path to output, such as PyTorch's hooks fill.
+                Layer 3 of a scanned `"h.mlp"` is paired with `"h.3.mlp"`, and `"h_3"` with `"h.3"`.
+            rtol: With `atol`, the tolerance, as for `numpy.allclose`.
+
+        Example:
+            >>> model = nnx.Sequential(nnx.Sequential(jnp.square), nnx.Sequential(jnp.negative))
+            >>> _, got = jhooks.capture(model, model)(jnp.float32(3))
+            >>> got.compare({"layers.0": 9.0, "layers.1": 9.0}).first
+            'layers.1'
+        """
+        if not (isinstance(other, Mapping) and all(isinstance(key, str) for key in other)):
+            raise HookError(
+                "compare() takes another capture's values, or a dict from path to array, but got "
+                f"{type(other).__name__}."
+            )
+        for name, tolerance in {"rtol": rtol, "atol": atol}.items():
+            if not (isinstance(tolerance, Real) and float(tolerance) >= 0):
+                raise HookError(f"`{name}` must be a number that is not negative: {tolerance!r}.")
+        if isinstance(other, Captured):
+            by_kind: Mapping[str, Any] = {kind: other[kind] for kind in self if kind in other}
+            their_timings = other._order.timings
+        else:
+            by_kind = {self._kind_of_plain_values(): other}
+            their_timings = {}
+        ours = []
+        theirs = []
+        for kind, values in by_kind.items():
+            # A side that does not know its scans, such as a dict, has those of the other.
+            timings = self._order.timings.get(kind, their_timings.get(kind, {}))
+            ours += comparison.entries(kind, self[kind], timings)
+            theirs += comparison.entries(kind, values, their_timings.get(kind, timings))
+        return comparison.compare(ours, theirs, rtol, atol)
+
+    def _kind_of_plain_values(self) -> str:
+        if "output" in self._kinds:
+            return "output"
+        if len(self._kinds) > 1:
+            raise HookError(
+                f"A dict is compared with the outputs, or with the only kind that was captured, "
+                f"but there are {list(self._kinds)}. Capture one of them."
+            )
+        return self._kinds[0]
+
     def __getstate__(self) -> dict[str, Any]:
         """Pickle format 2. It uses built-in containers, so that it names no private class."""
         return {
             "format": 2,
             "order": self._order.keys,
+            "timings": _timings_to_builtins(self._order.timings),
             "values": _to_builtins(self),
             "runs": _to_builtins(self.runs),
             "dropped": _to_builtins(self._dropped),
@@ -243,7 +300,7 @@ class Captured(Mapping[str, Values]):
                 "runs": _from_builtins(state.get("runs", {})),
                 "_kinds": tuple(values),
                 "_dropped": _from_builtins(state.get("dropped", {})),
-                "_order": _Order(state.get("order", ())),
+                "_order": _Order(state.get("order", ()), _timings_from(state.get("timings", {}))),
                 "_leading": _Leading(state.get("leading", {})),
             }
         else:
@@ -267,6 +324,7 @@ def gathered(events: list[Event], kinds: tuple[str, ...]) -> Captured:
     runs = {}
     dropped = {}
     leading = {}
+    timings = {}
     for kind in kinds:
         of_kind = [event for event in events if event.kind == kind]
         check_distinct(of_kind)
@@ -282,13 +340,25 @@ def gathered(events: list[Event], kinds: tuple[str, ...]) -> Captured:
                 drop_counts[event.name] = _sum_over_while_loops(record.dropped, event)
                 leading[kind, event.name] = record.dropped.shape
         values.append(Values(entries))
+        timings[kind] = {event.name: _timing(event) for event in of_kind}
         runs[kind] = Values.of(run_counts)
         if drop_counts:
             dropped[kind] = Values.of(drop_counts)
 
     in_forward_order = sorted(events, key=lambda event: event.call_position)
     names = dict.fromkeys(event.name for event in in_forward_order)
-    return Captured(values, runs, kinds, dropped, _Order(tuple(names)), _Leading(leading))
+    order = _Order(tuple(names), timings)
+    return Captured(values, runs, kinds, dropped, order, _Leading(leading))
+
+
+def _timing(event: Event) -> Timing:
+    loops = [(i, axis) for i, axis in enumerate(event.axes) if axis.kind != "vmap"]
+    scans = [
+        Scan(i, axis.size, axis.reverse, start)
+        for (i, axis), start in zip(loops, event.loop_starts, strict=True)
+        if axis.kind == "scan" and isinstance(axis.size, int)  # A length may be symbolic.
+    ]
+    return Timing(tuple(scans), event.position)
 
 
 def _sum_over_while_loops(counts: jax.Array, event: Event) -> jax.Array:
@@ -364,3 +434,17 @@ def _from_builtins(pickled: _PickledKinds) -> dict[str, Values]:
     for kind, entries in pickled.items():
         kinds[kind] = Values({name: convert(entry) for name, entry in entries.items()})
     return kinds
+
+
+def _timings_to_builtins(timings: dict[str, dict[str, Timing]]) -> dict[str, dict[str, Any]]:
+    return {
+        kind: {key: (list(map(tuple, scans)), position) for key, (scans, position) in own.items()}
+        for kind, own in timings.items()
+    }
+
+
+def _timings_from(pickled: dict[str, dict[str, Any]]) -> dict[str, dict[str, Timing]]:
+    def convert(scans: list[Any], position: int) -> Timing:
+        return Timing(tuple(Scan(*scan) for scan in scans), position)
+
+    return {kind: {key: convert(*x) for key, x in own.items()} for kind, own in pickled.items()}

@@ -7,18 +7,21 @@ afterwards, from the finished program.
 
 import dataclasses
 from collections.abc import Collection, Hashable, Mapping
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 import jax
 
+from jhooks._capture.details import Details, details_of
 from jhooks._core import Call, Match, Site, registry
 from jhooks._core.site import Recorder
 from jhooks._jax import closures, emit, loops, seeds, trees, warn
 from jhooks._jax.types import PyTree
 from jhooks._sites.function_calls import FunctionCall, Scope
 
+START = "start"  # The kind of an emit without values, by which a summary knows where a call begins.
 
-@dataclasses.dataclass(frozen=True, eq=False)
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class TracedCall(Recorder):
     """The recorder of a site. If JAX caches the trace, one of these stands for several calls."""
 
@@ -28,10 +31,14 @@ class TracedCall(Recorder):
     site: Literal["module", "point", "function", "scope"]
     full_path: str  # The path from the outermost module.
     is_seeded: bool  # Whether the capture takes the gradient itself, as with `grad=True`.
+    relative: str  # The path from the target.
+    # For each part of `at` that selects it, the number of the module's call that the part names.
+    wanted_calls: Mapping[int, int | None]
+    details: Details | None  # For a summary.
 
     @property
     def label(self) -> str:
-        """An `at` that selects this call."""
+        """Its key, but for the number of the module's call."""
         return self.path
 
     @property
@@ -48,9 +55,12 @@ class TracedCall(Recorder):
         return floats
 
     def record(self, kind: str, value: PyTree) -> None:
+        if kind == "input" and self.details:
+            kind = START
+            value = ()
         is_asked_for = kind in self.kinds
         # Calls are counted by their outputs, so an output is emitted even if nobody asked for it.
-        if not is_asked_for and kind != "output":
+        if not is_asked_for and kind not in ("output", START):
             return
         # A backward pass may be traced after the capture has ended, when nothing collects emits.
         if self.hook_id not in registry.local().internal:
@@ -69,7 +79,7 @@ class TracedCall(Recorder):
         emit.emit(arrays, emit.Sink(who, note))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class TracedScope(TracedCall):
     """A module call whose function calls are captured.
 
@@ -81,7 +91,7 @@ class TracedScope(TracedCall):
     totals: Mapping[Hashable, int]  # How often it called each function, by its serial number.
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class TracedFunction(TracedCall):
     """A call of a function, such as `relu`, in a module's own code."""
 
@@ -104,38 +114,40 @@ class Note:
     skeleton: trees.Skeleton
 
 
-def traced(match: Match, site: Site, path: str, kinds: Collection[str], grad: bool) -> TracedCall:
+def traced(
+    match: Match, site: Site, path: str, kinds: Collection[str], grad: bool, with_details: bool
+) -> TracedCall:
     """The recorder for a site that a capture's hook has matched."""
     hook = match.hook
+    common: dict[str, Any] = {
+        "hook_id": hook.id,
+        "full_path": match.path,
+        "relative": match.relative,
+        "is_seeded": grad,
+    }
     if isinstance(site, Scope):
         return TracedScope(
-            hook_id=hook.id,
             path=f"{path}:",
             kinds=(),
             site="scope",
-            full_path=match.path,
-            is_seeded=grad,
+            wanted_calls={},
+            details=None,
             method=site.owner.method,
             totals=site.totals,
+            **common,
         )
+    common["wanted_calls"] = {i: hook.selector.parts[i].call for i in match.parts}
+    common["details"] = details_of(site) if with_details else None
     if isinstance(site, FunctionCall):
-        scope = site.scope.counting(hook) or site.scope
+        part, scope = site.naming(match)
         return TracedFunction(
-            hook_id=hook.id,
             path=path,
             kinds=kinds,
             site="function",
-            full_path=match.path,
-            is_seeded=grad,
-            scope=cast(TracedScope, scope.recorders[hook.id]),
+            scope=cast(TracedScope, scope.recorders[hook.id, part.method]),
             function_serial=site.function.serial,
-            number=site.number(hook),
+            number=site.number_in(scope),
+            **common,
         )
-    return TracedCall(
-        hook_id=hook.id,
-        path=path,
-        kinds=kinds,
-        site="module" if isinstance(site, Call) else "point",
-        full_path=match.path,
-        is_seeded=grad,
-    )
+    kind: Literal["module", "point"] = "module" if isinstance(site, Call) else "point"
+    return TracedCall(path=path, kinds=kinds, site=kind, **common)

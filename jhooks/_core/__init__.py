@@ -6,5 +6,6 @@ from jhooks._core.dispatch import check_observer, dispatch, matching, run, run_p
 from jhooks._core.handle import RemovableHandle
 from jhooks._core.hook import Hook, State, Target, new_id
 from jhooks._core.kinds import Kind
-from jhooks._core.selector import At, Selector
+from jhooks._core.parts import At
+from jhooks._core.selector import Selector
 from jhooks._core.site import Call, Match, Site

@@ -12,8 +12,9 @@ from typing import Any, TypeGuard
 from jhooks._core import paths
 from jhooks._core.hook import Hook
 from jhooks._core.kinds import Kind
-from jhooks._core.selector import NAME_ONLY, Part, Selector
-from jhooks._core.site import Match, Site
+from jhooks._core.parts import Part
+from jhooks._core.selector import NAME_ONLY, Selector
+from jhooks._core.site import Call, Match, Site
 from jhooks._jax import describe, traces, warn
 
 _COMPILES_BEFORE_WARNING = 10
@@ -26,12 +27,16 @@ class Notes:
 
     Attributes:
         has_matched: Whether the hook has applied to any site.
-        classes: For each class of site and class of subject that it has matched, the latest path.
+        classes: For each class of site, class of subject and method, the latest path matched.
         hits: The indices of the selector's parts that have selected something. A part that names a
             function counts as soon as a module is selected, whether or not that calls the function.
         fired: The indices of the parts for which the hook has been due to run.
-        choices: The paths that `at` could have named.
-        methods: For some of those paths, the methods by which the module could be reached.
+        reached: The indices of the parts whose site has come, if they name one by its number.
+        choices: The paths that `at` could have named, once the whole model is known.
+        methods: For each module known so far, the methods by which it could be reached.
+        callers: For the path of a function that goes by number, the methods that have called it.
+        leading_into_bridges: The indices of the parts that may select something behind a bridge.
+        has_met_bridge: Whether such a bridge has been called.
         warned: The topics of the warnings that have been given.
         enabled_at: The count of activity when the hook was enabled, or None while it is not.
         fixed_programs_at: The same for the count of calls of programs compiled ahead of time.
@@ -46,10 +51,14 @@ class Notes:
     """
 
     has_matched: bool = False
-    classes: dict[tuple[type[Site], type], str] = dataclasses.field(default_factory=dict)
+    classes: dict[tuple[type[Site], type, str], str] = dataclasses.field(default_factory=dict)
     hits: set[int] = dataclasses.field(default_factory=set)
     fired: set[int] = dataclasses.field(default_factory=set)
+    reached: set[int] = dataclasses.field(default_factory=set)
     choices: Sequence[str] = ()
+    leading_into_bridges: set[int] = dataclasses.field(default_factory=set)
+    has_met_bridge: bool = False
+    callers: dict[str, set[str]] = dataclasses.field(default_factory=dict)
     methods: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     warned: set[str] = dataclasses.field(default_factory=set)
     enabled_at: int | None = None
@@ -115,7 +124,8 @@ class Diagnostics:
         """Notes that a hook is due to run at `site`."""
         notes = self[match.hook.selector]
         notes.has_matched = True
-        notes.classes[type(site), type(site.subject)] = match.path
+        method = site.method if isinstance(site, Call) else ""
+        notes.classes[type(site), type(site.subject), method] = match.path
         notes.fired.update(match.parts)
 
     def report_blind_spot(self, match: Match, problem: str | None) -> None:
@@ -142,25 +152,39 @@ class Diagnostics:
         hits = {i for i in notes.hits if i in notes.fired or not selector.parts[i].function}
         return [part for part in selector.misses(hits) if part.function]
 
-    def explain_miss(self, selector: Selector, what: str, sites: Sequence[str] = ()) -> str:
+    def explain_miss(
+        self, selector: Selector, what: str, sites: Sequence[str] = (), miss: Part | None = None
+    ) -> str:
         """Says which part of `selector` matches no `what`, and suggests the closest paths.
 
         The suggestions come from `sites` if any are given, and otherwise from the noted choices.
         """
         # Another thread may have matched every part meanwhile. The first part is then named.
-        candidates = self.misses(selector) or self.uncalled(selector) or selector.parts
-        miss = candidates[0]
+        miss = miss or (self.misses(selector) or self.uncalled(selector) or selector.parts)[0]
+        if miss.method and miss.method in selector.listed_methods:
+            what += f" with the method {miss.method!r}"
         if by_method := self._method_hint(selector, miss):
             return f"at={miss} matches no {what}. {by_method}"
-        suffix = f":{miss.name}" if miss.function else ""
-        choices = sites or [path + suffix for path in self[selector].choices]
-        hint = paths.closest(paths.normalise(str(miss)), choices)
+        hint = paths.closest(paths.normalise(str(miss)), sites or self._choices(selector, miss))
         sentences = [f"at={miss} matches no {what}.", miss.advice, hint]
         return " ".join(filter(None, sentences))
 
+    def _choices(self, selector: Selector, miss: Part) -> list[str]:
+        """The paths that are known, spelt as a summary would list them."""
+        notes = self[selector]
+        # If any methods are known, a module without one is a mere container.
+        modules = list(notes.methods or notes.choices)
+        if miss.function:
+            return [f"{path}:{miss.name}" for path in modules]
+        choices = []
+        for path in modules:
+            for method in notes.methods.get(path, ["__call__"]):
+                choices.append(path if method == "__call__" else paths.join(path, f"{method}()"))
+        return choices
+
     def _method_hint(self, selector: Selector, miss: Part) -> str:
         """The fix, if the part names a module that is there but is called by another method."""
-        if not isinstance(miss.given, str) or miss.function:
+        if not isinstance(miss.given, str) or miss.function or miss.method:
             return ""
         modules, _, wanted = miss.given.partition(":")
         as_path = Selector.parse(modules)
@@ -168,20 +192,31 @@ class Diagnostics:
             named = [name for name in methods if wanted in ("", name)]
             if named and as_path.hits(path, NAME_ONLY):
                 fix = f"at={modules!r}, method={named[0]!r}"
-                return f"{path!r} has the methods {methods}. To hook one, write {fix}."
+                short = paths.join(modules, f"{named[0]}()")
+                return (
+                    f"{path!r} has the methods {methods}. To hook one, write {fix}, or "
+                    f"at={short!r}."
+                )
         return ""
 
     def note_choices(self, selector: Selector, sites: Iterable[tuple[str, Site]]) -> None:
         """Keeps the paths that `at` could have named, given with their sites, for a message."""
-        notes = self[selector]
         choices = []
         for path, site in sites:
             choices.append(path)
-            for method in site.other_methods():
-                methods = notes.methods.setdefault(path, [])
-                if method not in methods:
-                    methods.append(method)
-        notes.choices = choices
+            self._note_methods(selector, path, site)
+        self[selector].choices = choices
+
+    def note_site(self, hook: Hook, site: Site) -> None:
+        """Keeps one such path, of a site that does not show the whole model."""
+        for path, _ in itertools.islice(site.names(hook), 1):
+            self._note_methods(hook.selector, path, site)
+
+    def _note_methods(self, selector: Selector, path: str, site: Site) -> None:
+        for method in site.other_methods():
+            methods = self[selector].methods.setdefault(path, [])
+            if method not in methods:
+                methods.append(method)
 
     def has_uncalled(self, hook: Hook) -> bool:
         """Whether `hook` has found its modules but not its function, and has not been told."""
@@ -189,11 +224,15 @@ class Diagnostics:
         if is_quiet or "unmatched" in self[hook.selector].warned:
             return False
         # A selector that finds no module at all is left to `report_misses`.
-        return not self.misses(hook.selector) and bool(self.uncalled(hook.selector))
+        return not self.misses(hook.selector) and bool(self._uncalled_in_any_run(hook.selector))
+
+    def _uncalled_in_any_run(self, selector: Selector) -> list[Part]:
+        """A later run may have a call with a number that this one has not."""
+        return [part for part in self.uncalled(selector) if part.call is None]
 
     def report_uncalled(self, hook: Hook) -> None:
         """After its target has run, warns of a function that the selected modules never call."""
-        for part in self.uncalled(hook.selector):
+        for part in self._uncalled_in_any_run(hook.selector):
             problem = f"at={part} matches no call: those modules do not make it."
             hint = part.advice or "summary() lists the calls that each module makes."
             self.warn_once(hook, "unmatched", f"{hook.name} does not fire: {problem} {hint}")
@@ -205,21 +244,71 @@ class Diagnostics:
         """
         for hook in hooks:
             notes = self[hook.selector]
-            is_quiet = hook.selector.is_default or hook.selector.is_lenient
             is_reported = bool(notes.choices)
-            if is_quiet or is_reported or not self.misses(hook.selector):
+            if is_reported or not self._may_report_miss(hook):
                 continue
-            # A site's first name is its path from the outermost target that it lies in.
+            # A site's first name is its path from the outermost target that it lies in. If that
+            # lies outside a bridge, these sites are not the whole of it.
             named = [
-                (path, site) for site in sites for path, _ in itertools.islice(site.names(hook), 1)
+                (path, site)
+                for site in sites
+                if not site.entered_by(hook)
+                for path, _ in itertools.islice(site.names(hook), 1)
             ]
             self.note_choices(hook.selector, named)
-            # A capture needs only the choices: it raises an error itself, once it has traced.
-            if notes.choices and hook.kind is not Kind.CAPTURE:
-                among = f"{what or 'module'} of {hook.target.label}"
-                miss = self.explain_miss(hook.selector, among)
-                hint = "" if what else " named_modules() lists them all."
-                self.warn_once(hook, "unmatched", f"{hook.name} does not fire: {miss}{hint}")
+            if notes.choices and not notes.leading_into_bridges:
+                self._warn_of_miss(hook, what)
+
+    def report_misses_behind_bridges(self, hooks: Iterable[Hook]) -> None:
+        """After a model has run, warns of the selectors that had to wait for its bridges."""
+        for hook in hooks:
+            notes = self[hook.selector]
+            if notes.leading_into_bridges and notes.has_met_bridge and self._may_report_miss(hook):
+                self._warn_of_miss(hook)
+
+    def _may_report_miss(self, hook: Hook) -> bool:
+        selector = hook.selector
+        if selector.is_default or selector.is_lenient:
+            return False
+        # The target's own methods were checked at registration, and may run in another call.
+        misses = self.misses(selector)
+        own = {id(part.given) for part in misses if part.method and part.spellings == ("",)}
+        return any(id(part.given) not in own for part in misses)
+
+    def _warn_of_miss(self, hook: Hook, what: str = "") -> None:
+        if hook.kind is Kind.CAPTURE:  # It raises an error itself, once it has traced.
+            return
+        miss = self.explain_miss(hook.selector, f"{what or 'module'} of {hook.target.label}")
+        hint = "" if what else " summary() lists them all."
+        self.warn_once(hook, "unmatched", f"{hook.name} does not fire: {miss}{hint}")
+
+    def shadowed(self, selector: Selector) -> set[int]:
+        """The indices of the parts such as "fc#1" that give way to a module of that very name."""
+        parts = selector.parts
+        named = {id(parts[i].given) for i in self[selector].hits if parts[i].call is None}
+        return {
+            i for i, part in enumerate(parts) if part.call is not None and id(part.given) in named
+        }
+
+    def note_reached(self, found: Match) -> None:
+        """Notes a match that has the number which its parts ask for, if they ask for any."""
+        selector = found.hook.selector
+        reached = self[selector].reached
+        reached.update(found.parts)
+        for i in reached & self.shadowed(selector):
+            self.warn_once(
+                found.hook,
+                "numbers",
+                f"{found.hook.name} at {selector.parts[i]} has selected both a call with that "
+                "number and a module with that name. Rename the module, or select by a predicate.",
+            )
+
+    def unreached(self, selector: Selector) -> list[Part]:
+        """The parts that have found their module, but not a call with their number."""
+        notes = self[selector]
+        reached = {id(selector.parts[i].given) for i in notes.reached}
+        found = [selector.parts[i] for i in sorted(notes.hits)]
+        return [part for part in found if part.call is not None and id(part.given) not in reached]
 
     def switched(self, hook: Hook, is_enabled: bool) -> None:
         """Keeps track of whether anything ran while `hook` was enabled."""
@@ -241,6 +330,14 @@ class Diagnostics:
     def report_unmatched(self, hook: Hook) -> None:
         """As `hook` is removed, warns if it never matched although models ran."""
         notes = self[hook.selector]
+        for part in self.unreached(hook.selector) if notes.had_a_chance else ():
+            self.warn_once(
+                hook,
+                "unmatched",
+                f"{hook.name} never fired at {part}: no run of the outermost module made that "
+                "call. Calls are numbered from 0 in each run, and a loop's body counts once. "
+                "summary() lists them.",
+            )
         why = hook.target.why_unmatched
         if why and notes.had_a_chance and not notes.has_matched:
             at = "" if hook.selector.is_default else f" at {hook.selector}"
@@ -278,8 +375,9 @@ class Diagnostics:
                 problem = f"stopped firing on {describe(function.fn)}, whose code has been replaced"
                 self.warn_once(hook, "lost", f"{hook.name} {problem}. Register it again.")
         # The items are copied, because another thread may add to them.
-        for (site_class, cls), path in list(self[hook.selector].classes.items()):
-            if why := site_class.why_hidden(cls, hook):
+        for (site_class, cls, method), path in list(self[hook.selector].classes.items()):
+            hooked = method if hook.selector.has_methods else hook.method
+            if why := site_class.why_hidden(cls, hooked or ""):
                 self.warn_once(hook, "lost", f"{hook.name} stopped firing on {path!r}: {why}")
 
     def report_compile(self, hooks: Iterable[Hook]) -> None:

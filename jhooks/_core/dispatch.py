@@ -34,21 +34,43 @@ def matching(site: Site, hooks: Iterable[Hook]) -> list[Match]:
 
 def candidates(site: Site) -> list[Hook]:
     """The enabled hooks, without most of those that cannot apply to `site`."""
+    if site.bridge:  # Its names have a beginning that differs from hook to hook.
+        return list(registry.view().by_id.values())
     return registry.view().candidates(site.pinned(), site.possible_names())
 
 
 def dispatch(site: Site, *kinds: Kind) -> list[Match]:
     """The enabled hooks of those kinds that apply to `site`, in the order in which they run."""
-    matches = run_order(site, [hook for hook in candidates(site) if hook.kind in kinds])
-    return numbering.numbered(matches)
+    hooks = [hook for hook in candidates(site) if hook.kind in kinds]
+    return in_order(site, numbering.numbered(site, matching(site, hooks)))
 
 
 def run_order(site: Site, hooks: Iterable[Hook]) -> list[Match]:
-    """Those of `hooks` that apply to `site`, in order. Each is noted as having fired."""
-    matches = matching(site, hooks)
-    for found in matches:
+    """Those of `hooks` that apply to `site`, whose visits are not counted, in order."""
+    return in_order(site, matching(site, hooks))
+
+
+def in_order(site: Site, matches: Iterable[Match]) -> list[Match]:
+    """Those of the numbered `matches` that are to run, in order. Each is noted as having fired."""
+    due = by_number(site, matches)
+    for found in due:
         diagnostics.matched(found, site)
-    return sorted(matches, key=lambda found: found.hook.order)
+    return sorted(due, key=lambda found: found.hook.order)
+
+
+def by_number(site: Site, matches: Iterable[Match]) -> list[Match]:
+    """The numbered `matches`, without those that select another call of the module."""
+    due = []
+    for found in matches:
+        if not found.hook.goes_by_number:
+            due.append(found)
+            continue
+        parts = found.parts - diagnostics.shadowed(found.hook.selector)
+        kept = site.select_by_number(found._replace(parts=parts)) if parts else None
+        if kept:
+            due.append(kept)
+            diagnostics.note_reached(kept)
+    return due
 
 
 def run_plainly(

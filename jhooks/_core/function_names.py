@@ -1,6 +1,7 @@
 """The functions that a selector can name after its colon."""
 
 import difflib
+import functools
 from types import ModuleType
 
 import jax
@@ -9,7 +10,7 @@ from jhooks._jax import HookError
 from jhooks._jax.functions import Function
 from jhooks._jax.types import Run
 
-_NAMESPACES = jax.nn, jax.numpy, jax.lax
+_NAMESPACES = {"nn": jax.nn, "numpy": jax.numpy, "lax": jax.lax}
 
 
 def _functions(*namespaces: ModuleType) -> dict[str, Run]:
@@ -23,9 +24,15 @@ def _functions(*namespaces: ModuleType) -> dict[str, Run]:
     return functions
 
 
-_ALL = _functions(*_NAMESPACES)
+_BARE = _functions(*_NAMESPACES.values())
 # Newer JAX has a `jax.numpy.top_k` too. A name must mean the same on every supported version.
-_ALL["top_k"] = jax.lax.top_k
+_BARE["top_k"] = jax.lax.top_k
+_QUALIFIED = {
+    f"{prefix}.{name}": function
+    for prefix, namespace in _NAMESPACES.items()
+    for name, function in _functions(namespace).items()
+}
+_ALL = _BARE | _QUALIFIED
 # An operator such as `/` calls one function of `jax.numpy`, which may have other names.
 _OPERATORS = {
     "divide": ("/", "true_divide"),
@@ -37,11 +44,26 @@ _OPERATORS = {
     "div": ("/", "true_divide"),
 }
 _USUAL = [*_functions(jax.nn), "einsum", "dot_general"]
+# These run the model's own code, whose calls are to be listed in their place.
+_CONTROL_FLOW = {
+    *("scan", "while_loop", "fori_loop", "map", "associative_scan", "cond", "switch"),
+    *("platform_dependent", "composite", "custom_root", "custom_linear_solve"),
+    *("vectorize", "apply_along_axis", "apply_over_axes", "piecewise", "fromfunction"),
+}
 
 
+@functools.cache
 def usual() -> list[str]:
     """The functions that a summary lists, each by one name."""
     return [name for name in _USUAL if name_of(_ALL[name]) == name]
+
+
+@functools.cache
+def operators() -> list[str]:
+    """The other functions that a summary lists on request, each by one name."""
+    names = [name for name, fn in _ALL.items() if name_of(fn) == name and name not in _USUAL]
+    names = [name for name in names if name.removeprefix("lax.") not in _CONTROL_FLOW]
+    return [name for name in names if Function.can_reach(_ALL[name])]
 
 
 def find(name: str) -> Function:
@@ -62,14 +84,16 @@ def is_misspelt(name: str) -> bool:
     return bool(difflib.get_close_matches(name, _USUAL, cutoff=0.8))
 
 
-def name_of(fn: object) -> str | None:
-    """The name by which a selector finds `fn`, if it has one."""
-    names = [name for name, function in _ALL.items() if function is fn]
+def name_of(fn: object, is_bare: bool = False) -> str | None:
+    """The name by which a selector finds `fn`, with a namespace only if it needs one."""
+    names = [name for name, function in _BARE.items() if function is fn]
+    if not names and not is_bare:
+        names = [name for name, function in _QUALIFIED.items() if function is fn]
     if not names:
         return None
     # A function may have aliases, as `silu` has `swish`. Its own name is preferred.
     own_name = getattr(fn, "__name__", None)
-    return own_name if own_name in names else names[0]
+    return next((name for name in names if name.rpartition(".")[2] == own_name), names[0])
 
 
 def other_spellings(name: str) -> str:
@@ -77,16 +101,14 @@ def other_spellings(name: str) -> str:
     if name in _OPERATORS:
         operator, called = _OPERATORS[name]
         return f"The operator {operator} calls {called}: write ':{called}'."
-    namesakes = [
-        f"{namespace.__name__}.{name}"
-        for namespace in _NAMESPACES
-        if getattr(namespace, name, _ALL[name]) is not _ALL[name]
-    ]
+    _, _, bare = name.rpartition(".")
+    spellings = [f"{prefix}.{bare}" for prefix in _NAMESPACES]
+    namesakes = [other for other in spellings if _ALL.get(other, _ALL[name]) is not _ALL[name]]
     if not namesakes:
         return ""
     return (
-        f"{namesakes[0]} is another function: for that, write jhooks.calls({namesakes[0]}). "
-        "summary() lists the calls that each module makes."
+        f"jax.{namesakes[0]} is another function: for that, write ':{namesakes[0]}'. "
+        "summary(..., operators=True) lists the calls that each module makes."
     )
 
 

@@ -162,7 +162,7 @@ def _info(table: registry.Table, hook: Hook) -> HookInfo:
         kind=hook.kind.title,
         target=hook.target.label,
         at=None if hook.selector.is_default else str(hook.selector),
-        method=hook.method,
+        method=", ".join(hook.selector.listed_methods) or hook.method,
         function=describe(hook.fn),
         enabled=hook.id in table.enabled,
         matched=diagnostics[hook.selector].has_matched,

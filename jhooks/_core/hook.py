@@ -78,7 +78,8 @@ class Hook:
     False says that the user means to, which silences the warnings about traced hooks.
 
     A tool that `counts_steps` is told of each call of an outermost module; see outermost.py.
-    If a tool registers a hook of a user's kind, `alias` names that in messages.
+    If a tool registers a hook of a user's kind, `alias` names that in messages. If the tool
+    numbers calls within its own function, `counter` gives the number of each match.
     """
 
     kind: Kind
@@ -94,6 +95,8 @@ class Hook:
     states: States | None = None
     counts_steps: bool = False
     alias: str | None = None
+    counter: Callable[[Any, Hashable], int] | None = None
+    needs_behind_bridges: list[Patches] = dataclasses.field(default_factory=list, init=False)
     id: int = dataclasses.field(default_factory=new_id)
 
     @functools.cached_property
@@ -106,6 +109,23 @@ class Hook:
         if is_internal:  # Its function is one of ours, whose name would tell the user nothing.
             return f"The {title}"
         return f"{title.capitalize()} {describe(self.fn)}"
+
+    @functools.cached_property
+    def methods(self) -> frozenset[str]:
+        """Its own `method`, and those that `at` names in its place."""
+        methods = {self.method, *(part.method for part in self.selector.parts)}
+        return frozenset(filter(None, methods))
+
+    @functools.cached_property
+    def goes_by_number(self) -> bool:
+        """Whether calls are counted for it as they are traced. A capture counts afterwards."""
+        return self.selector.has_call_numbers and self.kind is not Kind.CAPTURE
+
+    def leads_inside(self, path: str) -> bool:
+        """Whether it may select a call behind a bridge that has this path from its target."""
+        if self.method is None:
+            return False
+        return self.target.is_global or bool(self.selector.behind_bridge(path, self.method))
 
     def with_state(self, state: PyTree) -> "Hook":
         """This hook, with the `state` that it was registered with. None stands for no state."""
@@ -122,7 +142,7 @@ class Hook:
     @property
     def needs(self) -> list[Patches]:
         """The patches that must be installed while the hook is registered."""
-        needs = list(self.target.needs)
+        needs = [*self.target.needs, *self.needs_behind_bridges]
         for function in self.selector.functions:
             needs.extend(function.patches)
         return needs

@@ -97,6 +97,10 @@ class Library(Protocol):
         """The class that the user wrote, if a transform has derived `cls` from that."""
         return cls
 
+    def is_bridge(self, cls: type) -> bool:
+        """Whether a module of that class wraps a model of another library; see bridges.py."""
+        return False
+
     def target(self, module: Module, at: Selector, method: str | None) -> Target:
         """What a hook on `module` is registered on. A hook on a state dict has no `method`."""
         return Target(

@@ -1,4 +1,4 @@
-"""Numbers the matches of a hook at one path, so that `site_key` differs from call to call.
+"""Numbers the matches of a hook at one path, for `site_key` and for an `at` such as "fc#1".
 
 Matches are counted within the outermost module's call. A site outside any, such as a point, is
 counted within the outermost transform.
@@ -8,13 +8,17 @@ this call's number again. So while a hook that depends on its number is enabled,
 have a cache key of their own, which is retired whenever the hook has run in one.
 """
 
+import sys
 import threading
 import weakref
-from collections.abc import Callable, Container
+from collections import Counter
+from collections.abc import Callable, Container, Hashable
 from typing import Any, NamedTuple, TypeVar
 
+from jhooks._core import stack
+from jhooks._core.diagnostics import diagnostics
 from jhooks._core.hook import Hook
-from jhooks._core.site import Match
+from jhooks._core.site import Match, Site
 from jhooks._jax import bracket, cache_key, compat, emit, frames, traces
 from jhooks._jax.counts import Counts
 
@@ -26,6 +30,7 @@ class _Call(NamedTuple):
 
     depth: int  # How many programs were being built when it began.
     counts: Counts
+    frame: int  # The id of the Python frame that makes it.
 
 
 class _Thread(threading.local):
@@ -34,13 +39,13 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
-_counting_hooks = weakref.WeakValueDictionary[int, Hook]()  # With state, or using `site_key()`.
+_counting_hooks = weakref.WeakValueDictionary[int, Hook]()  # Those that depend on a number.
 _counts_by_transform = weakref.WeakKeyDictionary[Any, Counts]()
 
 
 def as_outermost(hooks: Container[int], fn: Callable[[], T]) -> T:
     """Calls `fn` as the outermost module's call. `hooks` holds the ids of the enabled hooks."""
-    call = _Call(len(traces.staging()), Counts())
+    call = _Call(len(traces.staging()), Counts(), id(sys._getframe()))
 
     def enter() -> None:
         thread.call = call
@@ -84,22 +89,90 @@ def _may_be_in_loop() -> bool:
     return len(traces.staging()) > thread.call.depth
 
 
-def numbered(matches: list[Match]) -> list[Match]:
+def numbered(site: Site, matches: list[Match]) -> list[Match]:
     """Counts each match, and gives it the number of earlier matches of its hook and path."""
-    counts = _current_counts() if matches else None
+    result = []
+    counter = _counter() if matches else None
+    for match in matches:
+        hook = match.hook
+        if hook.id not in site.numbers:  # A site is asked again if its hooks have changed.
+            site.numbers[hook.id] = _next(match, None, counter)
+            if hook.goes_by_number:
+                check_countable(match, site)
+        result.append(match._replace(number=site.numbers[hook.id]))
+    return result
+
+
+def next_number(match: Match, key: Hashable) -> int:
+    """How often `key` has come up for that hook and path before."""
+    return _next(match, key, _counter())
+
+
+def _next(match: Match, key: Hashable, counter: Counter[Hashable] | None) -> int:
+    if match.hook.counter:
+        return match.hook.counter(match, key)
+    if counter is None:
+        return 0
+    return _take(counter, (match.hook.id, match.path, key))
+
+
+def _take(counter: Counter[Hashable], key: Hashable) -> int:
+    counter[key] += 1
+    return counter[key] - 1
+
+
+def _counter() -> Counter[Hashable] | None:
+    """The counts as they stand at this place in the program."""
+    counts = _current_counts()
     if counts is None:
-        return matches
-    runs = frames.body_runs() if _may_be_in_loop() else []
+        return None
+    runs = frames.body_runs(thread.call and thread.call.frame) if _may_be_in_loop() else []
     holds_frames = bool(runs) and compat.is_on("jax_disable_jit")
     if holds_frames and not thread.call and compat.LOCAL_HOOKS.is_available:
         traces.on_end(traces.outermost(), counts.forget_frames)
-    counter = counts.inside(runs)
-    result = []
-    for match in matches:
-        key = match.hook.id, match.path
-        result.append(match._replace(number=counter[key]))
-        counter[key] += 1
-    return result
+    return counts.inside(runs)
+
+
+def check_countable(match: Match, site: Site) -> None:
+    """For a hook that goes by number, warns if `site` may have another number in a capture."""
+    keep_counting(match.hook)
+    if all(part.call is None for part in match.selecting):
+        return
+    around = [entry for entry in stack.thread.entries if isinstance(entry, Site)]
+    if thread.call and frames.is_in_custom_derivative(thread.call.frame):
+        problem = "inside a function with a custom derivative, whose rules JAX traces apart"
+    elif frames.is_in_python_branch():
+        problem = "in a cond under jax.disable_jit(), which runs only the branch that it takes"
+    elif any(site.repeats(outer) for outer in around if outer is not site):
+        problem = "inside a call of itself, and a capture numbers the inner call first"
+    else:
+        return
+    diagnostics.warn_once(
+        match.hook,
+        "numbers",
+        f"{match} selects a call by number, and may get another than you mean: that call is "
+        f"made {problem}. Select every call, and tell them apart by their arguments.",
+    )
+
+
+class FunctionCounter:
+    """A hook's `counter`, for a tool that counts within its function and not within one model."""
+
+    def __init__(self, path_of: Callable[[Match], str]) -> None:
+        self._frame: int | None = None
+        self._path_of = path_of
+        self._counts = Counts()
+
+    def during(self, fn: Callable[[], T]) -> T:
+        """Calls the tool's function."""
+        self._frame = id(sys._getframe())
+        _count_in_transform()
+        return fn()
+
+    def __call__(self, match: Match, key: Hashable) -> int:
+        cache_key.renew_inner()  # The function may call a jitted model twice.
+        counter = self._counts.inside(frames.body_runs(self._frame))
+        return _take(counter, (self._path_of(match), key))
 
 
 def start_counting(hook: Hook) -> None:

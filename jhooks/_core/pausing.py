@@ -24,7 +24,7 @@ class PausedSite:
 
     Attributes:
         site: The site, for dispatch.
-        pinned: What `Site.pinned` gave during the trace.
+        pinned: What `Site.pinned` gave during the trace, for it or the bridge around it.
         number: How many calls of its path came before, in the outermost call.
         is_chosen: Whether `at` selects it.
         place: Where a hook's state lies, if the trace was made for hooks with state.
@@ -130,7 +130,8 @@ class Pauses:
         every = next(match for match in matches if match.hook.target.is_global)
         numbering.keep_counting(every.hook)
         is_chosen = not all(match.hook.target.is_global for match in matches)
-        self._site = PausedSite(site.for_later(), dict(site.pinned()), every.number, is_chosen)
+        pinned = dict(site.outside_bridges().pinned())
+        self._site = PausedSite(site.for_later(), pinned, every.number, is_chosen)
         if thread.traced is not None:
             thread.traced.append(self._site)
         position = stateful.locate(every)

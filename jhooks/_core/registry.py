@@ -15,6 +15,7 @@ from jhooks._core.kinds import Kind
 from jhooks._core.selector import Selector
 from jhooks._jax import Patches, bracket, callbacks, compat, completely, programs, traces
 from jhooks._jax.cache_key import Keys, SharedKeys
+from jhooks._jax.functions import Watched
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -42,7 +43,7 @@ class View:
         # Many hooks often have targets that accept the same modules. This has one of each.
         self.targets = list({hook.target.likeness: hook.target for hook in self.unpinned}.values())
         self._needing: dict[Patches, frozenset[int]] = {}
-        self.methods = {hook.method for hook in hooks.values() if hook.method}
+        self.methods = {method for hook in hooks.values() for method in hook.methods}
 
         by_kind = collections.defaultdict[Kind, list[Hook]](list)
         for hook in hooks.values():
@@ -52,7 +53,8 @@ class View:
         self.remats = by_kind[Kind.REMAT]
 
         self.on_functions = [hook for hook in hooks.values() if hook.selector.functions]
-        self.functions = list({f for hook in self.on_functions for f in hook.selector.functions})
+        self.functions = {f for hook in self.on_functions for f in hook.selector.functions}
+        self.watched = Watched(self.functions)
         self.counts_steps = any(hook.counts_steps for hook in hooks.values())
         # A site without parameters finds its state by those of the modules around it.
         has_states = any(hook.states for hook in hooks.values())
@@ -79,10 +81,10 @@ class View:
         """The unpinned hooks that should match somewhere when a model's `method` is called.
 
         `__call__` should reach them all. Another method may be a helper that runs only part of the
-        model, so it is expected to reach only the hooks on methods of its own name.
+        model, so it is expected to reach only the hooks that are on its name alone.
         """
         on_calls = (hook for hook in self.unpinned if hook.method)
-        return [hook for hook in on_calls if method in (hook.method, "__call__")]
+        return [hook for hook in on_calls if method == "__call__" or hook.methods == {method}]
 
 
 class _CachedView(NamedTuple):
@@ -172,6 +174,10 @@ class Table:
             else:
                 patches.release(self)
 
+    def hold_patches(self, hook: Hook) -> None:
+        """Holds the patches that a registered hook has come to need."""
+        completely(lambda: self._update_patches(hook, is_live=True))
+
     def view(self, base: View | None = None) -> View:
         """The hooks of `base`, and this table's. It is the same object until either changes."""
         cached = self._cached_view
@@ -212,7 +218,7 @@ def add(hook: Hook) -> Table:
     compat.EVERY_HOOK.require()
     if hook.host:
         compat.HOST_HOOKS.require()
-    if hook.states or hook.counts_steps:
+    if hook.states or hook.counts_steps or hook.goes_by_number:
         numbering.start_counting(hook)
     trace = traces.current()
     table = shared if trace is None else local()
@@ -244,12 +250,25 @@ def using(hooks: Sequence[Hook], fn: Callable[[], T]) -> T:
     """
     compat.EVERY_HOOK.require()
     new = [hook for hook in hooks if hook.id not in local().internal]
+    for hook in new:
+        if hook.goes_by_number:
+            numbering.start_counting(hook)
 
     def put(state: State) -> None:
         for hook in new:
             local().put(hook, state, is_internal=True)
 
     return bracket(lambda: put(State.ENABLED), fn, lambda: put(State.REMOVED))
+
+
+def patch_every_library(hook: Hook) -> None:
+    """Lets `hook` see the calls of each library from now on, until it is removed."""
+    with lock:
+        for table, registered in live.get(hook.id, {}).items():
+            if not registered.needs_behind_bridges:
+                for library in libraries.imported():
+                    registered.needs_behind_bridges.extend(library.call_patches)
+                table.hold_patches(registered)
 
 
 def still_applies(hook: Hook) -> Callable[[], bool]:

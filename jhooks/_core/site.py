@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from jax.extend import core
 
 from jhooks._core.hook import Hook, Target
-from jhooks._core.paths import relative, tails
-from jhooks._core.selector import Part
+from jhooks._core.parts import ANY_METHOD, Part
+from jhooks._core.paths import join, relative, tails
 from jhooks._jax import checkpoint
 from jhooks._jax.emit import Loops
 from jhooks._jax.positions import Position
@@ -47,6 +47,31 @@ class Pinned(NamedTuple):
     parts: frozenset[int]
 
 
+class Crossing(NamedTuple):
+    """Where a bridge lies, for a hook that may select something behind it."""
+
+    path: str  # From the outermost module.
+    from_targets: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Bridge:
+    """What the sites of a wrapped model know of the module that wraps it; see bridges.py.
+
+    Attributes:
+        crossings: By the id of each hook that leads in.
+        wrapper: For `eager`, the site of that module, which can tell of later hooks too.
+    """
+
+    crossings: Mapping[int, Crossing]
+    wrapper: "Site | None" = None
+
+    def crossing(self, hook: Hook) -> Crossing | None:
+        if hook.id not in self.crossings and self.wrapper:
+            return self.wrapper.crossing(hook)
+        return self.crossings.get(hook.id)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Site:
     """A place in a model. A library may subclass it, to change what hooks see of it.
@@ -55,11 +80,15 @@ class Site:
         path: The dotted path from the outermost module.
         subject: What targets and selectors are shown, such as the module.
         parent: The site that this one lies in.
+        bridge: If another library wraps the model, the way in. `path` starts behind it.
+        numbers: By the id of a hook, the number that this site has among its matches.
     """
 
     path: str
     subject: Any = None
     parent: "Site | None" = None
+    bridge: Bridge | None = dataclasses.field(default=None, kw_only=True)
+    numbers: dict[int, int] = dataclasses.field(default_factory=dict, init=False)
     # The results of `roots`. Every site inside this one asks again, for all targets that are alike.
     _roots: dict[tuple[object, bool], tuple[str, ...]] = dataclasses.field(
         default_factory=dict, init=False
@@ -70,13 +99,37 @@ class Site:
         return True
 
     @staticmethod
-    def why_hidden(cls: type, hook: Hook) -> str | None:
-        """Why `hook` can no longer see such sites with subjects of `cls`, or None if it can."""
+    def why_hidden(cls: type, method: str) -> str | None:
+        """Why hooks can no longer see such sites of that class and method, or None if they can."""
         return None
 
     def other_methods(self) -> Iterable[str]:
         """For a hint, the methods by which a hook could reach the subject here."""
         return ()
+
+    def crossing(self, hook: Hook) -> Crossing | None:
+        """If the subject is a bridge, where it lies for `hook`. None if that does not lead in."""
+        names = tuple(name for name, _ in self.names(hook))
+        path = self.full_path(hook)
+        if not names and (pinned := self.pinned().get(hook.id)):
+            path = pinned.path
+            names = (pinned.relative,)
+        return Crossing(path, names) if any(map(hook.leads_inside, names)) else None
+
+    def entered_by(self, hook: Hook) -> Crossing | None:
+        """The bridge by which `hook` has come to this site, if its target lies outside one."""
+        return self.bridge.crossing(hook) if self.bridge else None
+
+    def full_path(self, hook: Hook) -> str:
+        """The path from the outermost module, which may lie outside a bridge."""
+        crossing = self.entered_by(hook)
+        return join(crossing.path, self.path) if crossing else self.path
+
+    def outside_bridges(self) -> "Site":
+        """For `eager`, this site, or the outermost bridge around it."""
+        return (
+            self.bridge.wrapper.outside_bridges() if self.bridge and self.bridge.wrapper else self
+        )
 
     def pinned(self) -> Mapping[int, Pinned]:
         """The hooks that were matched ahead of time, by id."""
@@ -87,12 +140,27 @@ class Site:
         return self
 
     def with_original(self, module: Any) -> "Site":
-        """A result of `for_later`, given the user's own object for its subject as that is now."""
-        return self
+        """A result of `for_later`, given the user's own module for `outside_bridges()`."""
+        if not (self.bridge and self.bridge.wrapper):
+            return self
+        bridge = dataclasses.replace(self.bridge, wrapper=self.bridge.wrapper.with_original(module))
+        return dataclasses.replace(self, bridge=bridge)
+
+    def parts_to_try(self, hook: Hook) -> Sequence[int]:
+        """The indices of the selector's parts that could suit this site."""
+        return hook.selector.parts_by_function.get(None, ())
 
     def narrow(self, found: "Match") -> "Match | None":
         """`found`, with only the selector's parts that suit this site, or None if none does."""
         return found
+
+    def repeats(self, outer: "Site") -> bool:
+        """Whether this is a recursive call, of which `outer` is in progress."""
+        return False
+
+    def select_by_number(self, found: "Match") -> "Match | None":
+        """`found`, without the parts that select another call than this, or None if all do."""
+        return found.of_call(lambda part: found.number)
 
     def roots(self, target: Target, only_first: bool = False) -> tuple[str, ...]:
         """The paths of the sites, from the outermost down to this, whose subject is `target`."""
@@ -112,6 +180,11 @@ class Site:
 
     def names(self, hook: Hook) -> Iterable[tuple[str, Any]]:
         """What to show `hook`'s selector: a path from each of its targets, with the subject."""
+        if crossing := self.entered_by(hook):
+            for name in crossing.from_targets:
+                yield join(name, self.path), self.subject
+            if hook.target.outermost:
+                return
         # Looking for targets inside the outermost one is costly, and most selectors match without
         # them. So they are looked for only if the caller asks for a second name.
         outermost = self.roots(hook.target, only_first=True)
@@ -132,6 +205,7 @@ class Call(Site):
 
     module: Any  # What the hooks are given. It may be a transform's copy of the subject.
     method: str
+    is_bridge: bool = False  # Whether the module wraps a model of another library.
     # The trace in which the call is made.
     trace: weakref.ref[Any] = dataclasses.field(
         default_factory=lambda: weakref.ref(core.find_top_trace(())), init=False
@@ -141,9 +215,31 @@ class Call(Site):
         """Whether it is a call of the module's `method`."""
         return method == self.method
 
+    def runs_own_method(self) -> bool:
+        """False for a call through `super()`, and for those that are Flax's own business."""
+        is_helper_of_bridge = self.is_bare_bridge() and self.method != "__call__"
+        is_of_class = hasattr(type(self.subject), self.method)
+        return is_of_class and self.runs(self.method) and not is_helper_of_bridge
+
+    def method_for(self, method: str | None) -> str | None:
+        """The name under which a hook or a part on `method` applies to this call, if it does."""
+        if method == ANY_METHOD:
+            return self.method if self.runs_own_method() else None
+        return method if self.runs(method) else None
+
+    def is_bare_bridge(self) -> bool:
+        """Whether it only passes the call on, so that its functions are the wrapped model's."""
+        return False
+
     def continues(self, caller: "Call") -> bool:
         """Whether `caller` is a call of the same module, of which a transform may have a copy."""
         return self.module is caller.module
+
+    def repeats(self, outer: Site) -> bool:
+        if not isinstance(outer, type(self)) or self.method != outer.method:
+            return False
+        # A call through `super()` is of the same method, but is no site.
+        return self.module is outer.module and outer.runs_own_method()
 
     def aliases(self) -> list[Site]:
         """Other sites of the module, whose paths also select the functions that it calls."""
@@ -154,13 +250,33 @@ class Call(Site):
         return True
 
     def admits(self, hook: Hook) -> bool:
-        return self.runs(hook.method) and self.is_open_to(hook)
+        return any(map(self.method_for, hook.methods)) and self.is_open_to(hook)
 
     def narrow(self, found: "Match") -> "Match | None":
-        if not found.hook.selector.functions:
-            return found
-        # A part such as "attn:softmax" selects the calls that a module makes, not the module's own.
-        return found.only(lambda part: not part.function)
+        hook = found.hook
+        if hook.selector.functions or hook.selector.has_methods:
+            # A part such as "attn:softmax" selects the calls that a module makes, not its own.
+            kept = found.only(
+                lambda part: not part.function and bool(self.method_for(part.method or hook.method))
+            )
+            if kept is None:
+                return None
+            found = kept
+        if not found.parts:  # The module is pinned only to be recognised.
+            return None
+        methods = (self.method_for(part.method) for part in found.selecting if part.method)
+        method = next(methods, None)
+        if method not in (None, "__call__"):
+            return found.inside(f"{method}()")
+        if not self.path and self.runs("__call__") and self.entered_by(hook):
+            return self._narrow_wrapped_model(found)
+        return found
+
+    def _narrow_wrapped_model(self, found: "Match") -> "Match | None":
+        """A bridge and its model have one path, which selects the bridge. So this needs a class."""
+        is_global = found.hook.target.is_global
+        kept = found if is_global else found.only(lambda part: isinstance(part.given, type))
+        return kept and kept.inside(f"<{type(self.subject).__name__}>")
 
     def is_target(self, hook: Hook) -> bool:
         """Whether the module is one that `hook` was registered on, and not only inside one."""
@@ -192,6 +308,14 @@ class Call(Site):
     def parameters(self) -> list[Any]:
         """The arrays of the parameters in the module. A hook's state lies where these lie."""
         return []
+
+    def parameter_path(self) -> str | None:
+        """Where the module's parameters lie among those of its model, if that is known."""
+        return self.path
+
+    def stored_parameters(self, path: str) -> list[Any]:
+        """The parameters at that path in the module, with all their scanned layers, each once."""
+        return [] if path else self.parameters()
 
     def pack(self) -> Packed:
         """The module, taken apart for its backward hooks."""
@@ -258,6 +382,22 @@ class Match(NamedTuple):
     relative: str  # From the hook's target.
     parts: Set[int] = frozenset()  # The indices of the selector's parts that selected it.
     number: int = 0  # How often it has applied there before, during the outermost call.
+    call: int | None = None  # The number of the module's call, if only its number selects it.
+
+    @property
+    def selecting(self) -> list[Part]:
+        return [self.hook.selector.parts[i] for i in sorted(self.parts)]
+
+    def inside(self, name: str) -> "Match":
+        return self._replace(path=join(self.path, name), relative=join(self.relative, name))
+
+    def of_call(self, number_for: Callable[[Part], int]) -> "Match | None":
+        """This match without the parts that select another call of the module, or None."""
+        kept = self.only(lambda part: part.call is None or part.call == number_for(part))
+        if kept is None:
+            return None
+        numbers = [part.call for part in kept.selecting]
+        return kept if None in numbers else kept._replace(call=numbers[0])
 
     def only(self, keep: Callable[[Part], bool]) -> "Match | None":
         """This match with only the parts that pass `keep`, or None if none does."""
@@ -280,12 +420,13 @@ def match(hook: Hook, site: Site) -> Match | None:
     # but the others are tried too, so that no part is wrongly reported as selecting nothing.
     selected_name = None
     parts: set[int] = set()
+    to_try = site.parts_to_try(hook)
     for name, subject in site.names(hook):
-        parts |= hook.selector.hits(name, subject)
+        parts |= hook.selector.hits(name, subject, to_try)
         if parts and selected_name is None:
             selected_name = name
-        if len(parts) == len(hook.selector.parts):
+        if len(parts) == len(to_try):
             break
     if selected_name is None:
         return None
-    return site.narrow(Match(hook, site.path, selected_name, parts))
+    return site.narrow(Match(hook, site.full_path(hook), selected_name, parts))

@@ -2,13 +2,17 @@
 
 import dataclasses
 import difflib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from jhooks._core import libraries
 from jhooks._core.hook import Target
 from jhooks._core.library_protocol import Library
-from jhooks._core.selector import At, Selector
+from jhooks._core.parts import ANY_METHOD, At, Syntax
+from jhooks._core.selector import Selector
 from jhooks._jax import HookError, Patches
+
+Method: TypeAlias = str | Sequence[str]
 
 _NO_INSTANCE = (
     "No instance of the class was called through that method. A bound method taken before "
@@ -112,10 +116,21 @@ def subclasses(cls: type) -> Iterator[type]:
         yield from subclasses(subclass)
 
 
-def checked_method(method: object) -> str:
-    if not (isinstance(method, str) and method.isidentifier()):
-        raise HookError(f"`method` must be the name of a method, such as 'encode', not {method!r}.")
-    return method
+def checked_method(method: object) -> Method:
+    names: Any = method if isinstance(method, list | tuple) else [method]
+    if not names or not all(isinstance(name, str) and name.isidentifier() for name in names):
+        raise HookError(
+            "`method` must be the name of a method, such as 'encode', or a list of names, not "
+            f"{method!r}."
+        )
+    return method if isinstance(method, str) else tuple(dict.fromkeys(names))
+
+
+def with_method(at: Selector, method: Method) -> tuple[Selector, str]:
+    """The selector and the method of a hook. A list of methods becomes part of the selector."""
+    if isinstance(method, str):
+        return at, method
+    return at.on_methods(method), "__call__"
 
 
 def _has_method(cls: type, name: str) -> bool:
@@ -133,22 +148,34 @@ def _require_method(classes: list[type], method: str) -> None:
     raise HookError(f"{classes[0].__name__} has no method {method!r} that can be hooked. {fix}.")
 
 
-def selector(at: At, with_functions: bool = True) -> Selector:
+def _require_methods(target: type, at: Selector, method: str) -> None:
+    """Refuses a method if the classes that must have it are known already."""
+    for part in at.parts:
+        name = part.method or method
+        is_on_target = at.is_default or (part.method and part.spellings == ("",))
+        if name == ANY_METHOD or (part.method and library_of(target).is_bridge(target)):
+            continue
+        # For one of a list of methods, it is enough if `at` selects another module that has it.
+        if is_on_target and (at.is_default or name not in at.listed_methods):
+            _require_method([target], name)
+        elif len(at.classes) == len(at.parts):
+            _require_method(at.classes, name)
+
+
+def selector(at: At, syntax: Syntax = Syntax.CALLS) -> Selector:
     """Parses an `at` that selects modules."""
     if libraries.is_module(at):
         fix = "Give its path or its class, or make it the target."
         raise HookError(f"`at` is a {type(at).__name__} instance. {fix}")
-    return Selector.parse(at, declared_class, with_functions)
+    return Selector.parse(at, declared_class, syntax)
 
 
 def resolve(target: object, at: Selector, method: str | None) -> Target:
     """The target of a hook on `method`, or of a state-dict hook if that is None."""
     library = library_of(target)
     cls = declared_class(target)
-    if method and at.is_default:
-        _require_method([cls], method)
-    elif method and len(at.classes) == len(at.parts):
-        _require_method(at.classes, method)
+    if method:
+        _require_methods(cls, at, method)
     found = of_class(cls) if isinstance(target, type) else library.target(target, at, method)
     if method:
         return found

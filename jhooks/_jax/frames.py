@@ -118,12 +118,13 @@ def body_runs(caller: int | None = None) -> list[BodyRun]:
     frame = callee.f_back
     while frame is not None and id(frame) != caller:
         code = frame.f_code
-        if code is _SCAN or code is _WHILE or code is _TRIAL:
+        is_trial = code is _TRIAL or code is _EVAL_SHAPE
+        if code is _SCAN or code is _WHILE or is_trial:
             # An unrolled `while_loop` calls its condition and its body in turn, from two lines.
             line = frame.f_lineno if is_unrolled and code is _WHILE else None
             # JAX starts a second trace from another place. It starts each iteration from the same.
             run = callee if is_unrolled else frame.f_lasti
-            runs.append(BodyRun((_token_of(frame), line), run, is_trial=code is _TRIAL))
+            runs.append(BodyRun((_token_of(frame), line), run, is_trial))
         callee = frame
         frame = frame.f_back
     return runs[::-1]
@@ -158,10 +159,25 @@ def is_in_rule() -> bool:
     return _is_running([_BIND])
 
 
-def is_in_custom_derivative() -> bool:
-    """Whether a function with a custom derivative is running, or any of its rules."""
-    frames = traceback.walk_stack(sys._getframe(1))
-    return any(frame.f_globals.get("__name__") == jax.custom_vjp.__module__ for frame, _ in frames)
+def is_in_custom_derivative(caller: int | None = None) -> bool:
+    """Whether a function with a custom derivative is running, or any of its rules.
+
+    With `caller`, only those count that were called under the frame with that id.
+    """
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if id(frame) == caller:
+            break
+        if frame.f_globals.get("__name__") == jax.custom_vjp.__module__:
+            return True
+    return False
+
+
+def users_line() -> str:
+    """The file and line of the nearest code on the stack that is the user's."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if not is_library(frame.f_globals.get("__name__", "")):
+            return f"{frame.f_code.co_filename}:{line}"
+    return ""
 
 
 def calling_module() -> str:

@@ -5,13 +5,14 @@ each call ends up in some plain Python function, its *entry*, whose code can be 
 Several callables may share an entry, so each has a *handler* that picks out its own calls.
 """
 
+import collections
 import functools
 import inspect
 import itertools
 import threading
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,23 +37,36 @@ _functions = weakref.WeakValueDictionary[Hashable, "Function"]()
 _entries = weakref.WeakValueDictionary[int, "_Entry"]()
 
 
+class Watched:
+    """Some functions, looked up by entry, since a summary may watch hundreds."""
+
+    def __init__(self, functions: Iterable["Function"]) -> None:
+        self.by_entry = collections.defaultdict["_Entry", list["Function"]](list)
+        serials = set()
+        for function in functions:
+            serials.add(function.serial)
+            for entry in function.handlers:
+                self.by_entry[entry].append(function)
+        self.serials = frozenset(serials)
+
+
 class _Thread(threading.local):
-    watched: Sequence["Function"] = ()
+    watched: "Watched | None" = None
     intercept: Interceptor
 
 
 _thread = _Thread()
 
 
-def watched() -> Sequence["Function"]:
+def watched() -> Watched | None:
     return _thread.watched
 
 
-def watch(functions: Sequence["Function"], intercept: Interceptor) -> None:
+def watch(functions: Watched | None, intercept: Interceptor) -> None:
     """Hands this thread's later calls of `functions`, and of no others, to `intercept`."""
     if functions is not _thread.watched:
         _thread.intercept = intercept
-        cache_key.set_inner(watched=frozenset(function.serial for function in functions))
+        cache_key.set_inner(watched=functions.serials if functions else frozenset())
         _thread.watched = functions
 
 
@@ -81,6 +95,10 @@ class Function:
             if function is None:
                 function = _functions.setdefault(key, cls(fn))
             return function
+
+    @staticmethod
+    def can_reach(fn: Any) -> bool:
+        return any(_handlers(fn))
 
     @property
     def is_redefined(self) -> bool:
@@ -236,8 +254,8 @@ class _Redirect:
             self._original.__defaults__ = entry.fn.__defaults__
             self._original.__kwdefaults__ = entry.fn.__kwdefaults__
         run: Run = self._original
-        for function in _thread.watched:
-            if entry in function.handlers:
+        if entry and _thread.watched:
+            for function in _thread.watched.by_entry.get(entry, ()):
                 run = functools.partial(function.handlers[entry], function, run)
         return run(*args, **kwargs)
 

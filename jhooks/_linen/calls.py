@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import jax
@@ -13,6 +13,7 @@ from jhooks._core import (
     Hook,
     Kind,
     Site,
+    bridges,
     call,
     diagnostics,
     matching,
@@ -24,7 +25,13 @@ from jhooks._core.site import EagerPack, Packed
 from jhooks._jax import Patches, checkpoint, layers, trees
 from jhooks._jax.types import Args, Kwargs, PyTree, Run
 from jhooks._linen import compat, modules, parameters, wrapped_methods
-from jhooks._linen.places import CallInModel, CloneAncestors, Model, get_scopes_with_origin
+from jhooks._linen.places import (
+    CallInModel,
+    CloneAncestors,
+    Model,
+    before_transforms,
+    get_scopes_with_origin,
+)
 from jhooks._linen.wrapped_methods import ORIGINAL_METHOD
 from jhooks._sites import function_calls
 
@@ -51,6 +58,8 @@ class LinenCall(CallInModel):
             where.path,
             where.subject,
             where.parent,
+            bridge=model.place_of(context.module).bridge,
+            is_bridge=modules.is_bridge(type(context.module)),
             module=context.module,
             method=method,
             fn=fn,
@@ -73,6 +82,9 @@ class LinenCall(CallInModel):
 
     def other_methods(self) -> list[str]:
         return [self.method]
+
+    def is_bare_bridge(self) -> bool:
+        return self.is_bridge and self.fn.__module__.startswith("flax.")
 
     def is_open_to(self, hook: Hook) -> bool:
         # Wrappers may create parameters, so they alone also run during `init`.
@@ -97,11 +109,11 @@ class LinenCall(CallInModel):
         return modules.as_parent(None, fn, *args)
 
     @staticmethod
-    def why_hidden(cls: type, hook: Hook) -> str | None:
-        if compat.is_intercepted(getattr(cls, hook.method or "", None)):
+    def why_hidden(cls: type, method: str) -> str | None:
+        if compat.is_intercepted(getattr(cls, method, None)):
             return None
         return (
-            f"{cls.__name__}.{hook.method} was replaced by a function that Linen does not "
+            f"{cls.__name__}.{method} was replaced by a function that Linen does not "
             "intercept. Override it in a subclass."
         )
 
@@ -116,6 +128,16 @@ class LinenCall(CallInModel):
     def parameters(self) -> list[Any]:
         arrays, _ = trees.split(self._variables().get("params"))
         return arrays
+
+    def parameter_path(self) -> str:
+        return self.model.place_of(self.module).path
+
+    def stored_parameters(self, path: str) -> list[Any]:
+        module = before_transforms(self.module)
+        stored: Any = module.scope.variables().get("params") if module.scope else None
+        for name in path.split(".") if path else ():
+            stored = stored.get(name) if isinstance(stored, Mapping) else None
+        return jax.tree.leaves(stored)
 
     def pack(self) -> Packed:
         return parameters.pack(self, self._variables(), unbound=self.stand_in())
@@ -170,6 +192,8 @@ def _intercept(body: Run, args: Args, kwargs: Kwargs, context: "InterceptorConte
     is_outermost = not model.called
     model.called.append(site)
     body = function_calls.scoped(site, body)
+    if site.is_bridge:
+        bridges.open_for_hooks(site)
 
     if hasattr(_function_of(context), ORIGINAL_METHOD):
         # A remat hook is running the method on a clone. The hooks of this call run outside the
@@ -190,6 +214,8 @@ def _intercept(body: Run, args: Args, kwargs: Kwargs, context: "InterceptorConte
         expected = [
             hook for hook in view.expected_in(context.method_name) if site.covers_target(hook)
         ]
+        if site.bridge:
+            bridges.note_sites(site.bridge, model.called)
         diagnostics.report_misses(expected, model.called)
         for hook in view.unpinned:
             diagnostics.report_hidden(hook)

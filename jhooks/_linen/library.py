@@ -38,6 +38,9 @@ class Linen(Library):
     def declared_class(self, cls: type) -> type:
         return modules.unlifted(cls)
 
+    def is_bridge(self, cls: type) -> bool:
+        return modules.is_bridge(cls)
+
     def target(self, module: Module, at: Selector, method: str | None) -> Target:
         return of_module(module)
 

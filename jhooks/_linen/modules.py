@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,6 +21,12 @@ def unlifted(cls: type) -> type:
     while compat.is_lifted(cls):
         cls = cls.__bases__[0]
     return cls
+
+
+def is_bridge(cls: type) -> bool:
+    """Whether it is a `ToLinen`. That is looked up by name, so that NNX is not imported for it."""
+    wrappers = sys.modules.get("flax.nnx.bridge")
+    return getattr(wrappers, "ToLinen", None) in cls.__mro__
 
 
 def fields(module: nn.Module) -> dict[str, Any]:

@@ -45,7 +45,7 @@ def _child_place(place: Place, name: str) -> Place:
     """The place of a submodule. Its subject is None if a compact method has yet to build it."""
     child = compat.children(place.subject).get(name) if place.subject is not None else None
     module = child if isinstance(child, nn.Module) else None
-    return Place(join(place.path, str(name)), module, place, base=place.base)
+    return Place(join(place.path, str(name)), module, place, base=place.base, bridge=place.bridge)
 
 
 def _place_of(scope: Scope) -> Place | None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 
 from flax import linen as nn
 
-from jhooks._core import Call, Hook, Site, Target, registry, stack
+from jhooks._core import Call, Hook, Site, Target, bridges, registry, stack
 from jhooks._core.paths import is_under, join
 from jhooks._jax.types import Run
 from jhooks._linen import compat
@@ -29,7 +29,8 @@ class Place(Site):
 
     @classmethod
     def of(cls, module: nn.Module, parent: Site | None, base: str) -> "Place":
-        return cls(join(base, path_of(module)), module, parent, base=base)
+        bridge = parent.bridge if parent else bridges.entered(CallInModel)
+        return cls(join(base, path_of(module)), module, parent, base=base, bridge=bridge)
 
 
 class _CachedPlace(NamedTuple):
@@ -153,10 +154,13 @@ class _Origin:
         self._roots = {target.likeness: place.roots(target) for target in view.targets}
         self._path = place.path
         self._base = place.base
-        self._key = place.path, tuple(self._roots.values())
+        self._bridge = place.bridge
+        crossings = place.bridge.crossings if place.bridge else {}
+        self._key = place.path, tuple(self._roots.values()), tuple(crossings.items())
         # `nn.jit`'s cache outlives the trace, and must not keep a module and its tracers alive.
         self._place = weakref.ref(place)
         self._module = weakref.ref(place.subject)
+        self._first_module = weakref.ref(before_transforms(place.subject))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Origin) and self._key == other._key
@@ -177,7 +181,13 @@ class _Origin:
         # selectors are then shown the original, so that a hook on `Sub` matches.
         has_lost_class = path == self._path and _extends_lifted(type(original), type(clone))
         subject = original if has_lost_class else clone
-        return Place(path, subject, CloneAncestors(path, self), base=self._base)
+        ancestors = CloneAncestors(path, self, bridge=self._bridge)
+        return Place(path, subject, ancestors, base=self._base, bridge=self._bridge)
+
+    def original_of(self, clone: nn.Module) -> nn.Module | None:
+        """What the outermost transform was applied to, if `clone` is of that and not of a child."""
+        is_own = join(self._base, path_of(clone)) == self._path
+        return self._first_module() if is_own else None
 
 
 class CloneAncestors(Site):
@@ -187,6 +197,13 @@ class CloneAncestors(Site):
         roots = self.subject.roots(target)
         above = [root for root in roots if root != self.path and is_under(self.path, root)]
         return tuple(above[:1] if only_first else above)
+
+
+def before_transforms(module: nn.Module) -> nn.Module:
+    """The module from which lifted transforms have cloned `module`. It has all scanned layers."""
+    origin = module.scope.flags.get(_ORIGIN_FLAG) if module.scope else None
+    original = origin.original_of(module) if origin else None
+    return module if original is None else original
 
 
 def get_scopes_with_origin(original: Run, module: nn.Module, *args: Any, **kwargs: Any) -> Any:

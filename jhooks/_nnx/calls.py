@@ -19,6 +19,7 @@ from jhooks._core import (
     Match,
     Site,
     Target,
+    bridges,
     call,
     diagnostics,
     matching,
@@ -26,7 +27,7 @@ from jhooks._core import (
     stack,
 )
 from jhooks._core.mutable_objects import candidates
-from jhooks._core.site import Packed, Pinned
+from jhooks._core.site import Bridge, Crossing, Packed, Pinned
 from jhooks._jax import Patches, checkpoint, trees
 from jhooks._jax.types import Args, Kwargs, Run
 from jhooks._nnx import classes, compat, graph, labels, marks
@@ -80,6 +81,15 @@ class _Call(Call):
         # The hook was added after the survey, as by a pre-hook of this call.
         return super().names(hook)
 
+    def crossing(self, hook: Hook) -> Crossing | None:
+        if hook.id in self.model.considered:
+            return dict(position_of(self.module, self.positions).crossings).get(hook.id)
+        return super().crossing(hook)
+
+    def is_bare_bridge(self) -> bool:
+        method = getattr(type(self.module), self.method, None)
+        return self.is_bridge and method.__module__.startswith("flax.")
+
     def for_later(self) -> KeptCall:
         return KeptCall.of(self, self.model)
 
@@ -122,6 +132,15 @@ class _Call(Call):
         members = [x for _, x, _ in graph.walk(self.module) if nnx.Param in type(x).__mro__]
         arrays, _ = trees.split([x.get_raw_value() for x in members])
         return arrays
+
+    def parameter_path(self) -> str | None:
+        # A module has its path only if a hook on a class has had the model surveyed.
+        return self.path if self.path or self.module is self.model.module else None
+
+    def stored_parameters(self, path: str) -> list[Any]:
+        held = jax.tree.leaves(graph.find(self.module, path), graph.is_node)
+        members = {id(x): x for node in held for _, x, _ in graph.walk(node)}
+        return [x.get_raw_value() for x in members.values() if isinstance(x, nnx.Param)]
 
     def pack(self) -> Packed:
         graphdef, state = nnx.split(self.module, graph=True)
@@ -169,25 +188,34 @@ def _intercept(module: nnx.Module, method: str, body: Run, args: Args, kwargs: K
     view = registry.consult(is_call)
     if not view.sees_calls:
         return body(*args, **kwargs)
+    bridge = bridges.entered(_Call)
+    enclosing = None if bridge else stack.innermost(_Call)
+    bridge = enclosing.model.bridge if enclosing else bridge
     class_hooks = view.needing(patches)
-    enclosing = stack.innermost(_Call)
+    if bridge:  # These are matched as the hooks on classes are, whatever their targets.
+        class_hooks |= bridge.crossings.keys() & view.by_id.keys()
     if enclosing and _needs_no_site(module, enclosing, class_hooks, view):
         return body(*args, **kwargs)
 
-    site, to_mark = _make_site(module, method, enclosing, class_hooks, view)
+    site, to_mark = _make_site(module, method, enclosing, class_hooks, view, bridge)
     is_outermost = enclosing is None
     _report_copy_made_while_disabled(site, view)
     if is_outermost:
         _report_lost_hooks(site, view, has_class_target=bool(to_mark))
+    if site.is_bridge:
+        bridges.open_for_hooks(site)
 
     run = functools.partial(call, site, function_calls.scoped(site, body), args, kwargs)
     if view.parametrizations:
         run = functools.partial(labels.with_labels, site, site.model.labelled, (args, kwargs), run)
-    if not to_mark:
+    if not (to_mark or is_outermost):
         return run()
-    output = marks.with_positions(to_mark, run)
-    if is_outermost:
+    output = marks.with_positions(to_mark, run) if to_mark else run()
+    if is_outermost and to_mark:
         marks.clear_positions_of_copies(output)
+    if is_outermost and method == "__call__" and registry.view() is view:
+        own_hooks = [hook for hook in view.by_id.values() if not site.entered_by(hook)]
+        diagnostics.report_misses_behind_bridges(own_hooks)
     return output
 
 
@@ -199,7 +227,7 @@ def _needs_no_site(
         return False
     position = position_of(module, enclosing.positions)
     is_surveyed = class_hooks <= position.considered
-    return is_surveyed and not position.hooks and not marks.pins_of(module)
+    return is_surveyed and not (position.hooks or position.crossings or marks.pins_of(module))
 
 
 def _make_site(
@@ -208,12 +236,13 @@ def _make_site(
     enclosing: _Call | None,
     class_hooks: frozenset[int],
     view: registry.View,
+    bridge: Bridge | None,
 ) -> tuple[_Call, ToMark]:
     """The site of a call, and the modules to mark while it runs, if it needed a survey."""
     if enclosing and class_hooks <= enclosing.model.considered:
         model = enclosing.model
     else:
-        model = Model(module, class_hooks)
+        model = Model(module, class_hooks, bridge)
 
     positions = enclosing.positions if enclosing else Positions()
     position = position_of(module, positions)
@@ -223,12 +252,21 @@ def _make_site(
         sites = model.sites_in(module)
         hooks = [view.by_id[hook_id] for hook_id in sorted(class_hooks)]
         present = {target.likeness for target in view.targets if _is_in(sites, target)}
-        hooks_with_target = [hook for hook in hooks if hook.target.likeness in present]
+        hooks_with_target = [
+            hook for hook in hooks if hook.target.likeness in present or sites[0].entered_by(hook)
+        ]
         positions, to_mark = model.survey(sites, hooks_with_target, positions)
         position = positions[id(module)]
 
     site = _Call(
-        position.path, module, module=module, method=method, model=model, positions=positions
+        position.path,
+        module,
+        bridge=bridge,
+        is_bridge=classes.is_bridge(type(module)),
+        module=module,
+        method=method,
+        model=model,
+        positions=positions,
     )
     return site, to_mark
 
@@ -245,6 +283,8 @@ def _report_lost_hooks(outermost: _Call, view: registry.View, has_class_target: 
     if has_class_target:
         sites = outermost.model.sites
         own_sites = [site for site in sites if type(site.subject) not in classes.NNX_OWN_CLASSES]
+        if outermost.bridge:
+            bridges.note_sites(outermost.bridge, own_sites)
         diagnostics.report_misses(view.expected_in(outermost.method), own_sites)
     for hook in view.unpinned:
         diagnostics.report_hidden(hook)

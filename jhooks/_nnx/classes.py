@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 from flax import nnx
 
+from jhooks._core.parts import ANY_METHOD
 from jhooks._core.targets import subclasses
 from jhooks._jax import Patches, layers
 from jhooks._jax.types import Args, Kwargs, Run
@@ -38,10 +39,16 @@ def _is_method(name: str, value: object) -> bool:
 
 def has_method(cls: type, name: str) -> bool:
     """Whether `cls` has a method by that name that can be hooked."""
+    if name == ANY_METHOD:
+        return True
     for base in cls.__mro__:
         if name in vars(base):
             return base not in NNX_OWN_CLASSES and _is_method(name, vars(base)[name])
     return False
+
+
+def is_bridge(cls: type) -> bool:
+    return nnx.bridge.ToNNX in cls.__mro__
 
 
 def _outermost_wrapper(fn: object) -> Run | None:

@@ -3,14 +3,16 @@
 Flax's metaclasses make `isinstance` slow, so the walks here look in `type(x).__mro__` instead.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 from flax import nnx
 
-from jhooks._core import Site
+from jhooks._core import Hook, Match, Site
+from jhooks._core.parts import Part
 from jhooks._core.paths import join
+from jhooks._core.site import Bridge
 from jhooks._jax import trees
 from jhooks._jax.types import PyTree
 from jhooks._nnx import classes, compat
@@ -84,9 +86,24 @@ class ModuleSite(Site):
         cls = type(self.subject)
         return [name for name in dir(cls) if classes.has_method(cls, name)]
 
+    def parts_to_try(self, hook: Hook) -> Sequence[int]:
+        return range(len(hook.selector.parts))  # Also those for the functions that it will call.
+
+    def narrow(self, found: Match) -> Match | None:
+        return found.only(lambda part: can_select(part, type(self.subject), found.hook.method))
+
+
+def can_select(part: Part, cls: type, method: str | None) -> bool:
+    """Whether a module of that class has what `part` needs, in a hook that has that `method`."""
+    needed = part.method or method
+    # A hook on a state dict needs no method, and one on `__call__` sees the functions of any.
+    if needed is None or (part.function and not part.method and method == "__call__"):
+        return True
+    return classes.has_method(cls, needed)
+
 
 def walk_with_owners(
-    node: Node, path: str = "", parent: Site | None = None
+    node: Node, path: str = "", parent: Site | None = None, bridge: Bridge | None = None
 ) -> Iterator[tuple[str, Any, Site | None]]:
     """Like `walk`, with the site of the nearest module in place of the parent's index.
 
@@ -96,14 +113,16 @@ def walk_with_owners(
     for index, (member_path, member, parent_index) in enumerate(walk(node, path)):
         owner = owners[parent_index]
         if is_nnx_module(member):
-            owner = ModuleSite(member_path, member, owner)
+            owner = ModuleSite(member_path, member, owner, bridge=bridge)
         owners[index] = owner
         yield member_path, member, owner
 
 
-def modules(node: Node, path: str = "", parent: Site | None = None) -> list[Site]:
+def modules(
+    node: Node, path: str = "", parent: Site | None = None, bridge: Bridge | None = None
+) -> list[Site]:
     """A site for each module in `node`, parents first."""
-    members = walk_with_owners(node, path, parent)
+    members = walk_with_owners(node, path, parent, parent.bridge if parent else bridge)
     return [owner for _, member, owner in members if owner and owner.subject is member]
 
 

@@ -40,10 +40,23 @@ class KeptCall(Call):
         places = known[call.path]
         module = places[0].subject
         pins = marks.pins_of(call.module)
-        return cls(call.path, module, module=module, method=call.method, places=places, pins=pins)
+        return cls(
+            call.path,
+            module,
+            bridge=call.bridge,
+            is_bridge=call.is_bridge,
+            module=module,
+            method=call.method,
+            places=places,
+            pins=pins,
+        )
 
-    def with_original(self, module: Any) -> "KeptCall":
-        return dataclasses.replace(self, original=module)
+    def with_original(self, module: Any) -> Site:
+        if self.bridge is None:
+            return dataclasses.replace(self, original=module)
+        bridge = super().with_original(module).bridge
+        places = [dataclasses.replace(place, bridge=bridge) for place in self.places]
+        return dataclasses.replace(self, bridge=bridge, places=places)
 
     def pinned(self) -> dict[int, Pinned]:
         pins = self.pins if self.original is None else marks.pins_of(self.original)
@@ -64,5 +77,5 @@ class KeptCall(Call):
         if len(self.places) > 1 and found.hook.target.accepts:
             # As in a survey, a tied module goes by the first path that the hook selects.
             selected = next(place for place in self.places if match(found.hook, place))
-            found = found._replace(path=selected.path)
+            found = found._replace(path=selected.full_path(found.hook))
         return super().narrow(found)

@@ -39,6 +39,9 @@ class Nnx(Library):
             raise HookError("An NNX model holds its own variables. Leave out `variables`.")
         return VariableTree(tree_of(model))
 
+    def is_bridge(self, cls: type) -> bool:
+        return classes.is_bridge(cls)
+
     def target(self, module: Module, at: Selector, method: str | None) -> Target:
         return of_object(module, at, selected_modules(module, at, method))
 

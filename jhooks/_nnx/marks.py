@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from flax import nnx
 
 from jhooks._core import diagnostics, registry
-from jhooks._core.site import Pinned
+from jhooks._core.site import Crossing, Pinned
 from jhooks._jax import Patches, bracket
 from jhooks._jax.types import PyTree, Run
 from jhooks._nnx import compat, graph
@@ -53,6 +53,7 @@ class Position(NamedTuple):
     path: str
     hooks: tuple[tuple[int, Pinned], ...]  # The id of each hook, with its match.
     considered: frozenset[int]  # The ids of all the hooks that were tried, matching or not.
+    crossings: tuple[tuple[int, Crossing], ...] = ()  # For a bridge, the hooks that lead into it.
 
 
 class _Comparable(NamedTuple):
@@ -64,6 +65,7 @@ class _Comparable(NamedTuple):
     pins: Pins
     class_hooks: tuple[tuple[int, Pinned], ...] = ()
     considered: frozenset[int] = frozenset()
+    crossings: tuple[tuple[int, Crossing], ...] = ()
 
 
 _UNMARKED = _Comparable(pins={})
@@ -93,7 +95,9 @@ class Mark(compat.NodeTable):
         position = self.live_position()
         if position is None:
             return _Comparable(self.live_pins())
-        return _Comparable(self.live_pins(), position.hooks, position.considered)
+        return _Comparable(
+            self.live_pins(), position.hooks, position.considered, position.crossings
+        )
 
     def __eq__(self, other: Any) -> bool:
         is_mark = isinstance(other, Mark)

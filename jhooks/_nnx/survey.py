@@ -12,9 +12,9 @@ from typing import NamedTuple, TypeAlias
 
 from flax import nnx
 
-from jhooks._core import Hook, Site, matching, registry
+from jhooks._core import Hook, Site, diagnostics, matching, registry
 from jhooks._core.index import Index
-from jhooks._core.site import Pinned
+from jhooks._core.site import Bridge, Crossing, Pinned
 from jhooks._nnx import classes, graph, marks
 from jhooks._nnx.marks import Pin, Position
 
@@ -38,24 +38,26 @@ class Model:
 
     Attributes:
         considered: The ids of the hooks on classes that were enabled when the call began.
+        bridge: The way in, if a module of another library wraps the model.
         stand_ins: The copies without arrays that have been made for host hooks.
         labelled: The modules whose parameters `labels.with_labels` has labelled.
     """
 
     module: nnx.Module
     considered: frozenset[int]
+    bridge: Bridge | None = None
     stand_ins: graph.StandIns = dataclasses.field(default_factory=dict)
     labelled: LabelledModules = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def sites(self) -> list[Site]:
-        return graph.modules(self.module)
+        return graph.modules(self.module, bridge=self.bridge)
 
     @functools.cached_property
     def kept_sites(self) -> dict[str, list[Site]]:
         """For each path, the sites of its module in a copy of the model that holds no arrays."""
         by_module = collections.defaultdict[int, list[Site]](list)
-        sites = graph.modules(graph.stand_in(self.module, self.stand_ins))
+        sites = graph.modules(graph.stand_in(self.module, self.stand_ins), bridge=self.bridge)
         for site in sites:
             by_module[id(site.subject)].append(site)
         return {site.path: by_module[id(site.subject)] for site in sites}
@@ -93,27 +95,37 @@ class Model:
                 so_far = positions[id(module)]
             else:
                 so_far = earlier._replace(path=site.path)
-            candidates = index.candidates(site.possible_names())
+            candidates = hooks if site.bridge else index.candidates(site.possible_names())
             untried = [hook for hook in candidates if hook.id not in earlier.considered]
             matches = _add_matches(dict(so_far.hooks), site, untried)
-            positions[id(module)] = Position(so_far.path, tuple(matches.items()), self.considered)
+            crossings = dict(so_far.crossings)
+            if classes.is_bridge(type(module)):
+                crossings = _crossings(site, hooks, earlier) | crossings
+            positions[id(module)] = Position(
+                so_far.path, tuple(matches.items()), self.considered, tuple(crossings.items())
+            )
             modules[id(module)] = module
         return Survey(positions, [(module, positions[key]) for key, module in modules.items()])
 
 
 def _add_matches(matches: dict[int, Pinned], site: Site, hooks: list[Hook]) -> dict[int, Pinned]:
     """Adds those of `hooks` that select `site`. A hook keeps the path of its first match."""
-    for match in matching(site, [hook for hook in hooks if _can_fire(hook, site.subject)]):
+    for match in matching(site, [hook for hook in hooks if hook.method]):
         first = matches.get(match.hook.id, Pinned(match.path, match.relative, frozenset()))
         matches[match.hook.id] = first._replace(parts=first.parts.union(match.parts))
     return matches
 
 
-def _can_fire(hook: Hook, module: nnx.Module) -> bool:
-    """Whether `module` has the hook's method, or the hook is on functions that it might call."""
-    if hook.method and classes.has_method(type(module), hook.method):
-        return True
-    return bool(hook.selector.functions)
+def _crossings(bridge: Site, hooks: list[Hook], earlier: Position) -> dict[int, Crossing]:
+    crossings = {}
+    for hook in hooks:
+        crossing = None if hook.id in earlier.considered else bridge.crossing(hook)
+        if crossing and hook.method:
+            crossings[hook.id] = crossing
+            for path in crossing.from_targets:
+                parts = hook.selector.behind_bridge(path, hook.method)
+                diagnostics[hook.selector].leading_into_bridges |= parts
+    return crossings
 
 
 def position_of(module: nnx.Module, known: Positions) -> Position:

@@ -15,13 +15,6 @@ _WHY_UNMATCHED = (
 )
 
 
-def _is_hookable(x: object, method: str | None) -> bool:
-    """Whether `x` is a module with that method. A state-dict hook has none, and needs none."""
-    if not isinstance(x, nnx.Module):
-        return False
-    return not method or classes.has_method(type(x), method)
-
-
 def _candidate_sites(model: nnx.Module, selector: Selector, method: str | None) -> list[Site]:
     """The sites that `selector` must be tried on.
 
@@ -35,7 +28,7 @@ def _candidate_sites(model: nnx.Module, selector: Selector, method: str | None) 
             return graph.modules(model)
         for path in part.plain_paths:
             module = graph.find(model, path)
-            if _is_hookable(module, method):
+            if graph.is_nnx_module(module) and graph.can_select(part, type(module), method):
                 sites.append(Site(path, module))
                 found_entries.add(id(part.given))
     if any(id(part.given) not in found_entries for part in selector.parts):
@@ -46,15 +39,7 @@ def _candidate_sites(model: nnx.Module, selector: Selector, method: str | None) 
 def selected_modules(model: nnx.Module, selector: Selector, method: str | None) -> list[Selected]:
     """The modules in `model` that `selector` selects, each with the pin to give it."""
     sites = _candidate_sites(model, selector, method)
-    # Any method of a module may call a function, so a part that selects a function's calls also
-    # applies to modules without `__call__`, unless the hook names another method.
-    parts_for_any_method = set()
-    if method == "__call__":
-        parts_for_any_method = {i for i, part in enumerate(selector.parts) if part.function}
-    candidates = sites
-    if not parts_for_any_method:
-        sites = [site for site in sites if _is_hookable(site.subject, method)]
-
+    notes = diagnostics[selector]
     selected: dict[int, Selected] = {}
     if selector.functions:
         # We can warn that a function is never called only after the whole model has run. This pin
@@ -63,9 +48,12 @@ def selected_modules(model: nnx.Module, selector: Selector, method: str | None) 
     for site in sites:
         module = site.subject
         hits = selector.hits(site.path, module)
-        if not _is_hookable(module, method):
-            hits &= parts_for_any_method
-        if not hits:
+        hits = {i for i in hits if graph.can_select(selector.parts[i], type(module), method)}
+        leading_in = set()
+        if method and classes.is_bridge(type(module)):
+            leading_in = selector.behind_bridge(site.path, method)
+            notes.leading_into_bridges |= leading_in
+        if not hits and not leading_in:
             continue
         if id(module) in selected:  # A tied module keeps its first path.
             first = selected[id(module)].pin
@@ -73,10 +61,9 @@ def selected_modules(model: nnx.Module, selector: Selector, method: str | None) 
         else:
             pin = Pin(site.path, frozenset(hits))
         selected[id(module)] = Selected(module, pin)
-        diagnostics[selector].hits |= hits
+        notes.hits |= hits
     if diagnostics.misses(selector):
-        diagnostics.note_choices(selector, [(site.path, site) for site in candidates])
-        diagnostics[selector].choices = [site.path for site in sites]
+        diagnostics.note_choices(selector, [(site.path, site) for site in sites])
     return list(selected.values())
 
 

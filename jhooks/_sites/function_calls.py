@@ -4,11 +4,25 @@ import collections
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
 
-from jhooks._core import Call, Hook, Kind, Match, Site, call, diagnostics, matching, registry, stack
+from jhooks._core import (
+    Call,
+    Hook,
+    Kind,
+    Match,
+    Site,
+    call,
+    diagnostics,
+    matching,
+    numbering,
+    registry,
+    stack,
+)
 from jhooks._core.dispatch import candidates
+from jhooks._core.parts import Part
+from jhooks._core.paths import join
 from jhooks._core.site import EagerPack, Packed, Pinned, Recorder
 from jhooks._jax import cache_key, checkpoint, frames, functions
 from jhooks._jax.counts import Counts
@@ -16,6 +30,9 @@ from jhooks._jax.functions import Function
 from jhooks._jax.types import Args, Kwargs, Run
 
 T = TypeVar("T")
+# The id of a hook, and the method that a part of its `at` names, if any.
+_Key: TypeAlias = tuple[int, str | None]
+_ANY_HOOK = 0  # In place of an id, for the hooks that `eager` will meet after the trace.
 
 
 class _CallLog:
@@ -63,6 +80,9 @@ class _InModuleCall(Site):
         for site in (self.owner, *self.owner.aliases()):
             yield from site.names(hook)
 
+    def outside_bridges(self) -> Site:
+        return self.owner.outside_bridges()
+
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Scope(_InModuleCall):
@@ -76,7 +96,9 @@ class Scope(_InModuleCall):
         start: The counts of the log when this scope began.
         owners: The calls of modules that have run so far. Nested scopes all share this list.
         totals: Once the scope has ended, how often it called each function, by serial number.
-        recorders: The recorder that each capture has made for this scope, by the id of its hook.
+        recorders: Those that captures have made for this scope, by the id of the hook and the
+            method that its `at` names.
+        call_numbers: For the hooks that go by number, which call of the module this is.
     """
 
     outer: "Scope | None"
@@ -84,13 +106,20 @@ class Scope(_InModuleCall):
     start: collections.Counter[Hashable]
     owners: list[Call]
     totals: collections.Counter[Hashable] = dataclasses.field(default_factory=collections.Counter)
-    recorders: dict[int, Recorder] = dataclasses.field(default_factory=dict)
+    recorders: dict[_Key, Recorder] = dataclasses.field(default_factory=dict)
+    call_numbers: dict[_Key, int] = dataclasses.field(default_factory=dict)
 
     def admits(self, hook: Hook) -> bool:
         return self.owner.is_open_to(hook)
 
     def narrow(self, found: Match) -> Match | None:
         return found.only(lambda part: part.function is not None)
+
+    def parts_to_try(self, hook: Hook) -> Sequence[int]:
+        return range(len(hook.selector.parts))
+
+    def repeats(self, outer: Site) -> bool:
+        return outer is not self.owner and self.owner.repeats(outer)
 
     def for_later(self) -> "Scope":
         outer = self.outer and self.outer.for_later()
@@ -103,16 +132,20 @@ class Scope(_InModuleCall):
             yield scope
             scope = scope.outer
 
-    def counting(self, hook: Hook) -> "Scope | None":
-        """The scope from whose start the calls are numbered for `hook`, or None if it has none.
+    def counting(self, hook: Hook, method: str | None) -> "Scope | None":
+        """The scope from whose start the calls are numbered, or None if `hook` does not apply.
 
-        That is the innermost scope of the hook's method. A hook with the default method,
-        `__call__`, applies in any method of the module, and counts from the outermost.
+        That is the innermost scope of the `method` that `at` names, or else of the hook's own. A
+        hook with the default, `__call__`, applies in any method, and counts from the outermost.
         """
         scopes = list(self._self_and_outer())
-        if hook.method == "__call__":
+        if method is None and hook.method == "__call__":
             return scopes[-1]
-        return next((scope for scope in scopes if scope.owner.runs(hook.method)), None)
+        return next((scope for scope in scopes if scope.owner.runs(method or hook.method)), None)
+
+    @property
+    def depth(self) -> int:
+        return len(list(self._self_and_outer()))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -129,6 +162,7 @@ class FunctionCall(_InModuleCall, Call):
         return cls(
             owner.path,
             owner.subject,
+            bridge=owner.bridge,
             owner=owner,
             module=owner.module,
             method=owner.method,
@@ -140,31 +174,81 @@ class FunctionCall(_InModuleCall, Call):
     def admits(self, hook: Hook) -> bool:
         if self.function not in hook.selector.functions:
             return False
-        return self.scope.admits(hook) and self.scope.counting(hook) is not None
+        return self.scope.admits(hook)
+
+    def parts_to_try(self, hook: Hook) -> Sequence[int]:
+        return hook.selector.parts_by_function[self.function]
+
+    def repeats(self, outer: Site) -> bool:
+        return False
 
     def for_later(self) -> "FunctionCall":
         return self.of(self.function, self.scope.for_later(), self.position)
 
     def with_original(self, module: Any) -> "FunctionCall":
         owner: Any = self.owner.with_original(module)
-        return dataclasses.replace(self, owner=owner)
+        return dataclasses.replace(self, owner=owner, bridge=owner.bridge)
 
-    def number(self, hook: Hook) -> int:
-        """How often the module has called the function before, during its present call."""
-        scope = self.scope.counting(hook) or self.scope
+    def _suits(self, hook: Hook, part: Part) -> bool:
+        scope = self.scope.counting(hook, part.method) if part.function is self.function else None
+        # A part without a number selects every call of its function.
+        return scope is not None and part.number in (None, self.number_in(scope))
+
+    def number_in(self, scope: Scope) -> int:
+        """How often the module has called the function before, since `scope` began."""
         return self.position - scope.start[self.function.serial]
+
+    def naming(self, found: Match) -> tuple[Part, Scope]:
+        """The part that gives this call its path, and the scope in which that numbers it.
+
+        A part that names a method is the more exact, and the outermost method most of all.
+        """
+        pairs = [(part, self._scope_for(found.hook, part)) for part in found.selecting]
+        return min(pairs, key=lambda pair: (pair[0].method is None, pair[1].depth))
+
+    def _scope_for(self, hook: Hook, part: Part) -> Scope:
+        return self.scope.counting(hook, part.method) or self.scope
 
     def narrow(self, found: Match) -> Match | None:
         """Keeps the parts of `at` that name this call, and adds the function's name to the path."""
-        number = self.number(found.hook)
-        # A part without a number selects every call of its function.
-        kept = found.only(
-            lambda part: part.function is self.function and part.number in (None, number)
-        )
+        own = {i for i in self.parts_to_try(found.hook) if i in found.parts}
+        kept = found._replace(parts=own).only(functools.partial(self._suits, found.hook))
         if kept is None:
             return None
-        name = kept.hook.selector.parts[min(kept.parts)].name
-        return kept._replace(path=f"{kept.path}:{name}", relative=f"{kept.relative}:{name}")
+        part, _ = self.naming(kept)
+        if part.method:
+            kept = kept.inside(f"{part.method}()")
+        return kept._replace(
+            path=f"{kept.path}:{part.name}", relative=f"{kept.relative}:{part.name}"
+        )
+
+    def select_by_number(self, found: Match) -> Match | None:
+        hook = found.hook
+
+        def number_for(part: Part) -> int:
+            numbers = self._scope_for(hook, part).call_numbers
+            of_eager = numbers.get((_ANY_HOOK, part.method or _own_method(hook)), -1)
+            return numbers.get((hook.id, part.method), of_eager)
+
+        self._report_several_methods(found)
+        return found.of_call(number_for)
+
+    def _report_several_methods(self, found: Match) -> None:
+        """Each method's calls are counted apart, which is of no use if two call the function."""
+        part, scope = self.naming(found)
+        if part.call is None or part.method or _own_method(found.hook):
+            return
+        methods = diagnostics[found.hook.selector].callers.setdefault(found.path, set())
+        methods.add(scope.owner.method)
+        if len(methods) > 1:
+            module, _, _ = found.relative.rpartition(":")
+            fix = join(module, f"{scope.owner.method}()#0:{part.name}")
+            diagnostics.warn_once(
+                found.hook,
+                "numbers",
+                f"{found} selects a call of the module by number, but the methods "
+                f"{sorted(methods)} all call that function. Name the method, as in {fix!r}.",
+            )
 
     def arrays(self) -> list[Any]:
         return self.owner.arrays()
@@ -188,9 +272,14 @@ class FunctionCall(_InModuleCall, Call):
         return self.owner.without_parent(fn, *args)
 
 
+def _own_method(hook: Hook) -> str | None:
+    """The method in which a hook sees function calls, or None if that is any."""
+    return None if hook.method == "__call__" else hook.method
+
+
 def scoped(site: Call, body: Run) -> Run:
     """Wraps the `body` of a module's call, so that its calls of hooked functions are sites."""
-    if not registry.view().functions:
+    if not registry.view().functions or site.is_bare_bridge():
         return body
     return functools.partial(_run_module, site, body)
 
@@ -202,6 +291,7 @@ def _run_module(site: Call, body: Run, /, *args: Any, **kwargs: Any) -> Any:
     log = outer.log if outer else _CallLog(id(sys._getframe()))
     scope = Scope(
         site.path,
+        bridge=site.bridge,
         owner=site,
         outer=outer,
         log=log,
@@ -215,7 +305,7 @@ def _run_module(site: Call, body: Run, /, *args: Any, **kwargs: Any) -> Any:
     watched = functions.watched()
     # `stack.within` would add a Python frame, and JAX records every frame for each operation.
     try:
-        functions.watch(view.functions if matches else (), _intercept)
+        functions.watch(view.watched if matches else None, _intercept)
         stack.thread.entries = (scope, *entries)
         output = body(*args, **kwargs)
     finally:
@@ -243,17 +333,30 @@ def _is_helper_method(site: Call, enclosing: Scope) -> bool:
 
 
 def _has_met_target(hook: Hook, calls: list[Call]) -> bool:
-    if hook.method != "__call__":
+    if hook.methods != {"__call__"}:
         return False
     return any(call.is_open_to(hook) and call.is_target(hook) for call in calls)
 
 
 def _begin(scope: Scope, matches: list[Match]) -> None:
-    """Notes the module's call, and gives each capture a recorder."""
+    """Notes the module's call, numbers it, and gives each capture a recorder."""
     scope.owners.append(scope.owner)
     for found in matches:
-        if found.hook.kind is Kind.CAPTURE and scope.counting(found.hook) is scope:
-            scope.recorders[found.hook.id] = found.hook.fn(found, scope)
+        hook = found.hook
+        for method in dict.fromkeys(part.method for part in found.selecting):
+            if scope.counting(hook, method) is not scope:
+                continue
+            named = found.inside(f"{method}()") if method else found
+            if hook.kind is Kind.CAPTURE:
+                scope.recorders[hook.id, method] = hook.fn(named, scope)
+            elif hook.goes_by_number:
+                numbering.check_countable(named, scope)
+                number = numbering.next_number(named, key=scope.owner.method)
+                scope.call_numbers[hook.id, method] = number
+            elif hook.kind is Kind.EAGER and hook.target.is_global:
+                numbering.keep_counting(hook)
+                number = numbering.next_number(named, key=scope.owner.method)
+                scope.call_numbers[_ANY_HOOK, _own_method(hook)] = number
 
 
 def _end(scope: Scope) -> None:

@@ -18,7 +18,7 @@ from jhooks._core import (
 )
 from jhooks._core.backward import keeps_concrete, seed
 from jhooks._core.diagnostics import diagnostics
-from jhooks._core.dispatch import dispatch, matching, run
+from jhooks._core.dispatch import by_number, dispatch, matching, run
 from jhooks._core.kinds import OBSERVERS
 from jhooks._core.paths import normalise
 from jhooks._core.pausing import Pauses
@@ -50,9 +50,10 @@ def visit(x: PyTree, name: str) -> PyTree:
         return x
     site = _Point(normalise(name))
     observers = [hook for hook in view.by_id.values() if hook.kind in OBSERVERS]
-    recorders: list[Recorder] = [match.hook.fn(match, site) for match in matching(site, observers)]
+    observing = by_number(site, numbering.numbered(site, matching(site, observers)))
+    recorders: list[Recorder] = [match.hook.fn(match, site) for match in observing]
     of_eager = [hook for hook in view.by_id.values() if hook.kind is Kind.EAGER and hook.method]
-    pauses = Pauses.of(site, numbering.numbered(matching(site, of_eager)))
+    pauses = Pauses.of(site, by_number(site, numbering.numbered(site, matching(site, of_eager))))
     if pauses:
         x = pauses.at_value(VALUE, x)
     x = run_value_hooks(dispatch(site, VALUE), x)

@@ -10,7 +10,7 @@ from jax.extend import core
 
 from jhooks._core import Call, Kind, Match, Site, diagnostics, gradients, registry, stack
 from jhooks._core.call import HookedCall
-from jhooks._core.dispatch import candidates, run_order
+from jhooks._core.dispatch import candidates, in_order, matching
 from jhooks._core.pausing import Note, PausedModule, PausedSite
 from jhooks._core.site import StoppedCall
 from jhooks._jax import HookError, meshes, pauses, taps, trees
@@ -50,12 +50,12 @@ class Hooked:
     def _match(self, paused: PausedSite) -> list[Match]:
         site = self.current_form(paused)
         kinds = eager_hooks.ON_CALLS if isinstance(site, Call) else eager_hooks.ON_POINTS
-        return run_order(site, [hook for hook in candidates(site) if hook.kind in kinds])
+        matches = matching(site, [hook for hook in candidates(site) if hook.kind in kinds])
+        return in_order(site, [match._replace(number=paused.number) for match in matches])
 
     def due(self, paused: PausedSite, kind: Kind | None) -> list[Match]:
         """The hooks of that kind that are to run now, in order."""
-        matches = [match for match in self.now().get(paused, ()) if match.hook.kind is kind]
-        return [match._replace(number=paused.number) for match in matches]
+        return [match for match in self.now().get(paused, ()) if match.hook.kind is kind]
 
 
 class Stops(Listener):

@@ -20,8 +20,8 @@ from jhooks._core import (
     targets,
 )
 from jhooks._core.mutable_objects import AllMutableObjects, candidates
+from jhooks._core.parts import Calls
 from jhooks._core.pausing import PausedSite
-from jhooks._core.selector import Calls
 from jhooks._jax import HookError, cache_key, closures, describe, meshes, state_passing, trees, warn
 from jhooks._jax.functions import Function
 from jhooks._jax.types import Args, Kwargs, Program, PyTree, Run
@@ -121,7 +121,7 @@ class Needs(NamedTuple):
         return cls(
             traced=frozenset(hook.id for hook in hooks if not hook.kind.can_be_eager),
             on_objects=frozenset(hook.id for hook in eager if hook.target.accepts is None),
-            methods=frozenset({"__call__", *(hook.method for hook in eager if hook.method)}),
+            methods=frozenset({"__call__", *(name for hook in eager for name in hook.methods)}),
             functions=frozenset(function for hook in eager for function in hook.selector.functions),
             has_states=any(hook.states for hook in eager),
         )
@@ -169,8 +169,8 @@ def _no_function() -> None:
     """The hooks of `eager` only say which sites are which."""
 
 
-def _hooks_on_every_site(needs: Needs, selector: Selector) -> list[Hook]:
-    functions = needs.functions | selector.functions
+def _hooks_on_every_site(needs: Needs) -> list[Hook]:
+    functions = needs.functions
     at: list[At] = ["**", *(Calls(function, str(function.serial), "**") for function in functions)]
     hooks = []
     for method in sorted(needs.methods):
@@ -222,7 +222,11 @@ def trace(fn: Run, target: object, at: At, inputs: Inputs, needs: Needs) -> Trac
 def _trace(
     fn: Run, inputs: Inputs, needs: Needs, choosing: Hook, marking: dict[int, Hook]
 ) -> Traced:
-    hooks = [*_hooks_on_every_site(needs, choosing.selector), choosing, *marking.values()]
+    needs = needs._replace(
+        methods=needs.methods | choosing.methods,
+        functions=needs.functions | choosing.selector.functions,
+    )
+    hooks = [*_hooks_on_every_site(needs), choosing, *marking.values()]
     objects = inputs.objects
     structure_before = objects.structure()
     sites: list[PausedSite] = []
@@ -257,11 +261,10 @@ def _trace(
 
     origins = {site: origin for site in sites if (origin := _origin(site, marking))}
     unknown = [site for site in sites if site.pinned and site not in origins]
-    functions = needs.functions | choosing.selector.functions
     return Traced(
         program=state_passing.with_positions(program),
         sites=sites,
-        needs=needs._replace(functions=functions),
+        needs=needs,
         origins=origins,
         # A copy that is returned has the marks of the trace, and must not lack a later hook's.
         follows_objects=not unknown and not end.returns_copies,
@@ -280,9 +283,13 @@ def _origin(site: PausedSite, marking: dict[int, Hook]) -> Origin | None:
 def _require_chosen(fn: Run, choosing: Hook, sites: Iterable[PausedSite]) -> None:
     selector = choosing.selector
     is_everything = all(part.given == "**" for part in selector.parts)
-    if not is_everything and (diagnostics.misses(selector) or diagnostics.uncalled(selector)):
+    misses = diagnostics.misses(selector) or diagnostics.uncalled(selector)
+    misses = misses or diagnostics.unreached(selector)
+    if misses and not is_everything:
         paths = [path for site in sites for path, _ in site.site.names(choosing)]
-        miss = diagnostics.explain_miss(selector, "module, function call or point", paths)
+        miss = diagnostics.explain_miss(
+            selector, "module, function call or point", paths, misses[0]
+        )
         raise HookError(f"Cannot run {describe(fn)} eagerly: {miss}")
 
 

@@ -14,6 +14,7 @@ from jhooks._api.module_types import ModuleOrClass
 from jhooks._capture.recording import Recording
 from jhooks._capture.results import Values
 from jhooks._core import At
+from jhooks._core.targets import Method, checked_method
 from jhooks._jax import (
     HookError,
     accepts,
@@ -76,7 +77,7 @@ def sweep(
     over: Any = None,
     batch_size: int | None = None,
     value: Literal["output", "input"] = "output",
-    method: str = "__call__",
+    method: Method = "__call__",
 ) -> Callable[..., Values]:
     """Returns a function that runs `fn` once per site, with `edit` applied at that site alone.
 
@@ -111,6 +112,7 @@ def sweep(
         raise HookError(f"`batch_size` must be a positive integer or None, not {batch_size!r}.")
     if value not in ("output", "input"):
         raise HookError(f"`value` must be 'output' or 'input', but got {value!r}.")
+    method = checked_method(method)
     items, items_shape = _items(over)
     Recording(fn, target, at, method, [value], reduce=None)  # To refuse a mistake now.
     compiler = Compiler()

@@ -11,8 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jhooks._capture import listing
+from jhooks._capture.events import Event
 from jhooks._capture.recording import Recording
-from jhooks._core import Hook, Kind, Selector, registry, stack
+from jhooks._core import Hook, Kind, Target, numbering, registry, stack
+from jhooks._core.paths import with_call_number
 from jhooks._jax import HookError, closures, describe, trees
 from jhooks._jax.types import Args, Kwargs, PyTree, Run
 from jhooks._sites import points
@@ -37,12 +40,12 @@ class Plan:
 
     @classmethod
     def of(cls, recording: Recording, items: tuple[int, ...], args: Args, kwargs: Kwargs) -> "Plan":
-        _, events, hook = recording.run(args, kwargs)
-        calls = {event.call.label for event in events if event.call.site != "point"}
+        _, events, hook, _ = listing.run(recording, args, kwargs)
+        calls = {_name_of(event) for event in events if event.call.site != "point"}
         paths: dict[str, Path] = {}
         for event in events:
             layers = tuple(axis.size for axis in event.axes if axis.kind == "scan")
-            path = Path(event.call.label, event.call.site == "point", layers)
+            path = Path(_name_of(event), event.call.site == "point", layers)
             if path.is_point and path.name in calls:
                 continue  # The module of that name has its key.
             if paths.setdefault(path.name, path) != path:
@@ -77,6 +80,14 @@ class Plan:
         }
 
 
+def _name_of(event: Event) -> str:
+    """The calls of a module are one site, unless `at` selects them by number."""
+    call = event.call
+    if None in call.wanted_calls.values():
+        return call.label
+    return with_call_number(call.label, event.call_number, call.site == "function")
+
+
 class Edit:
     """A user's edit, as hooks that apply it only in the run whose site is being executed."""
 
@@ -105,9 +116,12 @@ class Edit:
             running, site = stack.thread.entries[:2]
             assert isinstance(running, stack.Running)
             name = self.recording.path_of(running.match)
+            if running.match.call is not None:
+                name = with_call_number(name, running.match.call, isinstance(site, FunctionCall))
             if isinstance(site, FunctionCall):
                 # The plan numbers the calls of a function only if its module makes several.
-                numbered = f"{name}#{site.number(running.match.hook)}"
+                _, scope = site.naming(running.match)
+                numbered = f"{name}#{site.number_in(scope)}"
                 name = numbered if (numbered, False) in index_of else name
             return at_path(index_of.get((name, False)), value)
 
@@ -124,23 +138,32 @@ class Edit:
             return at_call(output)
 
         def at_point(value: PyTree) -> PyTree:
-            return at_path(index_of.get((stack.current_path(), True)), value)
+            match = stack.running("sweep").match
+            name = match.path if match.call is None else f"{match.path}#{match.call}"
+            return at_path(index_of.get((name, True)), value)
 
-        if self.value == "input":
-            hooks = [self._on_calls(plan, Kind.FORWARD_PRE, before)]
-        else:
-            hooks = [self._on_calls(plan, Kind.FORWARD, after)]
-        if any(path.is_point for path in plan.paths):
-            every_point = Selector.parse("**")
-            hooks.append(Hook(points.VALUE, at_point, points.TARGET, every_point, host=False))
-        return registry.using(hooks, lambda: self.recording.fn(*args, **kwargs))
-
-    def _on_calls(self, plan: Plan, kind: Kind, fn: Run) -> Hook:
-        """A hook that reaches the calls which the plan's recording met."""
         candidates = self.recording.hooks()
         met = candidates[-1] if plan.by_class else candidates[0]
-        selector = dataclasses.replace(met.selector, is_lenient=True)  # The plan has checked it.
-        return Hook(kind, fn, met.target, selector, met.method, host=False)
+        counter = numbering.FunctionCounter(self.recording.path_of)
+
+        def hook(kind: Kind, fn: Run, target: Target, method: str | None) -> Hook:
+            selector = dataclasses.replace(
+                met.selector, is_lenient=True
+            )  # The plan has checked it.
+            own_counter = counter if selector.has_call_numbers else None
+            return Hook(kind, fn, target, selector, method, host=False, counter=own_counter)
+
+        if self.value == "input":
+            hooks = [hook(Kind.FORWARD_PRE, before, met.target, met.method)]
+        else:
+            hooks = [hook(Kind.FORWARD, after, met.target, met.method)]
+        if any(path.is_point for path in plan.paths):
+            hooks.append(hook(points.VALUE, at_point, points.TARGET, method=None))
+
+        run = functools.partial(self.recording.fn, *args, **kwargs)
+        if met.selector.has_call_numbers:
+            run = functools.partial(counter.during, run)
+        return registry.using(hooks, run)
 
     def _apply(self, plan: Plan, index: int, number: Any, items: PyTree, value: PyTree) -> PyTree:
         """The value at the path with that `index`, in the run with that `number`."""

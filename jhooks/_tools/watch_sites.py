@@ -19,6 +19,7 @@ from jhooks._capture.results import MAX_SCALARS
 from jhooks._core import Hook, Kind, Match, Site, diagnostics, outermost, stack, targets
 from jhooks._core.dispatch import run_reduce
 from jhooks._core.outermost import Outermost
+from jhooks._core.paths import split_method, with_call_number
 from jhooks._core.site import Recorder, RecordLater, match
 from jhooks._jax import (
     HookError,
@@ -222,11 +223,14 @@ class Watcher:
             self._report_left_out(found)
             return Recorder()
         path = self._path_of(found)
-        self._step(call).paths.add(path)
+        is_function = isinstance(site, FunctionCall)
+        self._step(call).paths.add(split_method(path)[0])
+        if found.call is not None:
+            path = with_call_number(path, found.call, is_function)
         source = Source(path)
         if isinstance(site, FunctionCall):
-            scope = site.scope.counting(found.hook) or site.scope
-            source = Source(path, site.number(found.hook), scope.totals, site.function.serial)
+            _, scope = site.naming(found)
+            source = Source(path, site.number_in(scope), scope.totals, site.function.serial)
         return self._recorder(call, found, source)
 
     def _report_left_out(self, found: Match) -> None:
