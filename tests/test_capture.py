@@ -476,3 +476,31 @@ def test_another_thread_can_use_an_nnx_model_during_its_capture():
 
     assert capture(fn, model, at="z")(1.0)[1]["output"]["z"] == 2
     assert model(1.0) == 10
+
+
+def test_has_aux_differentiates_the_first_of_a_pair(library):
+    net = Net(library, chain(a=scale(2.0), b=scale(3.0)))
+
+    def loss(x):
+        out = net(x)
+        return out**2, {"out": out, "name": None}
+
+    capture = jhooks.capture(loss, net.model, at="a", grad=True, has_aux=True)
+    result, got = jax.jit(capture)(1.0)
+    assert result == (36, {"out": 6, "name": None})
+    assert got["grad_output"]["a"] == 36
+
+
+@pytest.mark.parametrize(
+    ("pack", "options", "message"),
+    [
+        (lambda out: out, {"grad": True, "has_aux": True}, "must return a pair"),
+        (lambda out: (out[None], 0), {"grad": True, "has_aux": True}, r"returned .*\[1\]"),
+        (lambda out: (out, 0), {"grad": True}, "pass has_aux=True"),
+        (lambda out: (out, 0), {"has_aux": True}, "goes with grad=True"),
+    ],
+)
+def test_has_aux_must_fit_the_result(library, pack, options, message):
+    net = Net(library, scale())
+    with pytest.raises(jhooks.HookError, match=message):
+        jhooks.capture(lambda x: pack(net(x)), net.model, **options)(1.0)

@@ -474,13 +474,6 @@ def test_capturing_attention_patterns_costs_what_returning_them_does(library):
     assert ours.cost_analysis()["flops"] == theirs.cost_analysis()["flops"]
 
 
-def test_a_modules_call_cannot_be_selected_by_number(library):
-    net = Net(library, chain(a=calling(jax.nn.relu)))
-    for at in ("a#0:relu", "a#0"):
-        with pytest.raises(jhooks.HookError, match="Only a function's calls"):
-            keys(net, net, at, X)
-
-
 def test_a_forgotten_colon_is_pointed_out():
     net = Net("nnx", chain(attn=calling(jax.nn.softmax)))
     with pytest.raises(jhooks.HookError, match="write 'attn:softmax'"):

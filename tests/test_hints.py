@@ -108,7 +108,7 @@ def test_a_module_that_is_called_by_another_method(library, by, at, use):
     [
         (lambda x: x / 2, ":divide", "write ':true_divide'"),
         (lambda x: x**x, ":pow", "write ':power'"),
-        (lambda x: jax.lax.max(x, x), ":max", r"write jhooks.calls\(jax.lax.max\)"),
+        (lambda x: jax.lax.max(x, x), ":max", "write ':lax.max'"),
     ],
 )
 def test_a_function_that_is_called_under_another_name(library, fn, at, hint):

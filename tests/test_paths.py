@@ -89,14 +89,3 @@ def test_every_path_that_named_modules_lists_fires_under_share_scope():
     variables, paths = model.init(jax.random.key(0), x), dict(jhooks.named_modules(Model(), x))
     assert list(paths) == ["", *variables["params"]]
     assert len(capture(model.apply, model, at=list(paths))(variables, x)[1]["output"]) == 2
-
-
-def test_paths_stop_at_a_bridge_and_a_class_reaches_past_it():
-    x, inner = jnp.ones(1), nn.Sequential([nn.Dense(1, kernel_init=nn.initializers.ones)])
-    model = nnx.Sequential(nnx.bridge.ToNNX(inner, rngs=nnx.Rngs(0)).lazy_init(x))
-    forward = nnx.jit(lambda model: model(x))
-    forward(model)
-    with pytest.raises(HookError, match="matches no module"):
-        jhooks.register_forward_hook(model, negate, at="layers.0.layers_0")
-    jhooks.register_forward_hook(inner, negate, at="layers_0")
-    assert plain(forward(model)) == [-1]

@@ -1,11 +1,13 @@
 """`summary` lists each site, by a path that `at` takes."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
 from models import NnxMlp, Training, X, numbers
-from nets import Net, Spec, close
+from nets import Net, Spec, close, dense, warm
 
 import jhooks
 
@@ -44,9 +46,10 @@ def test_it_lists_modules_points_and_functions_in_order(library, compiles):
 
 def test_it_prints_as_a_table(library):
     rows = jhooks.summary(model(library))(jax.ShapeDtypeStruct((5, 3), jnp.bfloat16))
-    lines = [line.split(None, 2) for line in str(rows).splitlines()]
-    assert lines[0] == ["path", "kind", "output"]
-    assert ["attn:softmax", "function", "bfloat16[5, 5]"] in lines
+    lines = [re.split(r"  +", line) for line in str(rows).splitlines()]
+    assert lines[0] == ["path", "kind", "type", "output", "params", "bytes", "flops"]
+    assert ["attn:einsum#0", "function", "bfloat16[5, 5]", "50", "150"] in lines
+    assert lines[-1] == [f"Total: 0 parameters, {rows[-1].flops} FLOPs"]
     assert ">attn:softmax</td>" in rows._repr_html_()
 
 
@@ -68,3 +71,37 @@ def test_an_nnx_model_may_have_no_weights_yet():
 def test_a_function_without_sites_is_refused():
     with pytest.raises(jhooks.HookError, match="no module"):
         jhooks.summary(jax.nn.relu)(X)
+
+
+def test_a_row_has_the_class_and_the_line_of_its_call(library):
+    def body(m, x):
+        x = m.fc(x)
+        return jhooks.point(jax.nn.relu(x), "hidden")
+
+    net = Net(library, Spec(body, fc=dense(0)))
+    rows = {row.path: row for row in jhooks.summary(net, net.model)(X)}
+    first = body.__code__.co_firstlineno
+    assert (rows["fc"].type, rows["fc"].source) == (net.cls, f"{__file__}:{first + 1}")
+    assert (rows[":relu"].type, rows[":relu"].source) == (net.cls, f"{__file__}:{first + 2}")
+    assert (rows["hidden"].type, rows["hidden"].bytes) == (None, X.nbytes)
+
+
+def test_operators_show_which_sum_is_the_residual(library):
+    def block(m, x):
+        x = jnp.asarray(x)  # This computes nothing.
+        x = x + jax.nn.gelu(m.fc(x))  # The sums inside `gelu` count too, and are not listed.
+        return jax.lax.max(x + 1, x)
+
+    net = Net(library, Spec(block, fc=dense(0)))
+    step = warm(net, X)
+    rows = jhooks.summary(net, net.model, operators=True)(X)
+    paths = [row.path for row in rows if row.kind == "function" and row.path.startswith(":")]
+    assert paths == [":tanh", ":gelu", ":add#2", ":add#3", ":lax.max"]
+    assert "fc:matmul" in [row.path for row in rows]
+    with net.on("forward", lambda m, args, out: args[0], at=":add#2"):
+        close(step(), X + 1)
+
+
+def test_operators_must_be_a_flag():
+    with pytest.raises(jhooks.HookError, match="`operators`"):
+        jhooks.summary(NnxMlp(), operators="add")

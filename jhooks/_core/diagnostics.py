@@ -228,7 +228,8 @@ class Diagnostics:
 
     def _uncalled_in_any_run(self, selector: Selector) -> list[Part]:
         """A later run may have a call with a number that this one has not."""
-        return [part for part in self.uncalled(selector) if part.call is None]
+        numbered = {id(part.given) for part in selector.parts if part.call is not None}
+        return [part for part in self.uncalled(selector) if id(part.given) not in numbered]
 
     def report_uncalled(self, hook: Hook) -> None:
         """After its target has run, warns of a function that the selected modules never call."""

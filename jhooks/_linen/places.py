@@ -29,7 +29,7 @@ class Place(Site):
 
     @classmethod
     def of(cls, module: nn.Module, parent: Site | None, base: str) -> "Place":
-        bridge = parent.bridge if parent else bridges.entered(CallInModel)
+        bridge = parent.bridge if parent else None
         return cls(join(base, path_of(module)), module, parent, base=base, bridge=bridge)
 
 
@@ -102,6 +102,9 @@ class Model:
         origin = module.scope.flags.get(_ORIGIN_FLAG) if module.scope else None
         if origin is not None:
             return origin.place_of(module)
+
+        if bridge := bridges.entered(CallInModel):
+            return Place(path_of(module), module, base="", bridge=bridge)
 
         # `self.child.apply(...)` also runs a clone without a parent. That clone is recognised by
         # being equal to the caller's child of the same name.

@@ -213,10 +213,24 @@ def _intercept(module: nnx.Module, method: str, body: Run, args: Args, kwargs: K
     output = marks.with_positions(to_mark, run) if to_mark else run()
     if is_outermost and to_mark:
         marks.clear_positions_of_copies(output)
-    if is_outermost and method == "__call__" and registry.view() is view:
-        own_hooks = [hook for hook in view.by_id.values() if not site.entered_by(hook)]
-        diagnostics.report_misses_behind_bridges(own_hooks)
+    # Points and bridged modules show only as they run. A hook that was added meanwhile has seen
+    # only part of the model, so misses are reported only if the hooks have stayed the same.
+    if is_outermost and registry.view() is view:
+        _report_misses(site, view, has_class_target=bool(to_mark))
     return output
+
+
+def _report_misses(outermost: _Call, view: registry.View, has_class_target: bool) -> None:
+    """Warns of each hook whose `at` has found nothing in this model."""
+    if has_class_target:
+        sites = outermost.model.sites
+        own_sites = [site for site in sites if type(site.subject) not in classes.NNX_OWN_CLASSES]
+        if outermost.bridge:
+            bridges.note_sites(outermost.bridge, own_sites)
+        diagnostics.report_misses(view.expected_in(outermost.method), own_sites)
+    if outermost.method == "__call__":
+        own_hooks = [hook for hook in view.by_id.values() if not outermost.entered_by(hook)]
+        diagnostics.report_misses_behind_bridges(own_hooks)
 
 
 def _needs_no_site(
@@ -280,12 +294,6 @@ def _report_lost_hooks(outermost: _Call, view: registry.View, has_class_target: 
 
     `has_class_target` is whether some hook on a class has its target in the model.
     """
-    if has_class_target:
-        sites = outermost.model.sites
-        own_sites = [site for site in sites if type(site.subject) not in classes.NNX_OWN_CLASSES]
-        if outermost.bridge:
-            bridges.note_sites(outermost.bridge, own_sites)
-        diagnostics.report_misses(view.expected_in(outermost.method), own_sites)
     for hook in view.unpinned:
         diagnostics.report_hidden(hook)
     has_hooks_on_objects = len(view.unpinned) < len(view.by_id)

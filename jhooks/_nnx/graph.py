@@ -84,6 +84,8 @@ class ModuleSite(Site):
 
     def other_methods(self) -> list[str]:
         cls = type(self.subject)
+        if classes.is_bridge(cls):  # Its other methods are Flax's helpers.
+            return ["__call__"]
         return [name for name in dir(cls) if classes.has_method(cls, name)]
 
     def parts_to_try(self, hook: Hook) -> Sequence[int]:

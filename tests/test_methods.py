@@ -1,0 +1,208 @@
+"""`at="table.encode()"`, a list of methods, and functions by their namespace."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import linen as nn, nnx
+from nets import Net, Spec, close, plain, warm
+
+import jhooks
+from jhooks import HookError, HookWarning
+
+
+def add_one(module, args, out):
+    return out + 1
+
+
+class LinenTable(nn.Module):
+    def setup(self):
+        self.w = self.param("w", lambda key: jnp.float32(2))
+
+    def encode(self, x):
+        return self.w * jax.nn.relu(x)
+
+    def decode(self, x):
+        return 5 * self.w * jax.nn.relu(x)
+
+
+class LinenTied(nn.Module):
+    def setup(self):
+        self.table = LinenTable()
+
+    def __call__(self, x):
+        return self.head(self.table.encode(x))
+
+    def head(self, x):
+        return self.table.decode(x)
+
+
+class NnxTable(nnx.Module):
+    def __init__(self):
+        self.w = nnx.Param(jnp.float32(2))
+
+    def encode(self, x):
+        return self.w * jax.nn.relu(x)
+
+    def decode(self, x):
+        return 5 * self.w * jax.nn.relu(x)
+
+
+class NnxTied(nnx.Module):
+    def __init__(self):
+        self.table = NnxTable()
+
+    def __call__(self, x):
+        return self.head(self.table.encode(x))
+
+    def head(self, x):
+        return self.table.decode(x)
+
+
+@pytest.fixture
+def tied(library):
+    """A model that multiplies by 2 and then by 10, and a function that runs it."""
+    if library == "linen":
+        model = LinenTied()
+        variables = model.init(jax.random.key(0), 1.0)
+        return model, lambda x: model.apply(variables, x)
+    model = NnxTied()
+    return model, lambda x: model(x)
+
+
+@pytest.mark.parametrize("by", [lambda model: model, type], ids=["instance", "class"])
+@pytest.mark.parametrize(
+    ("options", "want"),
+    [
+        ({"at": "table.encode()"}, 30),
+        ({"at": "**.decode()"}, 21),
+        ({"at": "head()"}, 21),
+        ({"at": ["table/encode()", "head()", ""]}, 32),
+        ({"at": "table", "method": ["encode", "decode"]}, 31),
+        ({"method": ["__call__", "head"]}, 22),
+        ({"at": "table.decode():relu"}, 30),
+        ({"at": "table:relu", "method": ["encode"]}, 40),
+        ({"at": jhooks.calls(jax.nn.relu, at="**.encode()")}, 40),
+    ],
+    ids=str,
+)
+def test_a_hook_on_methods(tied, by, options, want):
+    model, forward = tied
+    step = warm(forward, 1.0)
+    with jhooks.register_forward_hook(by(model), add_one, **options):
+        assert step() == want
+    assert step() == 20
+
+
+def test_one_capture_has_both_uses_of_a_tied_table(tied):
+    model, forward = tied
+    capture = jhooks.capture(forward, model, method=["__call__", "encode", "decode"], grad=True)
+    _, got = jax.jit(capture)(1.0)
+    assert plain(dict(got["output"])) == {"table.encode()": 2, "table.decode()": 20, "": 20}
+    assert got["grad_output"]["table.encode()"] == 10
+    assert got.stack("output", "table.*").tolist() == [2, 20]
+
+
+def test_a_single_method_keeps_its_plain_keys(tied):
+    model, forward = tied
+    _, got = jhooks.capture(forward, model, method="encode")(1.0)
+    assert list(got["output"]) == ["table"]
+    _, got = jhooks.capture(forward, model, at="table:relu")(1.0)
+    assert list(got["output"]) == ["table#0:relu", "table#1:relu"]
+
+
+def test_each_method_has_a_path_and_a_state_of_its_own(tied):
+    model, forward = tied
+    step = warm(forward, 1.0)
+    total = lambda module, args, out, state: (None, state + out)  # noqa: E731
+    options = {"at": "table", "method": ["encode", "decode"], "state": jnp.float32(0)}
+    with jhooks.register_forward_hook(model, total, **options) as handle:
+        step(), step()
+        assert jhooks.list_hooks()[0].method == "encode, decode"
+    assert plain(handle.state) == {"table.encode()": 4, "table.decode()": 40}
+
+
+def test_a_global_hook_takes_a_list_of_methods(tied):
+    step = warm(tied[1], 1.0)
+    with jhooks.register_module_forward_hook(add_one, method=("encode", "head")):
+        assert step() == 31
+
+
+def test_the_tools_take_methods(tied):
+    model, forward = tied
+    at = ["table.encode()", "table.decode()"]
+    swept = jhooks.sweep(forward, model, lambda out, _: out + 1, at=at)(1.0)
+    assert plain(dict(swept)) == {"table.encode()": 30, "table.decode()": 21}
+
+    step = warm(forward, 1.0)
+    with jhooks.watch(model, at=at, values=["output", "param"], reduce=jnp.mean) as run:
+        step()
+    assert {key: x.tolist() for key, x in run.history.items()} == {
+        "output/table.encode()": [2],
+        "output/table.decode()": [20],
+        "param/table.w": [2],
+    }
+
+
+def test_a_summary_lists_every_method(tied):
+    rows = jhooks.summary(tied[1], tied[0])(jnp.float32(1))
+    assert [(row.path, row.params) for row in rows] == [
+        ("table.encode():relu", 0),
+        ("table.encode()", 1),
+        ("table.decode():relu", 0),
+        ("table.decode()", 1),
+        ("head()", 1),
+        ("", 1),
+    ]
+
+
+def test_a_number_that_two_methods_share_gets_a_warning(tied):
+    model, forward = tied
+    with pytest.warns(HookWarning, match=r"Name the method, as in 'table.decode\(\)#0:relu'"):
+        with jhooks.register_forward_hook(model, add_one, at="table#0:relu"):
+            forward(1.0)
+
+
+@pytest.mark.parametrize("use", ["hook", "capture"])
+@pytest.mark.parametrize("by", [lambda model: model, type], ids=["instance", "class"])
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"at": "table.encdoe()"}, r"closest paths are 'table.encode\(\)'"),
+        ({"at": "tabel.decode()"}, r"closest paths are 'table.decode\(\)'"),
+        ({"at": "table"}, r"at='table.(en|de)code\(\)'"),
+        ({"at": "haed()"}, r"no method 'haed'.*\['head'"),
+        ({"at": "**", "method": ["encode", "decdoe"]}, "with the method 'decdoe'"),
+        ({"method": []}, "`method` must be"),
+        ({"method": ["encode", "*"]}, "`method` must be"),
+    ],
+    ids=str,
+)
+def test_a_wrong_method_is_named(tied, use, by, options, message):
+    model, forward = tied
+    with pytest.raises((HookError, HookWarning), match=message):
+        if use == "capture":
+            jhooks.capture(forward, by(model), **options)(1.0)
+        else:
+            jhooks.register_forward_hook(by(model), add_one, **options)
+            forward(1.0)
+
+
+def test_linen_methods_that_run_in_applies_of_their_own_get_no_warning():
+    model = LinenTable()
+    variables = model.init(jax.random.key(0), 1.0, method="encode")
+    with jhooks.register_forward_hook(model, add_one, at=["encode()", "decode()"]):
+        assert model.apply(variables, 1.0, method="encode") == 3
+        assert model.apply(variables, 1.0, method="decode") == 11
+
+
+@pytest.mark.parametrize(
+    ("at", "want"), [(":numpy.max", 7), (":max", 7), (":lax.max", 8), (":nn.identity", 8)]
+)
+def test_a_namespace_tells_namesakes_apart(library, at, want):
+    net = Net(library, Spec(lambda m, x: jnp.max(x) + jax.lax.max(x, jax.nn.identity(x)).sum() + 1))
+    x = jnp.array([1.0, 2.0])
+    step = warm(net, x)
+    assert step() == 6
+    with net.on("forward", add_one, at=at):
+        close(step(), want)
+    assert list(jhooks.capture(net, net.model, at=at)(x)[1]["output"]) == [at]
