@@ -10,7 +10,12 @@ from jhooks._jax import HookError
 
 
 class Histogram(NamedTuple):
-    """The result of `histogram`. A watch keeps it as one entry."""
+    """The result of `histogram`. A watch keeps it as one entry.
+
+    Attributes:
+        counts: How many values fall in each bin.
+        edges: The edges of the bins, of which there is one more than there are bins.
+    """
 
     counts: Any
     edges: Any
