@@ -15,6 +15,7 @@ myst_heading_anchors = 3
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
 autodoc_typehints = "none"  # Spelled out, the type of `at` alone takes three lines.
+napoleon_attr_annotations = False  # Some of those name private classes.
 toc_object_entries_show_parents = "hide"
 
 
