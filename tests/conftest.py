@@ -1,13 +1,81 @@
+import functools
+import gc
 import importlib
+import itertools
 import os
+import tempfile
+import threading
 
 import jax
 import pytest
+from jax._src.interpreters import mlir
+from jax.experimental.compilation_cache import compilation_cache
 
 import jhooks
 
+IS_OLD_JAX = jax.__version_info__ < (0, 11)
+
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")  # Accelerators round by default.
+
+# The programs here are tiny, so compiling them takes far longer than running them. These flags cut
+# the work of generating machine code. Subprocesses inherit them, and the user's own flags win.
+FLAGS = [
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+]
+if IS_OLD_JAX:  # XLA later dropped this flag, and it aborts on an unknown one.
+    FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join([*FLAGS, os.environ.get("XLA_FLAGS", "")])
+
+# Half of all programs are ones that an earlier test has compiled. The folder is this process's own,
+# since JAX's writes are not atomic. It lies below all that jhooks patches, and below `compiles`.
+EXECUTABLES = tempfile.TemporaryDirectory()
+jax.config.update("jax_compilation_cache_dir", EXECUTABLES.name)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def share_mlir_contexts():
+    """Does what later versions of JAX do themselves.
+
+    JAX 0.10 gives each program a new context, and every live context slows the next lowering.
+    """
+    make, programs = mlir.make_ir_context, itertools.count()
+    shared = functools.lru_cache(8)(lambda thread, batch: make())
+    mlir.make_ir_context = lambda: shared(threading.get_ident(), next(programs) // 100)
+
+
+if IS_OLD_JAX:
+    share_mlir_contexts()
+
+
+def pytest_unconfigure():
+    EXECUTABLES.cleanup()
+
+
+def pytest_collection_finish():
+    # Tracing makes many objects, and each full collection would walk all that is imported as well.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_programs_left():
+    """JAX's caches would grow to gigabytes, which slows the collector and JAX itself."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def no_persistent_cache():
+    """For tests of what a real compile gives: that cache ignores names, and writes no dumps."""
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
+    yield
+    jax.config.update("jax_enable_compilation_cache", True)
+    compilation_cache.reset_cache()
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +108,7 @@ def torch(optional):
 
 @pytest.fixture
 def compiles():
-    """A list that grows by one with each XLA compilation."""
+    """A list that grows by one with each XLA compilation, or load from the persistent cache."""
     seen = []
 
     def listener(event, duration, **kwargs):

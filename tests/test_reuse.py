@@ -2,10 +2,13 @@
 
 import jax
 import jax.numpy as jnp
+import pytest
 from flax import nnx
 from nets import Net, scale
 
 import jhooks
+
+pytestmark = pytest.mark.usefixtures("no_persistent_cache")
 
 
 def test_each_program_has_its_own_scope_names(library):
