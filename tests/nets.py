@@ -1,11 +1,18 @@
 """Builds one description of a model in Linen, NNX or PyTorch."""
 
+import gc
+import os
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn, nnx
 
 import jhooks
+
+# Multiplies the number of cycles in the tests that look for leaks.
+ENDURANCE = int(os.environ.get("JHOOKS_ENDURANCE", "1"))
 
 
 class Spec:
@@ -136,6 +143,13 @@ def close(got, want, tolerance=1e-5):
 def plain(tree):
     """Nested Python numbers, for comparing with `==`."""
     return jax.tree.map(lambda x: np.asarray(x).tolist(), tree)
+
+
+def collect():
+    """Frees all that can be freed, so that what remains can be measured."""
+    # Python's attribute cache is bounded, but holds a few thousand names as it fills.
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
+    gc.collect()
 
 
 class Log(list):

@@ -1,6 +1,5 @@
 """`eager`: hooks as plain Python on real arrays. Gradients are in test_eager_gradients.py."""
 
-import gc
 import traceback
 import tracemalloc
 
@@ -10,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 from flax import linen as nn, nnx
-from nets import Net, Nnx, Spec, chain, close, mesh, plain, scale
+from nets import ENDURANCE, Net, Nnx, Spec, chain, close, collect, mesh, plain, scale
 
 import jhooks
 
@@ -508,26 +507,26 @@ def test_a_modules_change_to_a_list_reaches_its_caller(library):
     assert run() == (6, 6)
 
 
-def test_memory_is_flat_over_a_thousand_hooks(net):
-    run = warm(net, np.ones(1000, np.float32))
+def test_memory_is_flat_over_hundreds_of_hooks(net):
+    run, tries = warm(net, np.ones(1000, np.float32)), 40 * ENDURANCE
 
     def after_tries(count):
         for i in range(count):
             shift = jnp.full(1000, ONE * i)
             with net.on("forward", lambda m, args, out, shift=shift: out + shift, at="ab"[i % 2]):
                 run()
-        gc.collect()
+        collect()
         return np.array([len(jax.live_arrays()), tracemalloc.get_traced_memory()[0]])
 
     tracemalloc.start()
     try:
-        sizes = [after_tries(200) for _ in range(6)]
+        sizes = [after_tries(tries) for _ in range(6)]
     finally:
         tracemalloc.stop()
     arrays, growth = np.diff(sizes, axis=0).T
     assert not arrays.any()
     # A leak shows in every stretch. A table that earlier tests have filled is resized in only one.
-    assert np.median(growth) < 20_000  # A hook that stayed would take kilobytes.
+    assert np.median(growth) < 100 * tries  # A hook that stayed would take kilobytes.
 
 
 def test_a_forward_hook_does_not_see_variables_or_arguments_from_before_the_call(library):

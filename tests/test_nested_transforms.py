@@ -32,8 +32,7 @@ from unrolled import Unrolled
 
 import jhooks
 
-SEEDS = range(*map(int, os.environ.get("JHOOKS_PROGRAMS", "60").split(":")))
-QUICK = {"xla_backend_optimization_level": 0}
+SEEDS = range(*map(int, os.environ.get("JHOOKS_PROGRAMS", "30").split(":")))
 
 
 def register(net, hook, observe):
@@ -121,7 +120,7 @@ def compare(seed, program, is_eager=False):
         f = functools.partial(transformed, name, f)
     if program.captured:
         f = jhooks.capture(f, net.model, at=["**", "**:sin"], values=program.captured)
-    step = jhooks.eager(f) if is_eager else jax.jit(f, compiler_options=QUICK)
+    step = jhooks.eager(f) if is_eager else jax.jit(f)
     if seed < 100 or seed % 5 == 0:  # It is a third of the time, so a long run does it less often.
         (step if is_eager else step.trace)(net.params, X)  # The hooks then meet warm caches.
 

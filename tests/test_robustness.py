@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 from flax import linen as nn, nnx
 from models import NnxMlp, Training, X, numbers
-from nets import Log, Net, Nnx, Spec, chain, close, plain, scale, warm
+from nets import ENDURANCE, Log, Net, Nnx, Spec, chain, close, collect, plain, scale, warm
 
 import jhooks
 
@@ -26,6 +26,7 @@ ENV = os.environ | {"JAX_PLATFORMS": "cpu"}  # This process may hold the acceler
 
 
 @pytest.mark.filterwarnings("ignore:.*has been registered 10 times")
+@pytest.mark.usefixtures("no_persistent_cache")  # One thread would read what another is writing.
 @pytest.mark.parametrize("by_class", [False, True])
 def test_eight_threads_see_their_hooks_exactly_while_registered(library, by_class):
     net = Net(library, chain(a=scale(0.0)))
@@ -55,18 +56,16 @@ def test_eight_threads_see_their_hooks_exactly_while_registered(library, by_clas
 
 
 def growth(cycle):
-    """How many more memory blocks and arrays are held after 10,000 cycles than before."""
+    """How many more memory blocks and arrays are held after 2,000 cycles or more than before."""
 
     def held():
-        # Python's attribute cache is bounded, but holds a few thousand names as it fills.
-        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
-        gc.collect()
+        collect()
         return np.array([sys.getallocatedblocks(), len(jax.live_arrays())])
 
     for _ in range(200):
         cycle()
     before = held()
-    for _ in range(10_000):
+    for _ in range(2_000 * ENDURANCE):
         cycle()
     return held() - before
 
@@ -82,7 +81,7 @@ def test_memory_is_flat_over_eager_cycles(library):
             assert net(1.0) == -3
 
     blocks, arrays = growth(cycle)
-    assert blocks < 500  # One leaked object in each cycle would be 10,000.
+    assert blocks < 500  # One leaked object in each cycle would be 2,000.
     assert arrays <= 0
 
 

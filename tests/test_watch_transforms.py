@@ -74,9 +74,12 @@ class Stack:
         return optax.apply_updates(params, jax.tree.map(lambda g: -0.01 * g, grads)), loss
 
 
+shared_stack = functools.cache(Stack)  # No test changes one, and initialising it is slow.
+
+
 @pytest.fixture
 def stack(library):
-    return Stack(library)
+    return shared_stack(library)
 
 
 def watched(run, *target, **options):
