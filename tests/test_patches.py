@@ -163,6 +163,8 @@ def test_an_interrupt_leaves_a_hook_acting_exactly_if_it_is_listed(library, by, 
     def register():
         return jhooks.register_forward_hook(by(net.model), add_one, at="a")
 
+    with register():  # The first hook of a process imports its library's package.
+        net(1.0)
     while True:
         handle = None if action == "register" else register()
         if action == "enable":
