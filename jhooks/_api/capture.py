@@ -6,7 +6,7 @@ from numbers import Integral
 from typing import Any, ParamSpec, TypeVar
 
 from jhooks._api.module_types import ModuleOrClass
-from jhooks._capture import listing
+from jhooks._capture import site_list
 from jhooks._capture.events import FORWARD, GRADIENTS
 from jhooks._capture.recording import Recording
 from jhooks._capture.results import Captured, gathered
@@ -85,7 +85,7 @@ def capture(
 
     @functools.wraps(fn, updated=())
     def captured(*args: P.args, **kwargs: P.kwargs) -> tuple[R, Captured]:
-        recorded = listing.run(recording, args, kwargs, needs_gradients)
+        recorded = site_list.run(recording, args, kwargs, needs_gradients)
         return recorded.result, gathered(recorded.events, kinds)
 
     return captured

@@ -10,27 +10,12 @@ import jax
 import numpy as np
 
 from jhooks._capture import display
+from jhooks._capture.timing import Scan, Timing
 from jhooks._core.paths import closest, normalise
 from jhooks._jax import HookError, trees
 from jhooks._jax.types import PyTree
 
 _MAX_LISTED = 20  # The most unmatched paths that are printed for each side.
-
-
-class Scan(NamedTuple):
-    """One leading axis of a value that comes from a scan."""
-
-    axis: int
-    length: int
-    is_reversed: bool
-    start: int  # Where the scan begins among the values of the program.
-
-
-class Timing(NamedTuple):
-    """When a value was computed: the scans around it, outermost first, and its own position."""
-
-    scans: tuple[Scan, ...]
-    position: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

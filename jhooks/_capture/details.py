@@ -7,7 +7,7 @@ from jhooks._core import Call, Match, Site, function_names, stack, targets
 from jhooks._core.parts import Calls
 from jhooks._core.paths import is_under, join, relative
 from jhooks._jax import frames, trees
-from jhooks._sites.function_calls import FunctionCall
+from jhooks._sites.function_sites import FunctionCall
 
 
 class Details(NamedTuple):

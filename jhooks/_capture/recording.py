@@ -15,7 +15,7 @@ from jhooks._core import At, Hook, Kind, Match, Site, diagnostics, new_id, regis
 from jhooks._core.dispatch import run_reduce
 from jhooks._core.mutable_objects import AllMutableObjects
 from jhooks._core.parts import Part
-from jhooks._core.site import Recorder
+from jhooks._core.recorder import Recorder
 from jhooks._core.targets import Method
 from jhooks._jax import HookError, closures, collect, describe, jaxprs, rewrite, trees
 from jhooks._jax.seeds import with_backward_pass
@@ -23,7 +23,7 @@ from jhooks._jax.types import Args, Kwargs, Program, PyTree, Run
 
 
 class Miss(Exception):
-    """A part of `at` has selected nothing. `listing.run` makes an error of it, with suggestions."""
+    """A part of `at` has selected nothing. `site_list.run` makes an error of it, with suggestions."""
 
     def __init__(self, hook: Hook, part: Part) -> None:
         self.hook = hook

@@ -12,10 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jhooks._capture import comparison, display
-from jhooks._capture.comparison import Comparison, Scan, Timing
+from jhooks._capture import comparison, display, timing
+from jhooks._capture.comparison import Comparison
 from jhooks._capture.events import GRADIENTS, Event, check_distinct
 from jhooks._capture.fillers import Runs
+from jhooks._capture.timing import Timing
 from jhooks._core.paths import closest, normalise
 from jhooks._core.selector import NAME_ONLY, Selector
 from jhooks._jax import HookError, trees, warn
@@ -282,7 +283,7 @@ class Captured(Mapping[str, Values]):
         return {
             "format": 2,
             "order": self._order.keys,
-            "timings": _timings_to_builtins(self._order.timings),
+            "timings": timing.to_builtins(self._order.timings),
             "values": _to_builtins(self),
             "runs": _to_builtins(self.runs),
             "dropped": _to_builtins(self._dropped),
@@ -300,7 +301,9 @@ class Captured(Mapping[str, Values]):
                 "runs": _from_builtins(state.get("runs", {})),
                 "_kinds": tuple(values),
                 "_dropped": _from_builtins(state.get("dropped", {})),
-                "_order": _Order(state.get("order", ()), _timings_from(state.get("timings", {}))),
+                "_order": _Order(
+                    state.get("order", ()), timing.from_builtins(state.get("timings", {}))
+                ),
                 "_leading": _Leading(state.get("leading", {})),
             }
         else:
@@ -340,7 +343,7 @@ def gathered(events: list[Event], kinds: tuple[str, ...]) -> Captured:
                 drop_counts[event.name] = _sum_over_while_loops(record.dropped, event)
                 leading[kind, event.name] = record.dropped.shape
         values.append(Values(entries))
-        timings[kind] = {event.name: _timing(event) for event in of_kind}
+        timings[kind] = {event.name: timing.of(event) for event in of_kind}
         runs[kind] = Values.of(run_counts)
         if drop_counts:
             dropped[kind] = Values.of(drop_counts)
@@ -349,16 +352,6 @@ def gathered(events: list[Event], kinds: tuple[str, ...]) -> Captured:
     names = dict.fromkeys(event.name for event in in_forward_order)
     order = _Order(tuple(names), timings)
     return Captured(values, runs, kinds, dropped, order, _Leading(leading))
-
-
-def _timing(event: Event) -> Timing:
-    loops = [(i, axis) for i, axis in enumerate(event.axes) if axis.kind != "vmap"]
-    scans = [
-        Scan(i, axis.size, axis.reverse, start)
-        for (i, axis), start in zip(loops, event.loop_starts, strict=True)
-        if axis.kind == "scan" and isinstance(axis.size, int)  # A length may be symbolic.
-    ]
-    return Timing(tuple(scans), event.position)
 
 
 def _sum_over_while_loops(counts: jax.Array, event: Event) -> jax.Array:
@@ -434,17 +427,3 @@ def _from_builtins(pickled: _PickledKinds) -> dict[str, Values]:
     for kind, entries in pickled.items():
         kinds[kind] = Values({name: convert(entry) for name, entry in entries.items()})
     return kinds
-
-
-def _timings_to_builtins(timings: dict[str, dict[str, Timing]]) -> dict[str, dict[str, Any]]:
-    return {
-        kind: {key: (list(map(tuple, scans)), position) for key, (scans, position) in own.items()}
-        for kind, own in timings.items()
-    }
-
-
-def _timings_from(pickled: dict[str, dict[str, Any]]) -> dict[str, dict[str, Timing]]:
-    def convert(scans: list[Any], position: int) -> Timing:
-        return Timing(tuple(Scan(*scan) for scan in scans), position)
-
-    return {kind: {key: convert(*x) for key, x in own.items()} for kind, own in pickled.items()}

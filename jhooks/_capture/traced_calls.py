@@ -13,10 +13,10 @@ import jax
 
 from jhooks._capture.details import Details, details_of
 from jhooks._core import Call, Match, Site, registry
-from jhooks._core.site import Recorder
+from jhooks._core.recorder import Recorder
 from jhooks._jax import closures, emit, loops, seeds, trees, warn
 from jhooks._jax.types import PyTree
-from jhooks._sites.function_calls import FunctionCall, Scope
+from jhooks._sites.function_sites import FunctionCall, Scope
 
 START = "start"  # The kind of an emit without values, by which a summary knows where a call begins.
 

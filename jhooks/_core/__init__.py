@@ -6,6 +6,7 @@ from jhooks._core.dispatch import check_observer, dispatch, matching, run, run_p
 from jhooks._core.handle import RemovableHandle
 from jhooks._core.hook import Hook, State, Target, new_id
 from jhooks._core.kinds import Kind
+from jhooks._core.matches import Match
 from jhooks._core.parts import At
 from jhooks._core.selector import Selector
-from jhooks._core.site import Call, Match, Site
+from jhooks._core.site import Call, Site

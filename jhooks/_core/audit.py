@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import jax
 
 from jhooks._core.diagnostics import diagnostics
-from jhooks._core.site import Match
+from jhooks._core.matches import Match
 from jhooks._jax import closures, compat, traces, trees
 from jhooks._jax.types import Args, Run
 

@@ -17,8 +17,10 @@ from jhooks._core import gradients, pausing, registry
 from jhooks._core.diagnostics import diagnostics
 from jhooks._core.gradients import Layout, Step
 from jhooks._core.kinds import Kind
+from jhooks._core.matches import Match
 from jhooks._core.pausing import Pauses
-from jhooks._core.site import Call, Match, Packed, Recorder, RecordLater
+from jhooks._core.recorder import Recorder, RecordLater
+from jhooks._core.site import Call, Packed
 from jhooks._jax import Grads, HookError, closures, tape, taps, traces, trees, warn
 from jhooks._jax.types import Args, Kwargs, PyTree, Run
 

@@ -7,8 +7,10 @@ from jhooks._core import numbering, outermost, registry, stack, stateful, wrappi
 from jhooks._core.backward import Backward
 from jhooks._core.dispatch import dispatch, run
 from jhooks._core.kinds import OBSERVERS, Kind
+from jhooks._core.matches import Match
 from jhooks._core.pausing import Pauses
-from jhooks._core.site import Call, Match, Recorder
+from jhooks._core.recorder import Recorder
+from jhooks._core.site import Call
 from jhooks._jax import HookError, warn
 from jhooks._jax.types import Args, Kwargs, PyTree, Run
 

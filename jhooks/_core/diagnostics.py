@@ -1,76 +1,25 @@
 """Keeps track of what each hook has matched, and warns about hooks that seem not to work."""
 
 import collections
-import dataclasses
 import itertools
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
-from jhooks._core import paths
+from jhooks._core import paths, suggestions
 from jhooks._core.hook import Hook
 from jhooks._core.kinds import Kind
+from jhooks._core.matches import Match
+from jhooks._core.notes import Notes
 from jhooks._core.parts import Part
-from jhooks._core.selector import NAME_ONLY, Selector
-from jhooks._core.site import Call, Match, Site
+from jhooks._core.selector import Selector
+from jhooks._core.site import Call, Site
 from jhooks._jax import describe, traces, warn
 
 _COMPILES_BEFORE_WARNING = 10
 _BYTES_BEFORE_WARNING = 2**30
-
-
-@dataclasses.dataclass
-class Notes:
-    """What is known of one hook.
-
-    Attributes:
-        has_matched: Whether the hook has applied to any site.
-        classes: For each class of site, class of subject and method, the latest path matched.
-        hits: The indices of the selector's parts that have selected something. A part that names a
-            function counts as soon as a module is selected, whether or not that calls the function.
-        fired: The indices of the parts for which the hook has been due to run.
-        reached: The indices of the parts whose site has come, if they name one by its number.
-        choices: The paths that `at` could have named, once the whole model is known.
-        methods: For each module known so far, the methods by which it could be reached.
-        callers: For the path of a function that goes by number, the methods that have called it.
-        leading_into_bridges: The indices of the parts that may select something behind a bridge.
-        has_met_bridge: Whether such a bridge has been called.
-        warned: The topics of the warnings that have been given.
-        enabled_at: The count of activity when the hook was enabled, or None while it is not.
-        fixed_programs_at: The same for the count of calls of programs compiled ahead of time.
-        switched_by: The id of the thread that last enabled or disabled it.
-        had_a_chance: Whether anything ran while it was enabled.
-        met_fixed_program: Whether a program that was compiled ahead of time ran then.
-        is_compiled: Whether a program has been built while it was enabled.
-        has_clashed: Whether its mark has made one NNX module's structure differ from another's.
-        traced_calls: How often it has been called other than on the host.
-        has_acted: Whether it has returned a value, changed one, or left an effect in a program.
-        read: The variables that it could read when it was last traced; see `staleness`.
-    """
-
-    has_matched: bool = False
-    classes: dict[tuple[type[Site], type, str], str] = dataclasses.field(default_factory=dict)
-    hits: set[int] = dataclasses.field(default_factory=set)
-    fired: set[int] = dataclasses.field(default_factory=set)
-    reached: set[int] = dataclasses.field(default_factory=set)
-    choices: Sequence[str] = ()
-    leading_into_bridges: set[int] = dataclasses.field(default_factory=set)
-    has_met_bridge: bool = False
-    callers: dict[str, set[str]] = dataclasses.field(default_factory=dict)
-    methods: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    warned: set[str] = dataclasses.field(default_factory=set)
-    enabled_at: int | None = None
-    fixed_programs_at: int | None = None
-    switched_by: int = 0
-    had_a_chance: bool = False
-    met_fixed_program: bool = False
-    is_compiled: bool = False
-    has_clashed: bool = False
-    traced_calls: int = 0
-    has_acted: bool = False
-    read: Any = None
 
 
 def _is_redefined(cls: type | None) -> TypeGuard[type]:
@@ -161,43 +110,7 @@ class Diagnostics:
         """
         # Another thread may have matched every part meanwhile. The first part is then named.
         miss = miss or (self.misses(selector) or self.uncalled(selector) or selector.parts)[0]
-        if miss.method and miss.method in selector.listed_methods:
-            what += f" with the method {miss.method!r}"
-        if by_method := self._method_hint(selector, miss):
-            return f"at={miss} matches no {what}. {by_method}"
-        hint = paths.closest(paths.normalise(str(miss)), sites or self._choices(selector, miss))
-        sentences = [f"at={miss} matches no {what}.", miss.advice, hint]
-        return " ".join(filter(None, sentences))
-
-    def _choices(self, selector: Selector, miss: Part) -> list[str]:
-        """The paths that are known, spelt as a summary would list them."""
-        notes = self[selector]
-        # If any methods are known, a module without one is a mere container.
-        modules = list(notes.methods or notes.choices)
-        if miss.function:
-            return [f"{path}:{miss.name}" for path in modules]
-        choices = []
-        for path in modules:
-            for method in notes.methods.get(path, ["__call__"]):
-                choices.append(path if method == "__call__" else paths.join(path, f"{method}()"))
-        return choices
-
-    def _method_hint(self, selector: Selector, miss: Part) -> str:
-        """The fix, if the part names a module that is there but is called by another method."""
-        if not isinstance(miss.given, str) or miss.function or miss.method:
-            return ""
-        modules, _, wanted = miss.given.partition(":")
-        as_path = Selector.parse(modules)
-        for path, methods in self[selector].methods.items():
-            named = [name for name in methods if wanted in ("", name)]
-            if named and as_path.hits(path, NAME_ONLY):
-                fix = f"at={modules!r}, method={named[0]!r}"
-                short = paths.join(modules, f"{named[0]}()")
-                return (
-                    f"{path!r} has the methods {methods}. To hook one, write {fix}, or "
-                    f"at={short!r}."
-                )
-        return ""
+        return suggestions.explain(selector, self[selector], miss, what, sites)
 
     def note_choices(self, selector: Selector, sites: Iterable[tuple[str, Site]]) -> None:
         """Keeps the paths that `at` could have named, given with their sites, for a message."""

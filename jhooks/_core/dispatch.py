@@ -13,7 +13,8 @@ from jhooks._core import audit, numbering, registry, stack, staleness, stateful
 from jhooks._core.diagnostics import diagnostics
 from jhooks._core.hook import Hook
 from jhooks._core.kinds import Kind
-from jhooks._core.site import Match, Site, match
+from jhooks._core.matches import Match
+from jhooks._core.site import Site, match
 from jhooks._jax import HookError, callbacks, closures, ref_writes, traces, trees
 from jhooks._jax.emit import Loops
 from jhooks._jax.positions import Position

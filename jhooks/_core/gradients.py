@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jhooks._core import stateful
 from jhooks._core.dispatch import run, run_plainly
-from jhooks._core.site import Match
+from jhooks._core.matches import Match
 from jhooks._jax import Grads, HookError, closures, refs, traces, trees, undo
 from jhooks._jax.positions import Position
 from jhooks._jax.staging import Staged

@@ -18,7 +18,8 @@ from typing import Any, NamedTuple, TypeVar
 from jhooks._core import stack
 from jhooks._core.diagnostics import diagnostics
 from jhooks._core.hook import Hook
-from jhooks._core.site import Match, Site
+from jhooks._core.matches import Match
+from jhooks._core.site import Site
 from jhooks._jax import bracket, cache_key, compat, emit, frames, traces
 from jhooks._jax.counts import Counts
 

@@ -10,7 +10,8 @@ import jax
 from jhooks._core import numbering, registry, stateful
 from jhooks._core.gradients import Layout, Step
 from jhooks._core.kinds import Kind
-from jhooks._core.site import Call, Match, Pinned, Site
+from jhooks._core.matches import Match
+from jhooks._core.site import Call, Pinned, Site
 from jhooks._jax import Grads, closures, emit, pauses, trees
 from jhooks._jax.positions import Place
 from jhooks._jax.types import Args, Kwargs, PyTree

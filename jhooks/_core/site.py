@@ -2,13 +2,14 @@
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from jax.extend import core
 
 from jhooks._core.hook import Hook, Target
-from jhooks._core.parts import ANY_METHOD, Part
+from jhooks._core.matches import Match
+from jhooks._core.parts import ANY_METHOD
 from jhooks._core.paths import join, relative, tails
 from jhooks._jax import checkpoint
 from jhooks._jax.emit import Loops
@@ -127,9 +128,9 @@ class Site:
 
     def outside_bridges(self) -> "Site":
         """For `eager`, this site, or the outermost bridge around it."""
-        return (
-            self.bridge.wrapper.outside_bridges() if self.bridge and self.bridge.wrapper else self
-        )
+        if self.bridge and self.bridge.wrapper:
+            return self.bridge.wrapper.outside_bridges()
+        return self
 
     def pinned(self) -> Mapping[int, Pinned]:
         """The hooks that were matched ahead of time, by id."""
@@ -150,7 +151,7 @@ class Site:
         """The indices of the selector's parts that could suit this site."""
         return hook.selector.parts_by_function.get(None, ())
 
-    def narrow(self, found: "Match") -> "Match | None":
+    def narrow(self, found: Match) -> Match | None:
         """`found`, with only the selector's parts that suit this site, or None if none does."""
         return found
 
@@ -158,7 +159,7 @@ class Site:
         """Whether this is a recursive call, of which `outer` is in progress."""
         return False
 
-    def select_by_number(self, found: "Match") -> "Match | None":
+    def select_by_number(self, found: Match) -> Match | None:
         """`found`, without the parts that select another call than this, or None if all do."""
         return found.of_call(lambda part: found.number)
 
@@ -252,7 +253,7 @@ class Call(Site):
     def admits(self, hook: Hook) -> bool:
         return any(map(self.method_for, hook.methods)) and self.is_open_to(hook)
 
-    def narrow(self, found: "Match") -> "Match | None":
+    def narrow(self, found: Match) -> Match | None:
         hook = found.hook
         if hook.selector.functions or hook.selector.has_methods:
             # A part such as "attn:softmax" selects the calls that a module makes, not its own.
@@ -272,7 +273,7 @@ class Call(Site):
             return self._narrow_wrapped_model(found)
         return found
 
-    def _narrow_wrapped_model(self, found: "Match") -> "Match | None":
+    def _narrow_wrapped_model(self, found: Match) -> Match | None:
         """A bridge and its model have one path, which selects the bridge. So this needs a class."""
         is_global = found.hook.target.is_global
         kept = found if is_global else found.only(lambda part: isinstance(part.given, type))
@@ -297,7 +298,7 @@ class Call(Site):
         """`body` under remat. It is the module's method, or else a function called by it."""
         raise NotImplementedError
 
-    def pinned_in_model(self, hook: Hook) -> list["Match"]:
+    def pinned_in_model(self, hook: Hook) -> list[Match]:
         """The matches of `hook` anywhere in the model, if it was matched ahead of time."""
         return []
 
@@ -344,69 +345,6 @@ class StoppedCall(Call):
 
     def stand_in(self) -> Any:
         return self.module
-
-
-RecordLater: TypeAlias = Callable[[list[Any], str, PyTree], None]
-
-
-class Recorder:
-    """What an observer's hook returns for a site, to be told its values. This one ignores them."""
-
-    @property
-    def wants_gradients(self) -> bool:
-        return False
-
-    def seed(self, kind: str, floats: list[Any]) -> list[Any]:
-        """Is given the arrays of an input or output just before their tap, and returns them.
-
-        A capture with `grad=True` makes them differentiable.
-        """
-        return floats
-
-    def record(self, kind: str, value: PyTree) -> None:
-        pass
-
-    def for_backward_pass(self, residuals: list[Any]) -> RecordLater:
-        """A `record` for gradients, which takes the residuals first. It may append to those.
-
-        Programs keep the result, so that must hold no tracer once the call has returned.
-        """
-        return lambda saved, kind, grads: self.record(kind, grads)
-
-
-class Match(NamedTuple):
-    """A hook, and the place where it applies. It holds no module, so a program may keep it."""
-
-    hook: Hook
-    path: str  # From the outermost module.
-    relative: str  # From the hook's target.
-    parts: Set[int] = frozenset()  # The indices of the selector's parts that selected it.
-    number: int = 0  # How often it has applied there before, during the outermost call.
-    call: int | None = None  # The number of the module's call, if only its number selects it.
-
-    @property
-    def selecting(self) -> list[Part]:
-        return [self.hook.selector.parts[i] for i in sorted(self.parts)]
-
-    def inside(self, name: str) -> "Match":
-        return self._replace(path=join(self.path, name), relative=join(self.relative, name))
-
-    def of_call(self, number_for: Callable[[Part], int]) -> "Match | None":
-        """This match without the parts that select another call of the module, or None."""
-        kept = self.only(lambda part: part.call is None or part.call == number_for(part))
-        if kept is None:
-            return None
-        numbers = [part.call for part in kept.selecting]
-        return kept if None in numbers else kept._replace(call=numbers[0])
-
-    def only(self, keep: Callable[[Part], bool]) -> "Match | None":
-        """This match with only the parts that pass `keep`, or None if none does."""
-        parts = {i for i in self.parts if keep(self.hook.selector.parts[i])}
-        return self._replace(parts=parts) if parts else None
-
-    def __str__(self) -> str:
-        place = repr(self.path) if self.path else "the root module"
-        return f"{self.hook.name} on {place}"
 
 
 def match(hook: Hook, site: Site) -> Match | None:

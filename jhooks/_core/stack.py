@@ -4,7 +4,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from jhooks._core.site import Match, Site
+from jhooks._core.matches import Match
+from jhooks._core.site import Site
 from jhooks._jax import HookError
 from jhooks._jax.emit import Loops
 

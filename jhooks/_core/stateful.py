@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from jhooks._core import numbering, stack, states
-from jhooks._core.site import Call, Match, Site, StoppedCall
+from jhooks._core.matches import Match
+from jhooks._core.site import Call, Site, StoppedCall
 from jhooks._core.states import Template
 from jhooks._jax import (
     HookError,

@@ -6,7 +6,8 @@ from typing import Any
 from jhooks._core import stack
 from jhooks._core.diagnostics import diagnostics
 from jhooks._core.dispatch import run_plainly
-from jhooks._core.site import Call, Match
+from jhooks._core.matches import Match
+from jhooks._core.site import Call
 from jhooks._jax import HookError, checkpoint, closures, ref_writes, traces, trees
 from jhooks._jax.types import PyTree, Run
 

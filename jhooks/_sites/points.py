@@ -22,8 +22,8 @@ from jhooks._core.dispatch import by_number, dispatch, matching, run
 from jhooks._core.kinds import OBSERVERS
 from jhooks._core.paths import normalise
 from jhooks._core.pausing import Pauses
+from jhooks._core.recorder import Recorder
 from jhooks._core.selector import NAME_ONLY
-from jhooks._core.site import Recorder
 from jhooks._jax import Grads, closures, tape, taps, traces, trees
 from jhooks._jax.types import PyTree
 from jhooks._sites.multi_grad import MultiGrad

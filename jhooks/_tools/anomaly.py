@@ -20,7 +20,7 @@ from jhooks._api.module_hooks import check_selector_of_tool
 from jhooks._api.module_types import ModuleOrClass
 from jhooks._core import At, Call, Hook, Kind, Match, RemovableHandle, Site, targets
 from jhooks._core.paths import is_under
-from jhooks._core.site import Recorder, RecordLater
+from jhooks._core.recorder import Recorder, RecordLater
 from jhooks._jax import HookError, accepts, callbacks, trees
 from jhooks._jax.emit import Loops
 from jhooks._jax.types import PyTree

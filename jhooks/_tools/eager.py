@@ -13,7 +13,7 @@ from jhooks._core import At, Call, Site, diagnostics, registry, stack, targets
 from jhooks._core.pausing import PausedSite
 from jhooks._jax import HookError, compat, describe, pauses, traces, warn
 from jhooks._jax.schedules import Plan, Schedule
-from jhooks._sites.function_calls import FunctionCall
+from jhooks._sites.function_sites import FunctionCall
 from jhooks._tools import eager_traces
 from jhooks._tools.eager_stops import Hooked, Stops
 from jhooks._tools.eager_traces import Inputs, Needs, Traced

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jhooks._api.module_types import ModuleOrClass
-from jhooks._capture import listing
+from jhooks._capture import site_list
 from jhooks._capture.events import FORWARD, GRADIENTS, Event
 from jhooks._capture.recording import Recording
 from jhooks._core.mutable_objects import AllMutableObjects
@@ -129,7 +129,7 @@ def _check(recording: Recording, args: Args, kwargs: Kwargs) -> _Flags:
     argument_flags = list(map(is_bad, arguments))
     objects = AllMutableObjects(recording.fn, (args, kwargs, recording.target))
     before = objects.read()
-    result, events, _, _ = listing.run(recording, args, kwargs)
+    result, events, _, _ = site_list.run(recording, args, kwargs)
     end_labels = []
     end_flags = []
     for keypath, x in jax.tree.leaves_with_path(result):

@@ -9,8 +9,8 @@ from typing import Any
 
 from jhooks._api.module_types import ModuleOrClass
 from jhooks._capture import display
-from jhooks._capture.listing import Listed, all_sites
 from jhooks._capture.recording import Recording
+from jhooks._capture.site_list import Listed, all_sites
 from jhooks._capture.traced_calls import START, Note
 from jhooks._core import function_names
 from jhooks._core.paths import split_method

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jhooks._capture import listing
+from jhooks._capture import site_list
 from jhooks._capture.events import Event
 from jhooks._capture.recording import Recording
 from jhooks._core import Hook, Kind, Target, numbering, registry, stack
@@ -19,7 +19,7 @@ from jhooks._core.paths import with_call_number
 from jhooks._jax import HookError, closures, describe, trees
 from jhooks._jax.types import Args, Kwargs, PyTree, Run
 from jhooks._sites import points
-from jhooks._sites.function_calls import FunctionCall
+from jhooks._sites.function_sites import FunctionCall
 from jhooks._tools.indices import scan_index
 
 
@@ -40,7 +40,7 @@ class Plan:
 
     @classmethod
     def of(cls, recording: Recording, items: tuple[int, ...], args: Args, kwargs: Kwargs) -> "Plan":
-        _, events, hook, _ = listing.run(recording, args, kwargs)
+        _, events, hook, _ = site_list.run(recording, args, kwargs)
         calls = {_name_of(event) for event in events if event.call.site != "point"}
         paths: dict[str, Path] = {}
         for event in events:

@@ -20,7 +20,8 @@ from jhooks._core import Hook, Kind, Match, Site, diagnostics, outermost, stack,
 from jhooks._core.dispatch import run_reduce
 from jhooks._core.outermost import Outermost
 from jhooks._core.paths import split_method, with_call_number
-from jhooks._core.site import Recorder, RecordLater, match
+from jhooks._core.recorder import Recorder, RecordLater
+from jhooks._core.site import match
 from jhooks._jax import (
     HookError,
     callbacks,
@@ -35,7 +36,7 @@ from jhooks._jax import (
 from jhooks._jax.emit import Loops
 from jhooks._jax.types import PyTree
 from jhooks._sites import points
-from jhooks._sites.function_calls import FunctionCall
+from jhooks._sites.function_sites import FunctionCall
 from jhooks._tools.stats import Histogram
 from jhooks._tools.steps import Steps
 from jhooks._tools.watch_records import Assembler, Message, Source
