@@ -45,7 +45,31 @@ def test_every_kind_of_hook_goes_by_number(library):
     total = lambda m, args, out, state: (None, state + out)  # noqa: E731
     with net.on("forward", total, at="a#1", state=jnp.float32(0)) as handle:
         step(), step()
-    assert plain(handle.state) == {"a": 8}
+    assert plain(handle.state) == {"a#1": 8}
+
+
+@pytest.mark.parametrize("run", [jax.jit, jhooks.eager])
+@pytest.mark.parametrize(
+    ("at", "want"),
+    [
+        ("a:relu", {"a:relu#0": 7, "a:relu#1": 14}),
+        ("a:relu#0", {"a:relu#0": 7}),
+        (["a#0:relu#1", "a#1"], {"a#0:relu#1": 2, "a#1": 4}),
+    ],
+    ids=str,
+)
+def test_each_call_of_a_function_has_a_state_of_its_own(library, run, at, want):
+    net = thrice(library, Spec(lambda m, x: jax.nn.relu(2 * jax.nn.relu(x))))
+    step, one = run(lambda x: net(x)), jnp.float32(1)
+    step(one)
+    total = lambda m, args, out, state: (None, state + out)  # noqa: E731
+    with net.on("forward", total, at=at, state=0.0) as first:
+        step(one)
+    with net.on("forward", total, at=at, state=0.0) as resumed:
+        resumed.state = first.state
+        step(one)
+    assert plain(first.state) == want
+    assert plain(resumed.state) == {key: 2 * x for key, x in want.items()}
 
 
 def test_remat_does_not_count_a_call_twice(library):

@@ -23,7 +23,7 @@ from jhooks._jax.types import Args, Kwargs, Program, PyTree, Run
 
 
 class Miss(Exception):
-    """A part of `at` has selected nothing. `site_list.run` makes an error of it, with suggestions."""
+    """A part of `at` has selected nothing. `site_list.run` makes a helpful error of it."""
 
     def __init__(self, hook: Hook, part: Part) -> None:
         self.hook = hook

@@ -18,6 +18,7 @@ class Match(NamedTuple):
     parts: Set[int] = frozenset()  # The indices of the selector's parts that selected it.
     number: int = 0  # How often it has applied there before, during the outermost call.
     call: int | None = None  # The number of the module's call, if only its number selects it.
+    function_call: int | None = None  # For a function, how often its module has called it before.
 
     @property
     def selecting(self) -> list[Part]:

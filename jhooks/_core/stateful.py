@@ -10,6 +10,7 @@ from jax.extend import core
 
 from jhooks._core import numbering, stack, states
 from jhooks._core.matches import Match
+from jhooks._core.paths import with_call_number
 from jhooks._core.site import Call, Site, StoppedCall
 from jhooks._core.states import Template
 from jhooks._jax import (
@@ -91,13 +92,22 @@ def run(found: Match, position: Position, *args: Any) -> Any:
     """Calls the hook with its state, stores the new one, and returns its result."""
     assert found.hook.states
     template = _template(found, args)
-    open_cell = functools.partial(found.hook.states.open, str(found), found.path, template)
+    open_cell = functools.partial(found.hook.states.open, str(found), _key(found), template)
     if emit.discarding.value:
         result, _ = _call(found, args, jax.tree.map(jnp.zeros_like, template.like))
         return result
     if traces.current() is None:
         return _run_eagerly(found, args, template, open_cell(position.place.leading), position)
     return _run_traced(found, args, template, open_cell, position)
+
+
+def _key(found: Match) -> str:
+    """The calls of a module share a state, unless `at` numbers them. Those of a function do not."""
+    key = found.path
+    if found.call is not None:
+        key = with_call_number(key, found.call, is_function=found.function_call is not None)
+    is_numbered = any(part.number is not None for part in found.selecting)
+    return f"{key}#{found.function_call}" if found.function_call or is_numbered else key
 
 
 def _run_eagerly(

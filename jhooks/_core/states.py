@@ -1,5 +1,6 @@
 """The states of one hook, by path: making, reading and assigning them."""
 
+import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -102,11 +103,24 @@ class States:
         self._entries: dict[str, _Entry] = {}
         self._waiting: dict[str, PyTree] = {}
         self._holders = {"hook", "handle"}
+        self._numbered: set[str] = set()  # The functions that have been named with a number.
+
+    def _stored(self, key: str) -> str:
+        """A function's first call is stored without its `#0`, since no other may come."""
+        numbered = re.fullmatch(r"(.*:[\w.]+)#(\d+)", key)
+        if numbered is None:
+            return key
+        self._numbered.add(numbered[1])
+        return key.removesuffix("#0")
+
+    def _shown(self, stored: str) -> str:
+        return f"{stored}#0" if stored in self._numbered else stored
 
     def open(self, who: str, path: str, template: Template, leading: tuple[int, ...]) -> Cell:
         """The cell of `path`, for a call at which its state has those `leading` axes."""
         like = types_of(template.like, leading)
         with self._lock:
+            path = self._stored(path)
             if path not in self._entries:
                 self._add(who, path, template, leading)
             entry = self._entries[path]
@@ -169,7 +183,7 @@ class States:
             }
             found.update(self._waiting)
         with meshes.no_mesh():
-            return {path: jax.tree.map(meshes.copy, state) for path, state in found.items()}
+            return {self._shown(key): jax.tree.map(meshes.copy, x) for key, x in found.items()}
 
     def assign(self, states: Mapping[str, PyTree]) -> None:
         """Replaces every state. If one is refused, none is changed."""
@@ -188,7 +202,8 @@ class States:
         with self._lock:
             arrays = {}
             waiting = {}
-            for path, state in copies.items():
+            for key, state in copies.items():
+                path = self._stored(key)
                 if path in self._entries:
                     arrays[path] = self._arrays(path, state, self._entries[path].like)
                     continue
@@ -206,7 +221,7 @@ class States:
     def paths(self) -> tuple[list[str], list[str]]:
         """Those that the hook has run at, and those that have only been assigned."""
         with self._lock:
-            return list(self._entries), list(self._waiting)
+            return list(map(self._shown, self._entries)), list(map(self._shown, self._waiting))
 
     def release(self, holder: str) -> None:
         """Once the "hook" is removed and the "handle" is gone, no one can read the states."""

@@ -202,7 +202,8 @@ class FunctionCall(_InModuleCall, Call):
         kept = found._replace(parts=own).only(functools.partial(self._suits, found.hook))
         if kept is None:
             return None
-        part, _ = self.naming(kept)
+        part, scope = self.naming(kept)
+        kept = kept._replace(function_call=self.number_in(scope))
         if part.method:
             kept = kept.inside(f"{part.method}()")
         return kept._replace(

@@ -22,7 +22,10 @@ from jhooks._sites import points
 
 ON_CALLS = (Kind.FORWARD_PRE, Kind.FORWARD, Kind.BACKWARD_PRE, Kind.BACKWARD)
 ON_POINTS = (points.VALUE, points.TENSOR)
-_FIX = "The rest of the model is compiled already. For such a change, call it without `eager`."
+_FIX = (
+    "Return the same structure, shapes and dtypes, since the rest of the model is compiled. "
+    "If the model can take such a change, call it without `eager`."
+)
 
 
 def row(x: Any, example: Example) -> jax.Array:

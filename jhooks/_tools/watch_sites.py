@@ -116,7 +116,8 @@ class Sender:
                 got = display.array_type(leaf) if trees.is_array(leaf) else repr(leaf)
                 raise HookError(
                     f"{found} got {got} from `reduce`, which cannot be logged. Return a few real "
-                    "numbers, as jhooks.stats does, or a jhooks.histogram."
+                    f"numbers, as jhooks.stats does, at most {MAX_SCALARS} in an array, or a "
+                    "jhooks.histogram."
                 )
         return jax.tree.map(jnp.asarray, result)
 
