@@ -147,9 +147,8 @@ class Edit:
         counter = numbering.FunctionCounter(self.recording.path_of)
 
         def hook(kind: Kind, fn: Run, target: Target, method: str | None) -> Hook:
-            selector = dataclasses.replace(
-                met.selector, is_lenient=True
-            )  # The plan has checked it.
+            # The plan has checked the selector.
+            selector = dataclasses.replace(met.selector, is_lenient=True)
             own_counter = counter if selector.has_call_numbers else None
             return Hook(kind, fn, target, selector, method, host=False, counter=own_counter)
 
