@@ -185,3 +185,24 @@ def test_a_module_with_such_a_name_is_still_selected_by_it(library):
         else:  # Linen shows a module only as it runs.
             with pytest.warns(HookWarning, match="both a call with that number and a module"):
                 named_last(1.0)
+
+
+@pytest.mark.parametrize("run", [jax.jit, jhooks.eager])
+def test_a_number_warns_if_the_targets_own_method_is_not_seen(library, run):
+    net = thrice(library)
+
+    def twice(model, x):
+        return model.a(model.a(x))
+
+    def forward(x):
+        if library == "linen":
+            return net.model.apply({"params": net.params}, x, method=twice)
+        return twice(net.model, x)
+
+    step = run(forward) if run is jax.jit else run(forward, net.model)
+    step(jnp.float32(1))
+    with net.on("forward", add_one, at="a#0"):
+        with pytest.warns(HookWarning, match="the count starts again"):
+            step(jnp.float32(1))
+    _, got = jhooks.capture(forward, net.model, at="a#1")(1.0)  # It counts within its function.
+    assert plain(dict(got["output"])) == {"a#1": 4}

@@ -1,5 +1,6 @@
 """`got.compare` names the first site at which two runs differ."""
 
+import collections
 import importlib
 import pickle
 
@@ -77,6 +78,25 @@ def test_a_vmap_is_no_layer(library):
     _, got = jhooks.capture(jax.vmap(net), net.model)(jnp.ones(4))
     result = got.compare({"h.0": np.full(4, 6), "h.1": np.full(4, 36), "h.2": np.full(4, 0)})
     assert (result.first, result.index) == ("h", 2)
+
+
+@pytest.mark.parametrize("batch", [jax.vmap, lambda f: lambda x: jax.lax.map(f, x)])
+def test_a_batch_of_captures_is_still_compared_by_layer(library, batch):
+    net = looped(library)
+    _, got = batch(jhooks.capture(net, net.model))(jnp.ones(3))
+    for ours in (got, pickle.loads(pickle.dumps(got))):
+        result = ours.compare({"h.0": np.full(3, 6), "h.1": np.full(3, 36), "h.2": np.full(3, 0)})
+        assert (result.first, result.index) == ("h", 2)
+
+
+def test_mappings_inside_a_value_are_looked_into(library):
+    got = captured(Net(library, Spec(lambda m, x: {"out": {"hidden": x}})))
+
+    def theirs(x):
+        return {"": collections.UserDict(out=collections.UserDict(hidden=x))}
+
+    assert str(got.compare(theirs(X))).endswith("No array that was compared differs.")
+    assert got.compare(theirs(X + 1)).first == ""
 
 
 def test_gradients_come_after_outputs_and_from_the_last_layer(library):

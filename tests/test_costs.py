@@ -88,6 +88,27 @@ def test_the_totals_count_a_models_parameters_once(library):
     assert table.endswith(f"Total: 9 parameters, {2 * PRODUCT} FLOPs")
 
 
+def test_the_totals_count_the_dearest_branch_and_a_child_with_its_parent(library):
+    net = Net(library, Spec(lambda m, x: m.fc(m.fc(x)), fc=dense(0)))
+
+    def child(x):
+        if library == "nnx":
+            return net.model.fc(x)
+        return net.model.apply({"params": net.params}, x, method=lambda model, x: model.fc(x))
+
+    table = str(jhooks.summary(lambda x: jax.lax.cond(x[0, 0] > 0, net, child, x), net.model)(X))
+    assert table.endswith(f"Total: 9 parameters, {2 * PRODUCT} FLOPs")
+    assert "No method of the target itself" in str(jhooks.summary(child, net.model)(X))
+
+
+def test_the_totals_of_two_models(library):
+    first, twin = Net(library, dense(0)), Net(library, dense(1))
+    other = Net(library, Spec(lambda m, x: x, w=np.ones(4)))
+    assert "Total: 13 parameters" in str(jhooks.summary(lambda x: other(first(x)))(X))
+    table = str(jhooks.summary(lambda x: twin(first(x)))(X))
+    assert table.endswith("Models of one class and size count as one in the parameters.")
+
+
 def test_what_cannot_be_counted_is_said(library):
     def body(m, x):
         x = jax.lax.while_loop(lambda x: x.sum() > 0, lambda x: x - 1, x)

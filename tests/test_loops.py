@@ -197,7 +197,8 @@ def test_summary_lists_the_sites_of_a_vmapped_while_loop_and_its_condition(libra
     limit = lambda x: jhooks.point(x, "limit") < 10  # noqa: E731
     fn = jax.vmap(lambda x: jax.lax.while_loop(limit, net, x))
     rows = jhooks.summary(fn, net.model)(jnp.ones(3))
-    assert [(row.path, row.output.shape) for row in rows] == [(p, (3,)) for p in ("limit", "a", "")]
+    shapes = [(row.path, row.output.shape) for row in rows if row.path != "a.p()"]  # NNX's helper.
+    assert shapes == [(path, (3,)) for path in ("limit", "a", "")]
 
 
 def test_a_scan_of_symbolic_length(library):

@@ -1,5 +1,7 @@
 """`at="table.encode()"`, a list of methods, and functions by their namespace."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -206,3 +208,58 @@ def test_a_namespace_tells_namesakes_apart(library, at, want):
     with net.on("forward", add_one, at=at):
         close(step(), want)
     assert list(jhooks.capture(net, net.model, at=at)(x)[1]["output"]) == [at]
+
+
+@pytest.mark.parametrize("form", ["bound", "of_class", "partial"])
+def test_a_tools_function_may_be_a_method_of_an_nnx_model(form):
+    model, one = NnxTied(), jnp.float32(1)
+    fn, args = {
+        "bound": (model.head, (one,)),
+        "of_class": (NnxTied.head, (model, one)),
+        "partial": (functools.partial(NnxTied.head, model), (one,)),
+    }[form]
+    assert jhooks.summary(fn, model)(*args)[-1].path == "head()"
+    assert jhooks.capture(fn, model, at="head()")(*args)[1]["output"]["head()"] == 10
+    step = jhooks.eager(fn, model)
+    step(*args)
+    with jhooks.register_forward_hook(model, add_one, at="head()"):
+        assert step(*args) == 11
+
+
+@pytest.mark.parametrize("at", ["tabel.encode()", "table.encod()", "table"])
+def test_a_miss_gets_the_nearest_path_when_only_a_part_of_the_target_runs(at):
+    model = LinenTied()
+    variables = model.init(jax.random.key(0), 1.0)
+
+    def encode(x):
+        return model.apply(variables, x, method=lambda model, x: model.table.encode(x))
+
+    with pytest.raises(HookError, match=r"'table\.encode\(\)'"):
+        jhooks.capture(encode, model, at=at)(1.0)
+
+
+def test_a_tied_head_that_is_applied_in_a_function_given_to_apply():
+    """As in the `decode` of Transformers' T5."""
+
+    class Model(nn.Module):
+        def setup(self):
+            self.head = nn.Dense(1, use_bias=False)
+
+    def decode(model, x):
+        return model.head.apply({"params": {"kernel": jnp.full((1, 1), 3.0)}}, x)
+
+    def forward(x):
+        return Model().apply({}, x, method=decode)
+
+    step = warm(forward, jnp.ones(1))
+    with jhooks.register_forward_hook(Model(), add_one, at="head"):
+        assert plain(step()) == [4]
+    assert jhooks.summary(forward, Model())(jnp.ones(1))[-1].path == "head"
+
+
+def test_the_operators_of_a_lowering_rule_are_no_sites(library):
+    # XLA has no sigmoid, so JAX lowers it by tracing 1 / (1 + exp(-x)).
+    net = Net(library, Spec(lambda m, x: (jax.nn.sigmoid(x), x + 10)))
+    x = jnp.zeros(13)  # A shape for which it has not been lowered yet.
+    with net.on("forward", add_one, at=":add#0"):
+        close(net(x), (x + 0.5, x + 11))

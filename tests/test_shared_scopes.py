@@ -139,3 +139,27 @@ def test_a_helper_method_of_a_child_that_has_no_scope_yet():
     _, forward = compiled(Model())
     with jhooks.register_forward_hook(Model(), add_one, at="child"):
         assert forward() == 3 * (2 + 1)
+
+
+class Scaled(nn.Module):
+    """It multiplies, and so does the child in its scope."""
+
+    @nn.compact
+    def __call__(self, x):
+        child = Gain("w", name="gain")
+        nn.share_scope(self, child)
+        return child(x) * 5
+
+
+def test_each_row_of_a_summary_selects_one_call_in_a_shared_scope():
+    model = Outer(lambda: Scaled(name="s"))
+    variables, _ = compiled(model)
+    x = jnp.float32(1)
+    forward = warm(model.apply, variables, x)
+    rows = jhooks.summary(model.apply, model, operators=True)(variables, x)
+    want = {"s.gain:multiply": 15, "s.__call__():multiply": 11}
+    assert [row.path for row in rows if row.kind == "function"] == list(want)
+    for at, value in want.items():
+        assert list(jhooks.capture(model.apply, model, at=at)(variables, x)[1]["output"]) == [at]
+        with jhooks.register_forward_hook(model, add_one, at=at):
+            assert forward() == value

@@ -66,12 +66,21 @@ def _layer(x: np.ndarray, scans: tuple[Scan, ...], index: tuple[int, ...]) -> np
     return x[tuple(by_axis.get(axis, slice(None)) for axis in range(x.ndim))]
 
 
+def _with_plain_dicts(value: PyTree) -> PyTree:
+    """The outputs of Transformers are mappings, which JAX does not look into."""
+
+    def convert(x: object) -> object:
+        if isinstance(x, Mapping):
+            return {key: _with_plain_dicts(entry) for key, entry in x.items()}
+        return x
+
+    return jax.tree.map(convert, value, is_leaf=lambda x: isinstance(x, Mapping))
+
+
 def _arrays(value: PyTree) -> dict[str, np.ndarray]:
     """The numbers in a value, by their paths in it. A bare array counts as a tuple of one."""
-    if isinstance(value, Mapping):  # The outputs of Transformers are mappings, and no pytrees.
-        value = dict(value)
     found = {}
-    for keypath, leaf in jax.tree.leaves_with_path(value):
+    for keypath, leaf in jax.tree.leaves_with_path(_with_plain_dicts(value)):
         if isinstance(leaf, jax.core.Tracer):
             raise HookError("compare() needs real arrays. Call it outside jit.")
         if trees.is_array(leaf) and trees.is_key(leaf):

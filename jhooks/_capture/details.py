@@ -11,11 +11,12 @@ from jhooks._sites.function_sites import FunctionCall
 
 
 class Details(NamedTuple):
-    """See `Row` in summary.py."""
+    """See `Row` in summary.py. `aliases` are other modules whose paths select a function's call."""
 
     cls: type | None
     source: str
     params: int
+    aliases: tuple[str, ...] = ()
 
 
 def is_worth_listing(match: Match, site: Site) -> bool:
@@ -26,13 +27,14 @@ def is_worth_listing(match: Match, site: Site) -> bool:
     return part.name in function_names.usual() or isinstance(part.given, Calls)
 
 
-def details_of(site: Site) -> Details:
+def details_of(match: Match, site: Site) -> Details:
     source = frames.users_line()
     if not isinstance(site, Call):
         return Details(None, source, params=0)
     cls = targets.declared_class(type(site.subject))
     if isinstance(site, FunctionCall):
-        return Details(cls, source, params=0)
+        aliases = [name for alias in site.owner.aliases() for name, _ in alias.names(match.hook)]
+        return Details(cls, source, params=0, aliases=tuple(aliases))
     arrays, _ = trees.split(_stored_parameters(site), trees.is_shaped)
     return Details(cls, source, sum(math.prod(x.shape) for x in arrays))
 

@@ -11,7 +11,19 @@ import jax
 from jhooks._capture.details import is_worth_listing
 from jhooks._capture.events import GRADIENTS, Event, name_events
 from jhooks._capture.traced_calls import Note, traced
-from jhooks._core import At, Hook, Kind, Match, Site, diagnostics, new_id, registry, stack, targets
+from jhooks._core import (
+    At,
+    Hook,
+    Kind,
+    Match,
+    Site,
+    diagnostics,
+    libraries,
+    new_id,
+    registry,
+    stack,
+    targets,
+)
 from jhooks._core.dispatch import run_reduce
 from jhooks._core.mutable_objects import AllMutableObjects
 from jhooks._core.parts import Part
@@ -23,11 +35,16 @@ from jhooks._jax.types import Args, Kwargs, Program, PyTree, Run
 
 
 class Miss(Exception):
-    """A part of `at` has selected nothing. `site_list.run` makes a helpful error of it."""
+    """A part of `at` has selected nothing. `site_list.run` makes a helpful error of it.
 
-    def __init__(self, hook: Hook, part: Part) -> None:
+    Attributes:
+        has_run: Whether the target was seen to run. If not, the fault may lie with the target.
+    """
+
+    def __init__(self, hook: Hook, part: Part, has_run: bool = True) -> None:
         self.hook = hook
         self.part = part
+        self.has_run = has_run
 
 
 class Recorded(NamedTuple):
@@ -153,7 +170,7 @@ class Recording:
         statics = []
 
         def body() -> tuple[list[Any], PyTree]:
-            result = registry.using(hooks, lambda: self.fn(*args, **kwargs))
+            result = registry.using(hooks, lambda: libraries.run(self.fn, args, kwargs))
             if self.grad:
                 self._require_scalar(result)
             arrays, skeleton = trees.split(result, is_leaf=objects.holds)
@@ -189,14 +206,19 @@ class Recording:
         has_run = has_values or diagnostics[selector].choices or diagnostics[selector].hits
         if misses and has_run and not selector.is_lenient:
             raise Miss(hook, misses[0])
-        if not has_values:
-            where = "" if selector.is_lenient else f" at {selector}"
-            raise HookError(
-                f"Cannot capture from {describe(self.fn)}: it calls {self.method!r} on no module "
-                f"of {hook.target.label}{where}, and reaches no such point. Check the target, `at` "
-                "and `method`; in Linen's `init` nothing is captured."
-            )
-        return hook
+        if has_values:
+            return hook
+        if misses and not selector.is_lenient:
+            raise Miss(hook, misses[0], has_run=False)
+        raise self.nothing_reached(hook)
+
+    def nothing_reached(self, hook: Hook) -> HookError:
+        where = "" if hook.selector.is_lenient else f" at {hook.selector}"
+        return HookError(
+            f"Cannot capture from {describe(self.fn)}: it calls no module of "
+            f"{hook.target.label}{where}, and reaches no such point. Check the target, `at` and "
+            "`method`; in Linen's `init` nothing is captured."
+        )
 
     def _evaluate(self, program: Program, hook: Hook) -> tuple[list[Any], list[Event]]:
         """Runs `program`, with the values that `hook` has emitted turned into outputs."""

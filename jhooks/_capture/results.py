@@ -255,18 +255,25 @@ class Captured(Mapping[str, Values]):
                 raise HookError(f"`{name}` must be a number that is not negative: {tolerance!r}.")
         if isinstance(other, Captured):
             by_kind: Mapping[str, Any] = {kind: other[kind] for kind in self if kind in other}
-            their_timings = other._order.timings
+            their_timings = other._timings()
         else:
             by_kind = {self._kind_of_plain_values(): other}
             their_timings = {}
+        our_timings = self._timings()
         ours = []
         theirs = []
         for kind, values in by_kind.items():
             # A side that does not know its scans, such as a dict, has those of the other.
-            timings = self._order.timings.get(kind, their_timings.get(kind, {}))
+            timings = our_timings.get(kind, their_timings.get(kind, {}))
             ours += comparison.entries(kind, self[kind], timings)
             theirs += comparison.entries(kind, values, their_timings.get(kind, timings))
         return comparison.compare(ours, theirs, rtol, atol)
+
+    def _timings(self) -> dict[str, dict[str, Timing]]:
+        return {
+            kind: {key: own[key].for_value(value) for key, value in self[kind].items()}
+            for kind, own in self._order.timings.items()
+        }
 
     def _kind_of_plain_values(self) -> str:
         if "output" in self._kinds:
@@ -343,7 +350,7 @@ def gathered(events: list[Event], kinds: tuple[str, ...]) -> Captured:
                 drop_counts[event.name] = _sum_over_while_loops(record.dropped, event)
                 leading[kind, event.name] = record.dropped.shape
         values.append(Values(entries))
-        timings[kind] = {event.name: timing.of(event) for event in of_kind}
+        timings[kind] = {event.name: timing.of(event, values[-1][event.name]) for event in of_kind}
         runs[kind] = Values.of(run_counts)
         if drop_counts:
             dropped[kind] = Values.of(drop_counts)

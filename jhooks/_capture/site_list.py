@@ -56,7 +56,11 @@ def _explain(miss: Miss, recording: Recording, args: Args, kwargs: Kwargs) -> Ho
     keys = []
     with contextlib.suppress(Exception):  # Then the paths of the modules will do.
         sites, _ = all_sites(recording.fn, recording.target, args, kwargs, calls)
-        keys = [site.event.name for site in sites]
+        # With a class, `at` counts from each instance, and the keys from the outermost module.
+        is_class = isinstance(recording.target, type)
+        keys = [site.event.call.relative if is_class else site.event.name for site in sites]
+    if not keys and not miss.has_run:
+        return recording.nothing_reached(miss.hook)
     what = "module"
     if recording.method != "__call__":
         what += f" with the method {recording.method!r}"
@@ -67,16 +71,23 @@ def _explain(miss: Miss, recording: Recording, args: Args, kwargs: Kwargs) -> Ho
 
 
 def _named_by_method(sites: list[Listed]) -> list[At]:
-    """If several methods of a module call one function, only their names tell the calls apart."""
+    """The function calls that only the name of their method tells from others.
+
+    That is so if several methods of a module call one function, or a module in its scope does.
+    """
     methods = collections.defaultdict[str, set[str]](set)
+    shared = set()
     for site in sites:
         call = site.event.call
-        if isinstance(call, TracedFunction):
+        if isinstance(call, TracedFunction) and call.details:
             methods[call.relative].add(call.scope.method)
+            _, _, function = call.relative.rpartition(":")
+            shared |= {f"{alias}:{function}" for alias in call.details.aliases}
     at: list[At] = []
     for path, names in methods.items():
         module, _, function = path.rpartition(":")
-        if len(names) > 1 and function_names.is_known(function):
+        is_ambiguous = len(names) > 1 or path in shared
+        if is_ambiguous and function_names.is_known(function):
             at += [join(module, f"{name}():{function}") for name in sorted(names)]
     return at
 

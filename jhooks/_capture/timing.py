@@ -3,6 +3,8 @@
 from typing import Any, NamedTuple
 
 from jhooks._capture.events import Event
+from jhooks._jax import trees
+from jhooks._jax.types import PyTree
 
 
 class Scan(NamedTuple):
@@ -15,31 +17,51 @@ class Scan(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """When a value was computed: the scans around it, outermost first, and its own position."""
+    """When a value was computed.
+
+    Attributes:
+        scans: Those around it, outermost first.
+        position: Its place among the values of the program.
+        rank: How many axes its first array had.
+    """
 
     scans: tuple[Scan, ...]
     position: int
+    rank: int = 0
+
+    def for_value(self, value: PyTree) -> "Timing":
+        """This for the value as it is now. A `vmap` around the capture has put an axis in front."""
+        added = rank_of(value) - self.rank
+        if added < 0:  # Nothing tells which axes have gone.
+            return Timing((), self.position)
+        scans = tuple(scan._replace(axis=scan.axis + added) for scan in self.scans)
+        return Timing(scans, self.position, self.rank + added)
 
 
-def of(event: Event) -> Timing:
+def rank_of(value: PyTree) -> int:
+    arrays, _ = trees.split(value, trees.is_shaped)
+    return len(arrays[0].shape) if arrays else 0
+
+
+def of(event: Event, value: PyTree) -> Timing:
     loops = [(i, axis) for i, axis in enumerate(event.axes) if axis.kind != "vmap"]
     scans = [
         Scan(i, axis.size, axis.reverse, start)
         for (i, axis), start in zip(loops, event.loop_starts, strict=True)
         if axis.kind == "scan" and isinstance(axis.size, int)  # A length may be symbolic.
     ]
-    return Timing(tuple(scans), event.position)
+    return Timing(tuple(scans), event.position, rank_of(value))
 
 
 def to_builtins(timings: dict[str, dict[str, Timing]]) -> dict[str, dict[str, Any]]:
-    return {
-        kind: {key: (list(map(tuple, scans)), position) for key, (scans, position) in own.items()}
-        for kind, own in timings.items()
-    }
+    def convert(timing: Timing) -> tuple[Any, ...]:
+        return list(map(tuple, timing.scans)), timing.position, timing.rank
+
+    return {kind: {key: convert(x) for key, x in own.items()} for kind, own in timings.items()}
 
 
 def from_builtins(pickled: dict[str, dict[str, Any]]) -> dict[str, dict[str, Timing]]:
-    def convert(scans: list[Any], position: int) -> Timing:
-        return Timing(tuple(Scan(*scan) for scan in scans), position)
+    def convert(scans: list[Any], position: int, rank: int) -> Timing:
+        return Timing(tuple(Scan(*scan) for scan in scans), position, rank)
 
     return {kind: {key: convert(*x) for key, x in own.items()} for kind, own in pickled.items()}

@@ -137,7 +137,7 @@ def traced(
             **common,
         )
     common["wanted_calls"] = {i: hook.selector.parts[i].call for i in match.parts}
-    common["details"] = details_of(site) if with_details else None
+    common["details"] = details_of(match, site) if with_details else None
     if isinstance(site, FunctionCall):
         part, scope = site.naming(match)
         return TracedFunction(

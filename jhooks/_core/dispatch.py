@@ -66,6 +66,7 @@ def by_number(site: Site, matches: Iterable[Match]) -> list[Match]:
         if not found.hook.goes_by_number:
             due.append(found)
             continue
+        numbering.check_run(found, site)
         parts = found.parts - diagnostics.shadowed(found.hook.selector)
         kept = site.select_by_number(found._replace(parts=parts)) if parts else None
         if kept:

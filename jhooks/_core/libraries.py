@@ -13,6 +13,7 @@ from typing import Any
 
 from jhooks._core.library_protocol import Library
 from jhooks._jax import Patches, trees
+from jhooks._jax.types import Args, Kwargs, Run
 
 # For the Python module that defines a kind of module, where its `Library` is.
 SOURCES = {
@@ -57,6 +58,13 @@ def owner(cls: type) -> Library | None:
 
 def is_module(x: object) -> bool:
     return owner(type(x)) is not None
+
+
+def run(fn: Run, args: Args, kwargs: Kwargs) -> Any:
+    """Calls a tool's function, which may be a method such as `model.encode`, with its own hooks."""
+    for library in imported():
+        fn = library.with_hooks(fn, args)
+    return fn(*args, **kwargs)
 
 
 def is_variable(x: object) -> bool:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 from jhooks._core.hook import Target
 from jhooks._core.selector import Selector
 from jhooks._jax import HookError, Patches
-from jhooks._jax.types import Args, Kwargs, PyTree
+from jhooks._jax.types import Args, Kwargs, PyTree, Run
 
 if TYPE_CHECKING:
     from jhooks._core.variable_tree import VariableTree
@@ -100,6 +100,10 @@ class Library(Protocol):
     def is_bridge(self, cls: type) -> bool:
         """Whether a module of that class wraps a model of another library; see bridges.py."""
         return False
+
+    def with_hooks(self, fn: Run, args: Args) -> Run:
+        """`fn`, or if that is a method which was looked up before the patches, its patched form."""
+        return fn
 
     def target(self, module: Module, at: Selector, method: str | None) -> Target:
         """What a hook on `module` is registered on. A hook on a state dict has no `method`."""

@@ -156,6 +156,24 @@ def check_countable(match: Match, site: Site) -> None:
     )
 
 
+def check_run(match: Match, site: Site) -> None:
+    """Warns if a hook selects by number while only a part of its target is seen to run."""
+    hook = match.hook
+    if hook.counter or all(part.call is None for part in match.selecting):
+        return
+    # Behind a bridge, only the sites around this one know the target.
+    around = [entry for entry in stack.thread.entries if isinstance(entry, Site)]
+    if any(other.is_in_run_of_part(hook) for other in (site.outside_bridges(), *around)):
+        diagnostics.warn_once(
+            hook,
+            "numbers",
+            f"{match} selects a call by number, but a part of its target is called from outside "
+            "the target's methods, and the count starts again at each such call. That is so in a "
+            "function given to `apply`, and in an NNX method that was looked up before "
+            "registration. Call the method on the model, or make that part the target.",
+        )
+
+
 class FunctionCounter:
     """A hook's `counter`, for a tool that counts within its function and not within one model."""
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, Self
 
 from jhooks._core.parts import AsClass, At, Part, Syntax, parse, show
-from jhooks._jax import HookError
+from jhooks._jax import HookError, warn
 from jhooks._jax.functions import Function
 
 # Stands in for the module of a site that has none, such as a point. Classes and predicates need a
@@ -62,6 +62,20 @@ class Selector:
             for i in (range(len(parts)) if among is None else among)
             if (has_module or parts[i].is_path) and parts[i].test(path, module)
         }
+
+    def hits_behind_bridge(self, path: str, module: Any, among: Iterable[int]) -> set[int]:
+        """`hits`, for a module of another library than the one that a predicate was written for."""
+        found = set()
+        for i in among:
+            try:
+                found |= self.hits(path, module, [i])
+            except Exception as error:
+                warn(
+                    f"at={self.parts[i]} raised {type(error).__name__} for a module behind a "
+                    f"bridge, of class {type(module).__name__}, which is therefore not selected. "
+                    "Have the predicate test the module's class first."
+                )
+        return found
 
     def misses(self, hits: Set[int]) -> list[Part]:
         """The parts to report as selecting nothing, given the indices of those that did select."""

@@ -159,6 +159,10 @@ class Site:
         """Whether this is a recursive call, of which `outer` is in progress."""
         return False
 
+    def is_in_run_of_part(self, hook: Hook) -> bool:
+        """Whether the outermost module that is running is a mere part of `hook`'s target."""
+        return False
+
     def select_by_number(self, found: Match) -> Match | None:
         """`found`, without the parts that select another call than this, or None if all do."""
         return found.of_call(lambda part: found.number)
@@ -359,8 +363,9 @@ def match(hook: Hook, site: Site) -> Match | None:
     selected_name = None
     parts: set[int] = set()
     to_try = site.parts_to_try(hook)
+    hits = hook.selector.hits_behind_bridge if site.entered_by(hook) else hook.selector.hits
     for name, subject in site.names(hook):
-        parts |= hook.selector.hits(name, subject, to_try)
+        parts |= hits(name, subject, to_try)
         if parts and selected_name is None:
             selected_name = name
         if len(parts) == len(to_try):

@@ -48,6 +48,7 @@ class Costs:
     """The costs in one program. `mark_of` is given the note of each emit.
 
     Attributes:
+        total: The cost of all that lies in some span.
         spans: For each key, its spans in the order of the program.
         uncounted: The operations inside a span whose cost is not known.
         has_while_loop: Whether a span has or lies in one, of which one iteration is counted.
@@ -58,7 +59,7 @@ class Costs:
         self.uncounted: set[str] = set()
         self.has_while_loop = False
         self._mark_of = mark_of
-        self._total = Cost()
+        self.total = Cost()
         self._open: dict[Hashable, Cost] = {}  # The total at the start of each span in progress.
         self._by_xla: dict[Hashable, int | None] = {}
         self._add_program(program, times=1)
@@ -86,35 +87,35 @@ class Costs:
         elif name == "cond":
             self._add_dearest(params["branches"], times)
         elif self._open and not name.startswith("jhooks_"):
-            flops = self._total.flops + times * self._flops(eqn)
-            self._total = Cost(flops, self._total.equations + 1)
+            flops = self.total.flops + times * self._flops(eqn)
+            self.total = Cost(flops, self.total.equations + 1)
 
     def _add_while_loop(self, condition: Program, body: Program, times: int) -> None:
-        before = self._total
+        before = self.total
         self._add_program(condition, times)
         self._add_program(body, times)
-        self.has_while_loop |= self._total != before
+        self.has_while_loop |= self.total != before
 
     def _add_dearest(self, branches: tuple[Program, ...], times: int) -> None:
-        before = self._total
+        before = self.total
         totals = []
         for branch in branches:
-            self._total = before
+            self.total = before
             self._add_program(branch, times)
-            totals.append(self._total)
-        self._total = max(totals)
+            totals.append(self.total)
+        self.total = max(totals)
 
     def _note(self, mark: Mark | None) -> None:
         if mark is None:
             return
         if mark.is_start:
-            self._open[mark.key] = self._total
+            self._open[mark.key] = self.total
             return
-        start = self._open.get(mark.key, self._total)
+        start = self._open.get(mark.key, self.total)
         # A call that raised, and whose caller went on, has no end of its own.
         while mark.key in self._open:
             self._open.popitem()
-        cost = Cost(self._total.flops - start.flops, self._total.equations - start.equations)
+        cost = Cost(self.total.flops - start.flops, self.total.equations - start.equations)
         self.spans[mark.key].append(Span(cost, is_outermost=not self._open))
 
     def _flops(self, eqn: core.JaxprEqn) -> int:

@@ -15,12 +15,14 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
+from jax.interpreters import mlir
 
 from jhooks._jax import compat, trial_traces
 from jhooks._jax.errors import describe, is_library
 
 _BIND = core.Primitive.bind.__code__
 _EVAL_SHAPE = inspect.unwrap(jax.eval_shape).__code__  # Linen checks each parameter with it.
+_LOWERING_MODULE = mlir.lower_fun.__module__
 _CUSTOM_VMAP = inspect.unwrap(jax.custom_batching.custom_vmap.__call__).__code__
 _SCAN = inspect.unwrap(jax.lax.scan).__code__
 _WHILE = inspect.unwrap(jax.lax.while_loop).__code__
@@ -52,12 +54,15 @@ def route(caller: int) -> Route:
     backward_pass = compat.backward_pass.get().__code__
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
         code = frame.f_code
+        module = frame.f_globals.get("__name__")
         if id(frame) == caller:
             break
         # What runs beneath `bind` is normally a rule. But `shard_map` traces the user's body there.
         if code is _BIND and frame.f_locals["self"].name == "shard_map":
             continue
-        if code is _BIND or code is backward_pass or code is _EVAL_SHAPE:
+        # Outside any transform, newer JAX lowers a jitted function without binding anything.
+        is_rule = code is _BIND or code is backward_pass or module == _LOWERING_MODULE
+        if is_rule or code is _EVAL_SHAPE:
             custom = _custom_function(frame)
             if not custom:
                 found.custom = None
@@ -72,7 +77,7 @@ def route(caller: int) -> Route:
             found.is_own = False
         elif code is _CUSTOM_VMAP:
             found.custom_vmap = describe(frame.f_locals["self"])
-        elif found.is_own and frame.f_globals.get("__name__") == compat.STAGING_MODULE:
+        elif found.is_own and module == compat.STAGING_MODULE:
             found.is_cached = True
     return found
 
@@ -178,6 +183,13 @@ def users_line() -> str:
         if not is_library(frame.f_globals.get("__name__", "")):
             return f"{frame.f_code.co_filename}:{line}"
     return ""
+
+
+def receivers(method: Any) -> list[Any]:
+    """The `self` of each call of `method` that is in progress, innermost first."""
+    code = inspect.unwrap(method).__code__
+    frames = traceback.walk_stack(sys._getframe())
+    return [frame.f_locals["self"] for frame, _ in frames if frame.f_code is code]
 
 
 def calling_module() -> str:

@@ -9,6 +9,7 @@ from flax import linen as nn
 
 from jhooks._core import Call, Hook, Site, Target, bridges, registry, stack
 from jhooks._core.paths import is_under, join
+from jhooks._jax import frames
 from jhooks._jax.types import Run
 from jhooks._linen import compat
 from jhooks._linen.modules import CachedStandIn, equal, path_of, snapshot
@@ -107,10 +108,9 @@ class Model:
             return Place(path_of(module), module, base="", bridge=bridge)
 
         # `self.child.apply(...)` also runs a clone without a parent. That clone is recognised by
-        # being equal to the caller's child of the same name.
-        caller = stack.innermost(CallInModel)
-        child = compat.children(caller.module).get(module.name) if caller else None
-        if isinstance(child, nn.Module) and equal(snapshot(child), module):
+        # being equal to the child.
+        child = _applied_child(module.name)
+        if child is not None and equal(snapshot(child), module):
             child_place = self.place_of(child)
             return Place.of(module, child_place.parent, base=child_place.path)
 
@@ -133,6 +133,21 @@ class CallInModel(Call):
         That is so for each call that a function given to `apply` as `method` makes.
         """
         return not (self.parent and self.parent.roots(hook.target))
+
+    def is_in_run_of_part(self, hook: Hook) -> bool:
+        outermost = cast(CallInModel, self.model.called[0])
+        return not outermost.covers_target(hook)
+
+
+def _applied_child(name: str | None) -> nn.Module | None:
+    """The submodule of which a clone with that name and no parent may have been made."""
+    if caller := stack.innermost(CallInModel):
+        child = compat.children(caller.module).get(name)
+        return child if isinstance(child, nn.Module) else None
+    # A function that is given to `apply` as `method` is no call of a module, as in T5's `decode`.
+    applied = frames.receivers(nn.Module.apply) if name else []
+    is_nested = len(applied) > 1 and isinstance(applied[0].parent, nn.Module)
+    return applied[0] if is_nested and applied[0].name == name else None
 
 
 def _has_parents_scope(module: nn.Module) -> bool:

@@ -86,6 +86,13 @@ class _Call(Call):
             return dict(position_of(self.module, self.positions).crossings).get(hook.id)
         return super().crossing(hook)
 
+    def is_in_run_of_part(self, hook: Hook) -> bool:
+        pin = marks.pins_of(self.module).get(hook.id)
+        if pin is None:
+            return False
+        path_in_model = self.model.pinned_paths.get((hook.id, pin), pin.path)
+        return len(path_in_model) < len(pin.path)
+
     def is_bare_bridge(self) -> bool:
         method = getattr(type(self.module), self.method, None)
         return self.is_bridge and method.__module__.startswith("flax.")

@@ -103,6 +103,20 @@ def _bypasses_wrapper(bound: types.MethodType) -> bool:
     return wrapper is not None and wrapper not in layers(bound.__func__)
 
 
+def with_wrapper(fn: Run, args: Args) -> Run:
+    """`fn`, or the wrapper that has replaced it, if with `args` it calls a module's method."""
+    if type(fn) is functools.partial:
+        return functools.partial(with_wrapper(fn.func, fn.args + args), *fn.args, **fn.keywords)
+    if type(fn) is types.MethodType:
+        return types.MethodType(with_wrapper(fn.__func__, (fn.__self__,)), fn.__self__)
+    if not args or type(fn) is not types.FunctionType:
+        return fn
+    # A method that was looked up under earlier hooks is a wrapper which is no longer in its class.
+    original = fn.__wrapped__ if id(fn) in _wrappers else fn  # type: ignore[attr-defined]
+    current: Any = getattr(type(args[0]), fn.__name__, None)
+    return current if id(current) in _wrappers and current.__wrapped__ is original else fn
+
+
 def install(patches: Patches, intercept: Interceptor) -> None:
     """Wraps the methods of every NNX module class, including those that are defined later.
 

@@ -65,6 +65,10 @@ class KeptCall(Call):
             for hook_id, pin in pins.items()
         }
 
+    def is_in_run_of_part(self, hook: Hook) -> bool:
+        pinned = self.pinned().get(hook.id)
+        return pinned is not None and len(self.path) < len(pinned.relative)
+
     def possible_names(self) -> Iterable[str]:
         for place in self.places:
             yield from place.possible_names()

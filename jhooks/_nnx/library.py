@@ -10,7 +10,7 @@ from jhooks._core import Selector, Target, targets
 from jhooks._core.library_protocol import Library, MutableObjects
 from jhooks._core.variable_tree import VariableTree
 from jhooks._jax import HookError
-from jhooks._jax.types import Args, Kwargs, PyTree
+from jhooks._jax.types import Args, Kwargs, PyTree, Run
 from jhooks._nnx import calls, classes, construction, graph, marks, parameter_places, parameters
 from jhooks._nnx.mutation import NnxObjects
 from jhooks._nnx.target import of_object, selected_modules
@@ -41,6 +41,9 @@ class Nnx(Library):
 
     def is_bridge(self, cls: type) -> bool:
         return classes.is_bridge(cls)
+
+    def with_hooks(self, fn: Run, args: Args) -> Run:
+        return classes.with_wrapper(fn, args)
 
     def target(self, module: Module, at: Selector, method: str | None) -> Target:
         return of_object(module, at, selected_modules(module, at, method))

@@ -70,6 +70,18 @@ class _InModuleCall(Site):
     def outside_bridges(self) -> Site:
         return self.owner.outside_bridges()
 
+    def _without_aliases_for_exact_parts(self, found: Match) -> Match | None:
+        """A part with a method or a module's call number means one module, and no other."""
+        if not self.owner.aliases():
+            return found
+        selector = found.hook.selector
+        own = {
+            selector.parts[i]
+            for name, subject in self.owner.names(found.hook)
+            for i in selector.hits(name, subject, found.parts)
+        }
+        return found.only(lambda part: part in own or (part.method, part.call) == (None, None))
+
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Scope(_InModuleCall):
@@ -100,7 +112,8 @@ class Scope(_InModuleCall):
         return self.owner.is_open_to(hook)
 
     def narrow(self, found: Match) -> Match | None:
-        return found.only(lambda part: part.function is not None)
+        kept = found.only(lambda part: part.function is not None)
+        return kept and self._without_aliases_for_exact_parts(kept)
 
     def parts_to_try(self, hook: Hook) -> Sequence[int]:
         return range(len(hook.selector.parts))
@@ -200,6 +213,7 @@ class FunctionCall(_InModuleCall, Call):
         """Keeps the parts of `at` that name this call, and adds the function's name to the path."""
         own = {i for i in self.parts_to_try(found.hook) if i in found.parts}
         kept = found._replace(parts=own).only(functools.partial(self._suits, found.hook))
+        kept = kept and self._without_aliases_for_exact_parts(kept)
         if kept is None:
             return None
         part, scope = self.naming(kept)

@@ -236,7 +236,7 @@ def _trace(
         own, held = inputs.layout.fill(arrays)
         objects.write(held)
         args, kwargs = inputs.skeleton.fill(own)
-        result = registry.using(hooks, lambda: fn(*args, **kwargs))
+        result = registry.using(hooks, lambda: libraries.run(fn, args, kwargs))
         end, outputs = _End.of(fn, result, inputs, held, structure_before)
         ends.append(end)
         return outputs

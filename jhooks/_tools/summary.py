@@ -5,7 +5,7 @@ import dataclasses
 import html
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jhooks._api.module_types import ModuleOrClass
 from jhooks._capture import display
@@ -13,7 +13,7 @@ from jhooks._capture.recording import Recording
 from jhooks._capture.site_list import Listed, all_sites
 from jhooks._capture.traced_calls import START, Note
 from jhooks._core import function_names
-from jhooks._core.paths import split_method
+from jhooks._core.paths import is_under, split_method
 from jhooks._jax import HookError, trees
 from jhooks._jax.costs import Costs, Mark, Span
 from jhooks._jax.types import PyTree
@@ -107,11 +107,35 @@ def _is_idle_operator(site: Listed, span: Span) -> bool:
     return is_operator and not span.cost.equations
 
 
-def _footer(outermost: list[tuple[Listed, Row]], costs: Costs) -> Iterator[str]:
-    # A model that is called twice does its arithmetic twice, with the same parameters.
-    params = {split_method(site.event.call.path)[0]: row.params for site, row in outermost}
-    flops = sum(row.flops for _, row in outermost)
-    yield f"Total: {_count(sum(params.values()))} parameters, {_count(flops)} FLOPs"
+class _Outermost(NamedTuple):
+    """A module that the function itself calls."""
+
+    path: str
+    cls: type | None
+    params: int
+
+    @classmethod
+    def of(cls, site: Listed, row: Row) -> "_Outermost":
+        path, _ = split_method(site.event.call.path)
+        return cls(path, row.type, row.params)
+
+
+def _total_params(modules: list[_Outermost]) -> int:
+    """A module counts once however often it is called, and not at all if its parent counts."""
+    paths = {module.path for module in modules}
+    return sum(
+        module.params
+        for module in set(modules)
+        if not any(is_under(module.path, other) for other in paths - {module.path})
+    )
+
+
+def _footer(modules: list[_Outermost], costs: Costs, is_of_one_model: bool) -> Iterator[str]:
+    yield f"Total: {_count(_total_params(modules))} parameters, {_count(costs.total.flops)} FLOPs"
+    if not is_of_one_model and len(set(modules)) < len(modules):
+        yield "Models of one class and size count as one in the parameters."
+    if is_of_one_model and all(module.path for module in modules):
+        yield "No method of the target itself was seen to run. The totals are those of the rows."
     if costs.has_while_loop:
         yield "The FLOPs count one iteration of each while_loop."
     if costs.uncounted:
@@ -160,10 +184,11 @@ def summary(
             span = costs.spans[site.event.call].pop(0)
             if not _is_idle_operator(site, span):
                 rows.append(_row(site, span))
-                if span.is_outermost:
-                    outermost.append((site, rows[-1]))
+                if span.is_outermost and rows[-1].kind == "module":
+                    outermost.append(_Outermost.of(site, rows[-1]))
         result = Summary(rows)
-        result._footer = list(_footer(outermost, costs))
+        is_of_one_model = target is not None and not isinstance(target, type)
+        result._footer = list(_footer(outermost, costs, is_of_one_model))
         return result
 
     return summarise

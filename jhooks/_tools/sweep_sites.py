@@ -14,7 +14,7 @@ import numpy as np
 from jhooks._capture import site_list
 from jhooks._capture.events import Event
 from jhooks._capture.recording import Recording
-from jhooks._core import Hook, Kind, Target, numbering, registry, stack
+from jhooks._core import Hook, Kind, Target, libraries, numbering, registry, stack
 from jhooks._core.paths import with_call_number
 from jhooks._jax import HookError, closures, describe, trees
 from jhooks._jax.types import Args, Kwargs, PyTree, Run
@@ -159,7 +159,7 @@ class Edit:
         if any(path.is_point for path in plan.paths):
             hooks.append(hook(points.VALUE, at_point, points.TARGET, method=None))
 
-        run = functools.partial(self.recording.fn, *args, **kwargs)
+        run = functools.partial(libraries.run, self.recording.fn, args, kwargs)
         if met.selector.has_call_numbers:
             run = functools.partial(counter.during, run)
         return registry.using(hooks, run)
