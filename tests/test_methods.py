@@ -263,3 +263,33 @@ def test_the_operators_of_a_lowering_rule_are_no_sites(library):
     x = jnp.zeros(13)  # A shape for which it has not been lowered yet.
     with net.on("forward", add_one, at=":add#0"):
         close(net(x), (x + 0.5, x + 11))
+
+
+@pytest.mark.parametrize("run", [jax.jit, jhooks.eager])
+@pytest.mark.parametrize(("number", "want"), [(0, 8), (1, 6)])
+def test_a_function_in_a_numbered_call_that_is_named_by_its_method(library, run, number, want):
+    base = nn.Module if library == "linen" else nnx.Module
+
+    class Layer(base):
+        def __call__(self, x):
+            return 2 * jax.nn.relu(x)
+
+        def encode(self, x):
+            return self(x)
+
+    class Model(base):
+        def setup(self):
+            self.a = Layer()
+
+        def __call__(self, x):
+            return self.a(self.a.encode(x))
+
+    model = Model()
+    if library == "linen":
+        step = run(lambda x: model.apply({}, x))
+    else:
+        model.setup()
+        step = run(lambda x: model(x))
+    assert step(jnp.float32(1)) == 4
+    with jhooks.register_forward_hook(model, add_one, at=f"a.__call__()#{number}:relu"):
+        assert step(jnp.float32(1)) == want

@@ -89,7 +89,12 @@ def _begin(scope: Scope, matches: list[Match]) -> None:
     scope.owners.append(scope.owner)
     for found in matches:
         hook = found.hook
-        for method in dict.fromkeys(part.method for part in found.selecting):
+        is_for_later_hooks = hook.kind is Kind.EAGER and hook.target.is_global
+        methods = [part.method for part in found.selecting]
+        if is_for_later_hooks:
+            # They may name `__call__` or leave the method out, and the two count differently.
+            methods = [own_method(hook), hook.method]
+        for method in dict.fromkeys(methods):
             if scope.counting(hook, method) is not scope:
                 continue
             named = found.inside(f"{method}()") if method else found
@@ -99,10 +104,10 @@ def _begin(scope: Scope, matches: list[Match]) -> None:
                 numbering.check_countable(named, scope)
                 number = numbering.next_number(named, key=scope.owner.method)
                 scope.call_numbers[hook.id, method] = number
-            elif hook.kind is Kind.EAGER and hook.target.is_global:
+            elif is_for_later_hooks:
                 numbering.keep_counting(hook)
                 number = numbering.next_number(named, key=scope.owner.method)
-                scope.call_numbers[ANY_HOOK, own_method(hook)] = number
+                scope.call_numbers[ANY_HOOK, method] = number
 
 
 def _end(scope: Scope) -> None:
