@@ -203,14 +203,12 @@ class Recording:
         has_values = any(call.hook_id == hook.id and call.site != "scope" for call in calls)
         selector = hook.selector
         misses = diagnostics.misses(selector) or diagnostics.uncalled(selector)
-        has_run = has_values or diagnostics[selector].choices or diagnostics[selector].hits
-        if misses and has_run and not selector.is_lenient:
-            raise Miss(hook, misses[0])
-        if has_values:
-            return hook
         if misses and not selector.is_lenient:
-            raise Miss(hook, misses[0], has_run=False)
-        raise self.nothing_reached(hook)
+            seen = diagnostics[selector]
+            raise Miss(hook, misses[0], has_run=bool(has_values or seen.choices or seen.hits))
+        if not has_values:
+            raise self.nothing_reached(hook)
+        return hook
 
     def nothing_reached(self, hook: Hook) -> HookError:
         where = "" if hook.selector.is_lenient else f" at {hook.selector}"
