@@ -233,8 +233,33 @@ def test_a_predicate_that_only_knows_its_own_library_still_works(net, library):
             assert step() == 33
 
 
-def test_a_call_number_behind_a_bridge_warns_if_only_the_bridge_runs():
-    model = NnxOuter()
+def test_a_call_number_behind_a_bridge_warns_if_only_the_bridge_runs(library):
+    class Parent(nn.Module):
+        def setup(self):
+            self.llm = nnx.bridge.to_linen(NnxInner, skip_rng=True)
+
+    def bridge_alone(model, x):
+        return model.llm(x)
+
+    if library == "linen":
+        model = Parent()
+        variables = model.init(jax.random.key(0), ONE, method=bridge_alone)
+        step = warm(lambda x: model.apply(variables, x, method=bridge_alone), ONE)
+    else:
+        model = NnxOuter()
+        step = warm(bridge_alone, model, ONE)
     with jhooks.register_forward_hook(model, add_one, at="llm.embed()#0"):
         with pytest.warns(HookWarning, match="the count starts again"):
-            model.llm(ONE)
+            step()
+
+
+def test_keys_without_a_target_count_from_the_outermost_module(net):
+    def carries(target, at):
+        _, got = jhooks.capture(net.forward, target, at=at)(ONE)
+        return {key: plain(out[0]) for key, out in got["output"].items()}
+
+    warm(net.forward, ONE)
+    assert carries(None, net.layer) == {"llm.layers": [2, 4], "twin.layers": [8, 16]}
+    from_the_wrapped_model = {"layers#0": [2, 4], "layers#1": [8, 16]}
+    assert carries(None, "layers") == from_the_wrapped_model
+    assert carries(net.inner, "layers") == from_the_wrapped_model

@@ -220,6 +220,7 @@ def test_a_tools_function_may_be_a_method_of_an_nnx_model(form):
     }[form]
     assert jhooks.summary(fn, model)(*args)[-1].path == "head()"
     assert jhooks.capture(fn, model, at="head()")(*args)[1]["output"]["head()"] == 10
+    assert jhooks.sweep(fn, model, lambda out, _: out + 1, at="head()")(*args)["head()"] == 11
     step = jhooks.eager(fn, model)
     step(*args)
     with jhooks.register_forward_hook(model, add_one, at="head()"):
