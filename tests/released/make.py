@@ -4,9 +4,9 @@ import pathlib
 import pickle
 
 import safetensors.flax
-from stored import MODELS, captures
 
 import jhooks
+from tests.project.stored import MODELS, captures
 
 HERE = pathlib.Path(__file__).parent
 (HERE / "captured.pickle").write_bytes(pickle.dumps(captures(), protocol=4))

@@ -3,7 +3,7 @@
 import pathlib
 import pickle
 
-from stored import captures
+from tests.project.stored import captures
 
 path = pathlib.Path(__file__).parent / "captured_version_2.pickle"
 path.write_bytes(pickle.dumps(captures(), protocol=4))
