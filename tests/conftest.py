@@ -12,6 +12,7 @@ from jax._src.interpreters import mlir
 from jax.experimental.compilation_cache import compilation_cache
 
 import jhooks
+from tests.nets import Net, chain, scale
 
 IS_OLD_JAX = jax.__version_info__ < (0, 11)
 
@@ -87,6 +88,12 @@ def no_hooks_left():
 @pytest.fixture(params=["linen", "nnx"])
 def library(request):
     return request.param
+
+
+@pytest.fixture
+def net(library):
+    """Two layers, "a" and "b", that multiply by 2 and by 3."""
+    return Net(library, chain(a=scale(2.0), b=scale(3.0)))
 
 
 @pytest.fixture(scope="session")

@@ -1,15 +1,29 @@
-"""Builds one description of a model in Linen, NNX or PyTorch."""
+"""Builds one description of a model in Linen, NNX or PyTorch, and helps to run and check it."""
 
 import gc
 import os
+import pathlib
+import subprocess
 import sys
+import textwrap
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from flax import linen as nn, nnx
 
 import jhooks
+
+ROOT = pathlib.Path(__file__).parents[1]
+ONE = np.float32(1)
+
+BY_INSTANCE_AND_CLASS = pytest.mark.parametrize(
+    "by", [lambda model: model, type], ids=["instance", "class"]
+)
+WITH_AND_WITHOUT_JIT = pytest.mark.parametrize(
+    "transform", [jax.jit, lambda f: f], ids=["jit", "plain"]
+)
 
 # Multiplies the number of cycles in the tests that look for leaks.
 ENDURANCE = int(os.environ.get("JHOOKS_ENDURANCE", "1"))
@@ -27,6 +41,9 @@ class Spec:
         below = {name: child.values() for name, child in self.children.items()}
         own = {name: jnp.asarray(value) for name, value in self.params.items()}
         return own | {name: values for name, values in below.items() if values}
+
+
+DOUBLE = Spec(lambda m, x: 2 * x)
 
 
 def scale(w=3.0):
@@ -173,3 +190,20 @@ def mesh(explicit=False):
     count = max(n for n in (1, 2, 4) if n <= jax.device_count())
     kind = jax.sharding.AxisType.Explicit if explicit else jax.sharding.AxisType.Auto
     return jax.make_mesh((count,), ("d",), (kind,), devices=jax.devices()[:count])
+
+
+def stopped_at(step, errors, match):
+    """Runs `step(i)` without waiting for its results, and gives the `i` that raised."""
+    with pytest.raises(errors, match=match):
+        for i in range(200):
+            step(np.float32(i))
+    return i
+
+
+def run_python(script, *args):
+    """Runs a script in a new process, which can import `tests`. It must end without an error."""
+    command = [sys.executable, "-c", textwrap.dedent(script), *args]
+    env = os.environ | {"JAX_PLATFORMS": "cpu"}  # This process may hold the accelerator.
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=env, timeout=120)
+    assert done.returncode == 0, done.stderr
+    return done

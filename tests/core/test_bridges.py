@@ -7,16 +7,13 @@ from flax import linen as nn, nnx
 
 import jhooks
 from jhooks import HookError, HookWarning
-from tests.nets import Log, plain, warm
+from tests.nets import BY_INSTANCE_AND_CLASS, Log, plain, warm
+from tests.small_hooks import add_one
 
 ONE = jnp.float32(1)
 
 
-def add_one(module, args, out):
-    return out + 1
-
-
-class LinenLayer(nn.Module):
+class LinenRelu(nn.Module):
     @nn.compact
     def __call__(self, x, _):
         return self.param("w", lambda key: jnp.float32(2)) * jax.nn.relu(x), None
@@ -26,7 +23,7 @@ class LinenInner(nn.Module):
     @nn.compact
     def __call__(self, x):
         scan = nn.scan(
-            LinenLayer, variable_axes={"params": 0}, split_rngs={"params": True}, length=2
+            LinenRelu, variable_axes={"params": 0}, split_rngs={"params": True}, length=2
         )
         return scan(name="layers")(self.embed(x), None)[0]
 
@@ -34,7 +31,7 @@ class LinenInner(nn.Module):
         return jax.nn.relu(x)
 
 
-class NnxLayer(nnx.Module):
+class NnxRelu(nnx.Module):
     def __init__(self):
         self.w = nnx.Param(jnp.full(2, 2.0))
 
@@ -44,7 +41,7 @@ class NnxLayer(nnx.Module):
 
 class NnxInner(nnx.Module):
     def __init__(self):
-        self.layers = NnxLayer()
+        self.layers = NnxRelu()
 
     def __call__(self, x):
         return jax.lax.scan(lambda x, layer: layer(x, None), self.embed(x), self.layers)[0]
@@ -74,11 +71,11 @@ class Bridged:
 
     def __init__(self, library):
         if library == "linen":
-            self.model, self.inner, self.layer = LinenOuter(), NnxInner, NnxLayer
+            self.model, self.inner, self.layer = LinenOuter(), NnxInner, NnxRelu
             variables = self.model.init(jax.random.key(0), ONE)
             self.forward = lambda x: self.model.apply(variables, x)
         else:
-            self.model, self.inner, self.layer = NnxOuter(), LinenInner, LinenLayer
+            self.model, self.inner, self.layer = NnxOuter(), LinenInner, LinenRelu
             self.forward = lambda x: nnx.jit(lambda model, x: model(x))(nnx.clone(self.model), x)
 
 
@@ -91,7 +88,7 @@ def add_one_to_carry(module, args, out):
     return out[0] + 1, None
 
 
-@pytest.mark.parametrize("by", [lambda model: model, type], ids=["instance", "class"])
+@BY_INSTANCE_AND_CLASS
 @pytest.mark.parametrize(
     ("at", "hook", "want"),
     [
@@ -184,7 +181,7 @@ def test_a_summary_has_the_paths_and_counts_of_the_parameters(net):
     assert rows[-1].params == 4
 
 
-@pytest.mark.parametrize("by", [lambda model: model, type], ids=["instance", "class"])
+@BY_INSTANCE_AND_CLASS
 @pytest.mark.parametrize("at", ["twin.layres", ["llm", "twin.layres"]], ids=str)
 def test_a_miss_behind_a_bridge_gets_the_nearest_path(net, by, at):
     message = "at='twin.layres' matches no module.*closest paths are 'twin.layers'"
@@ -211,14 +208,14 @@ def test_a_bridge_as_the_target_has_the_methods_of_its_model():
 
 def test_the_other_library_is_patched_only_while_a_hook_leads_into_it():
     net = Bridged("linen")
-    original = NnxLayer.__call__
+    original = NnxRelu.__call__
     with jhooks.register_forward_hook(net.model, add_one, at="llm"):
         net.forward(ONE)
-        assert NnxLayer.__call__ is original
+        assert NnxRelu.__call__ is original
     with jhooks.register_forward_hook(net.model, add_one_to_carry, at="llm.layers"):
         net.forward(ONE)
-        assert NnxLayer.__call__ is not original
-    assert NnxLayer.__call__ is original
+        assert NnxRelu.__call__ is not original
+    assert NnxRelu.__call__ is original
 
 
 def test_a_predicate_that_only_knows_its_own_library_still_works(net, library):

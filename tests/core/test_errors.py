@@ -14,13 +14,10 @@ from flax.training.train_state import TrainState
 
 import jhooks
 from jhooks import HookError, HookWarning
-from tests.nets import Net, Nnx, Spec, chain, scale, warm
+from tests.nets import WITH_AND_WITHOUT_JIT, Net, Nnx, Spec, chain, scale, warm
+from tests.small_hooks import negate
 
 MODEL = chain(encoder=scale(), decoder=scale())
-
-
-def negate(module, args, out):
-    return -out
 
 
 def refused(message, register, *args, **kwargs):
@@ -315,7 +312,7 @@ def test_an_exception_from_a_hook_has_a_note_that_says_where(library, kind, host
     assert re.fullmatch(r".*hook faulty \(test_errors.py:\d+\) on 'decoder' raised this.", notes[0])
 
 
-@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@WITH_AND_WITHOUT_JIT
 def test_a_hook_that_calls_its_own_module_without_end(library, transform):
     net = Net(library, MODEL)
     with net.on("forward", lambda m, args, out: m(out), at="decoder"):

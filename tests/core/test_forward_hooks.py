@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jhooks
-from tests.nets import Log, Net, Spec, chain, close, plain, scale, warm
+from tests.nets import WITH_AND_WITHOUT_JIT, Log, Net, Spec, chain, close, plain, scale, warm
 
 TOTAL = Spec(lambda m, a, b, c=0.0: a + b + c)
 
@@ -193,7 +193,7 @@ def test_a_pre_hook_changes_the_forward_hooks_of_its_own_call(library, by):
 
 
 @pytest.mark.parametrize("culprit", ["pre-hook", "body", "hook"])
-@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@WITH_AND_WITHOUT_JIT
 def test_always_call_hooks_run_once_on_an_error(library, culprit, transform):
     def fail_as(name, value):
         if name == culprit:

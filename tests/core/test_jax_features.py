@@ -3,7 +3,6 @@ import functools
 import gc
 import itertools
 import os
-import pathlib
 import socket
 import subprocess
 import sys
@@ -18,10 +17,23 @@ from flax import linen as nn, nnx
 
 import jhooks
 from tests.models import NnxMlp, Training, X, numbers
-from tests.nets import ENDURANCE, Log, Net, Nnx, Spec, chain, close, collect, plain, scale, warm
+from tests.nets import (
+    ENDURANCE,
+    ROOT,
+    Log,
+    Net,
+    Nnx,
+    Spec,
+    chain,
+    close,
+    collect,
+    plain,
+    run_python,
+    scale,
+    warm,
+)
 
 ALL = ("input", "output", "grad_input", "grad_output")
-ROOT = pathlib.Path(__file__).parents[2]
 ENV = os.environ | {"JAX_PLATFORMS": "cpu"}  # This process may hold the accelerator.
 
 
@@ -215,7 +227,7 @@ for library in ("linen", "nnx"):
 assert any(hits) or amount == 1
 """
     for amount in "12":
-        subprocess.run([sys.executable, "-c", script, amount], check=True, cwd=ROOT, env=ENV)
+        run_python(script, amount)
 
 
 def test_sixty_four_bits(library):
@@ -351,7 +363,7 @@ for threshold in range(1, 60):
     gc.set_threshold(threshold)
     jhooks.register_hook("x", abs).remove()
 """
-    subprocess.run([sys.executable, "-c", script], check=True, env=ENV, timeout=120)
+    run_python(script)
 
 
 @pytest.mark.parametrize("kind", ["forward_pre", "forward"])

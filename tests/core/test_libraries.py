@@ -2,9 +2,6 @@
 
 import dataclasses
 import functools
-import subprocess
-import sys
-import textwrap
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +14,7 @@ from jhooks._core.paths import join
 from jhooks._core.site import Packed
 from jhooks._core.variable_tree import Node, VariableTree, slots_of
 from jhooks._jax import Patches
-from tests.nets import plain, warm
+from tests.nets import plain, run_python, warm
 
 # A third module library, which knows nothing of jhooks.
 
@@ -141,13 +138,8 @@ def test_what_a_third_library_leaves_out_is_refused(toy):
         jhooks.register_parametrization(toy, abs)
 
 
-def run(script):
-    done = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
-
-
 def test_linen_hooks_work_when_nnx_cannot_be_imported():
-    run("""
+    run_python("""
         import sys
         sys.modules["flax.nnx"] = None
         from jhooks._check.trials import TRIALS, Sample
@@ -161,7 +153,7 @@ def test_linen_hooks_work_when_nnx_cannot_be_imported():
 
 
 def test_a_library_is_loaded_when_it_is_needed_and_a_global_hook_reaches_a_later_one():
-    run("""
+    run_python("""
         import sys
         import jax, jhooks
         assert "flax" not in sys.modules

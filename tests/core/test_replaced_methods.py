@@ -11,14 +11,22 @@ from flax import linen as nn, nnx
 
 import jhooks
 from jhooks import HookWarning
-from tests.nets import Log, Net, Nnx, Spec, chain, plain, scale, warm
+from tests.nets import (
+    BY_INSTANCE_AND_CLASS,
+    WITH_AND_WITHOUT_JIT,
+    Log,
+    Net,
+    Nnx,
+    Spec,
+    chain,
+    plain,
+    scale,
+    warm,
+)
+from tests.small_hooks import add_one
 
 
-def add_one(module, args, out):
-    return out + 1
-
-
-@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@WITH_AND_WITHOUT_JIT
 @pytest.mark.parametrize(
     "edit",
     [lambda out: out["y"].__imul__(0), lambda out: out.update(y=0)],
@@ -82,7 +90,7 @@ def doubler(library):
     return model, (lambda x: model.apply({}, x)) if library == "linen" else lambda x: model(x)
 
 
-@pytest.mark.parametrize("by", [lambda model: model, type], ids=["instance", "class"])
+@BY_INSTANCE_AND_CLASS
 @pytest.mark.parametrize("wraps", [False, True])
 def test_an_nnx_method_that_is_replaced_stays_hooked(by, wraps):
     model, forward = doubler("nnx")
@@ -114,7 +122,7 @@ def test_a_hook_survives_a_notebooks_autoreload(library):
     assert forward(1.0) == 2
 
 
-@pytest.mark.parametrize("by", [lambda model: model, type], ids=["instance", "class"])
+@BY_INSTANCE_AND_CLASS
 def test_a_class_that_autoreload_defines_anew_is_followed_or_warns(library, by, monkeypatch):
     (model, forward), (reloaded, _) = doubler(library), doubler(library)
     old, new = type(model), type(reloaded)
@@ -167,7 +175,7 @@ class Holder(nnx.Module):
         return self.stored(self.coder.encode(x))
 
 
-@pytest.mark.parametrize("by", [lambda model: model, type], ids=["instance", "class"])
+@BY_INSTANCE_AND_CLASS
 @pytest.mark.parametrize("transform", [lambda f: f, nnx.jit], ids=["eager", "jit"])
 def test_a_bound_method_that_the_model_stored_earlier_warns(by, transform):
     model, forward = Holder(), transform(lambda model: model(1.0))

@@ -8,9 +8,8 @@ import pytest
 
 import jhooks
 from jhooks import HookError, capture
-from tests.nets import Log, Net, Spec, close, plain, warm
+from tests.nets import DOUBLE, Log, Net, Spec, close, plain, warm
 
-DOUBLE = Spec(lambda m, x: 2 * x)
 FLAGS = ["jax_remat3", "jax_scan3", "jax_custom_vjp3", "jax_custom_jvp3"]
 PRESENT = [flag for flag in FLAGS if flag in jax.config.values]
 

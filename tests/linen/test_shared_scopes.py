@@ -7,6 +7,7 @@ from flax import linen as nn
 
 import jhooks
 from tests.nets import close, plain, warm
+from tests.small_hooks import add_one
 
 
 class Gain(nn.Module):
@@ -50,10 +51,6 @@ class Outer(nn.Module):
     @nn.compact
     def __call__(self, x):
         return self.build()(x)
-
-
-def add_one(module, args, out):
-    return out + 1
 
 
 def compiled(model):

@@ -3,7 +3,6 @@
 import ast
 import doctest
 import inspect
-import pathlib
 import re
 import sys
 import types
@@ -15,8 +14,8 @@ import pytest
 from flax import linen as nn, nnx
 
 import jhooks
+from tests.nets import ROOT
 
-ROOT = pathlib.Path(__file__).parents[2]
 FILES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PAGES = {file.relative_to(ROOT).as_posix(): file.read_text() for file in FILES}
 

@@ -17,9 +17,7 @@ import pytest
 import safetensors.numpy
 
 import jhooks
-from tests.nets import close
-
-ROOT = pathlib.Path(__file__).parents[2]
+from tests.nets import ROOT, close
 
 
 @pytest.fixture

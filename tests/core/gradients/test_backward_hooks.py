@@ -8,7 +8,7 @@ import pytest
 from flax import linen as nn, nnx
 
 import jhooks
-from tests.nets import Log, Net, Spec, chain, close, plain, scale, warm
+from tests.nets import WITH_AND_WITHOUT_JIT, Log, Net, Spec, chain, close, plain, scale, warm
 
 PRODUCT = Spec(lambda m, *xs: math.prod(xs))
 
@@ -175,7 +175,7 @@ def test_the_reach_of_a_replaced_gradient(library, kind, hook, want, is_global):
     assert plain(step()) == ({"w": want[0]}, want[1])
 
 
-@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@WITH_AND_WITHOUT_JIT
 def test_module_hooks_are_fixed_at_forward_time(library, transform):
     net = Net(library, scale())
     forward = transform(lambda x: net(x))

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import functools
-import subprocess
 import sys
 import threading
 
@@ -14,7 +13,7 @@ import pytest
 from flax import linen as nn, nnx
 
 import jhooks
-from tests.nets import Net, Nnx, Spec, chain, plain, scale, warm
+from tests.nets import Net, Nnx, Spec, chain, plain, run_python, scale, warm
 
 
 def add(amount):
@@ -236,7 +235,7 @@ for owner, old in zip(owners, before):
     assert old.keys() == vars(owner).keys() and all(vars(owner)[k] is old[k] for k in old), owner
 assert "torch" not in sys.modules
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    run_python(script)
 
 
 def test_hooks_change_no_name_state_or_checkpoint(library):

@@ -9,11 +9,8 @@ from flax import linen as nn, nnx
 
 import jhooks
 from jhooks import HookError, HookWarning
-from tests.nets import Net, Spec, close, plain, warm
-
-
-def add_one(module, args, out):
-    return out + 1
+from tests.nets import BY_INSTANCE_AND_CLASS, Net, Spec, close, plain, warm
+from tests.small_hooks import add_one
 
 
 class LinenTable(nn.Module):
@@ -71,7 +68,7 @@ def tied(library):
     return model, lambda x: model(x)
 
 
-@pytest.mark.parametrize("by", [lambda model: model, type], ids=["instance", "class"])
+@BY_INSTANCE_AND_CLASS
 @pytest.mark.parametrize(
     ("options", "want"),
     [
@@ -165,7 +162,7 @@ def test_a_number_that_two_methods_share_gets_a_warning(tied):
 
 
 @pytest.mark.parametrize("use", ["hook", "capture"])
-@pytest.mark.parametrize("by", [lambda model: model, type], ids=["instance", "class"])
+@BY_INSTANCE_AND_CLASS
 @pytest.mark.parametrize(
     ("options", "message"),
     [

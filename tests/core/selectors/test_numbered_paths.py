@@ -6,11 +6,8 @@ import pytest
 
 import jhooks
 from jhooks import HookError, HookWarning
-from tests.nets import Log, Net, Spec, plain, scale, warm
-
-
-def add_one(module, args, out):
-    return out + 1
+from tests.nets import BY_INSTANCE_AND_CLASS, Log, Net, Spec, plain, scale, warm
+from tests.small_hooks import add_one
 
 
 def thrice(library, inner=None):
@@ -18,7 +15,7 @@ def thrice(library, inner=None):
     return Net(library, Spec(lambda m, x: m.a(m.a(m.a(x))), a=inner or scale(2.0)))
 
 
-@pytest.mark.parametrize("by", [lambda model: model, type], ids=["instance", "class"])
+@BY_INSTANCE_AND_CLASS
 @pytest.mark.parametrize(
     ("at", "want"), [("a#0", 12), ("a#2", 9), (["a#0", "a#1"], 14), ("*#1", 10), (["a#0", "a"], 15)]
 )

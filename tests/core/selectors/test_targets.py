@@ -11,18 +11,11 @@ import pytest
 from flax import linen as nn, nnx
 
 import jhooks
-from tests.nets import Log, Net, Nnx, Spec, chain, plain, scale, warm
+from tests.nets import BY_INSTANCE_AND_CLASS, Log, Net, Nnx, Spec, chain, plain, scale, warm
+from tests.small_hooks import add_one, negate
 
 BLOCK = chain(attn=scale(), mlp=chain(fc=scale()))
 MODEL = chain(blocks=chain(**{"0": BLOCK, "1": BLOCK}), head=scale())
-
-
-def negate(module, args, out):
-    return -out
-
-
-def add_one(module, args, out):
-    return out + 1
 
 
 def paths_reached(forward, target, **options):
@@ -99,7 +92,7 @@ def test_another_method_can_be_hooked(library):
     assert forward() == 91
 
 
-@pytest.mark.parametrize("by", [lambda model: model, type], ids=["instance", "class"])
+@BY_INSTANCE_AND_CLASS
 def test_paths_are_the_same_when_entering_through_another_method(library, by):
     model, run = coder(library)
     assert paths_reached(warm(lambda x: run(x, "encode"), 3.0), by(model), at="inner") == ["inner"]
@@ -218,7 +211,7 @@ def test_an_nnx_class_target_reaches_an_earlier_graphdef_and_cached_partial():
     assert (merged(), cached(1.0)) == (-3, -3)
 
 
-@pytest.mark.parametrize("by", [lambda model: model, type], ids=["instance", "class"])
+@BY_INSTANCE_AND_CLASS
 def test_nnx_modules_are_known_inside_the_models_own_transforms(by):
     call = nnx.jit(lambda m, x: m(x))
     layer = scale()
@@ -432,7 +425,7 @@ def test_functions_that_an_nnx_class_merely_holds_are_left_alone():
     assert (Model().activation, Model.version(), Model()(1)) == (identity, 7, 2)
 
 
-@pytest.mark.parametrize("by", [lambda model: model, type], ids=["instance", "class"])
+@BY_INSTANCE_AND_CLASS
 def test_an_nnx_module_that_is_no_pytree(by):
     class Model(nnx.Module, pytree=False):
         def __init__(self):

@@ -9,10 +9,7 @@ from flax import linen as nn, nnx
 import jhooks
 from jhooks import HookError, capture
 from tests.nets import Net, Spec, chain, plain, scale, warm
-
-
-def negate(module, args, out):
-    return -out
+from tests.small_hooks import negate
 
 
 class Head(nn.Module):

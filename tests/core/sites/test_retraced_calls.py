@@ -7,13 +7,8 @@ import pytest
 from flax import linen as nn, nnx
 
 import jhooks
-from tests.nets import Log, Net, Spec, chain, close, plain, scale, warm
-
-KEY = jax.random.key(0)
-
-
-def draw(*_):
-    return jax.random.normal(jhooks.site_key(KEY))
+from tests.nets import WITH_AND_WITHOUT_JIT, Log, Net, Spec, chain, close, plain, scale, warm
+from tests.small_hooks import draw
 
 
 def scan(body, x):
@@ -123,10 +118,7 @@ def test_a_step_that_draws_at_a_point_is_traced_once():
     assert type(jax._src.core.trace_ctx).set_trace is set_trace
 
 
-TRANSFORMS = pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
-
-
-@TRANSFORMS
+@WITH_AND_WITHOUT_JIT
 @pytest.mark.parametrize("batch_size", [1, 2, 3])
 @pytest.mark.parametrize("at", ["a", "hidden"])
 def test_site_key_is_the_same_in_a_sweep_of_any_batch_size(library, transform, batch_size, at):
@@ -141,7 +133,7 @@ def test_site_key_is_the_same_in_a_sweep_of_any_batch_size(library, transform, b
         close(transform(swept)(1.0)[at], want)
 
 
-@TRANSFORMS
+@WITH_AND_WITHOUT_JIT
 @pytest.mark.parametrize("host", [False, True])
 def test_the_batches_of_a_sweep_are_no_scan(library, transform, host):
     net = Net(library, chain(a=scale()))
@@ -166,7 +158,7 @@ def test_a_scan_around_a_sweep_is_the_innermost(library):
     assert log.read() == [0, 0, 1, 1]
 
 
-@TRANSFORMS
+@WITH_AND_WITHOUT_JIT
 def test_a_host_hook_sees_each_run_of_a_sweep_once(library, transform):
     net, log = Net(library, chain(a=scale())), Log()
     swept = jhooks.sweep(net, net.model, jnp.add, at="a", over=range(5), batch_size=2)

@@ -14,17 +14,25 @@ import pytest
 from flax import linen as nn, nnx
 
 import jhooks
-from tests.nets import Log, Net, Spec, chain, close, mesh, plain, warm
+from tests.nets import (
+    BY_INSTANCE_AND_CLASS,
+    WITH_AND_WITHOUT_JIT,
+    Log,
+    Net,
+    Spec,
+    chain,
+    close,
+    mesh,
+    plain,
+    warm,
+)
+from tests.small_hooks import add_one
 
 X = np.float32([[0.5, -1.0], [-0.25, 2.0]])
 
 
 def calling(fn):
     return Spec(lambda m, x: fn(m.p("w") * x), w=1.0)
-
-
-def add_one(module, args, out):
-    return out + 1
 
 
 def double(x):
@@ -110,7 +118,7 @@ def test_always_call(library):
     assert seen == [None]
 
 
-@pytest.mark.parametrize("by", [lambda model: model, type], ids=["instance", "class"])
+@BY_INSTANCE_AND_CLASS
 def test_a_call_belongs_to_the_innermost_module(library, by):
     inner = Spec(lambda m, x: jnp.exp(m.b(x)), b=calling(jnp.exp))
     net = Net(library, Spec(lambda m, x: jnp.exp(m.a(x)), a=inner))
@@ -167,7 +175,7 @@ CACHED = {
 
 
 @pytest.mark.parametrize("helper", CACHED.values(), ids=CACHED)
-@pytest.mark.parametrize("transform", [jax.jit, lambda f: f], ids=["jit", "eager"])
+@WITH_AND_WITHOUT_JIT
 def test_a_trace_that_jax_shares_carries_no_hook_to_another_call(library, helper, transform):
     thrice = Spec(lambda m, x: helper(2 * helper(2 * helper(x))))
     net = Net(library, chain(a=calling(helper), b=thrice, c=calling(helper)))
@@ -419,7 +427,7 @@ def test_a_capture_that_matches_nothing_offers_the_closest_site(library, at):
         keys(net, net, at, X)
 
 
-@pytest.mark.parametrize("by", [lambda model: model, type], ids=["instance", "class"])
+@BY_INSTANCE_AND_CLASS
 def test_a_hook_on_a_call_that_is_never_made_warns_after_the_first_run(library, by):
     net = Net(library, chain(a=calling(jax.nn.relu)))
     with jhooks.register_forward_hook(by(net.model), add_one, at=["a:relu", "a:gelu"]):

@@ -9,7 +9,7 @@ import pytest
 from flax import linen as nn
 
 import jhooks
-from tests.nets import Net, Spec, chain, close, plain, scale, warm
+from tests.nets import WITH_AND_WITHOUT_JIT, Net, Spec, chain, close, plain, scale, warm
 
 NAN = np.nan
 
@@ -99,7 +99,7 @@ def test_loop_index_counts_through_scans_and_has_a_default(library):
     assert seen == steps
 
 
-@pytest.mark.parametrize("transform", [jax.jit, lambda f: f], ids=["jit", "eager"])
+@WITH_AND_WITHOUT_JIT
 def test_outside_a_loop_it_needs_a_default(library, transform):
     net = Net(library, scale())
     with net.on("forward", lambda m, args, out: out + jhooks.loop_index()):

@@ -1,9 +1,5 @@
 """A hook that does nothing is told so once, with the fix, and one that works is left alone."""
 
-import subprocess
-import sys
-import textwrap
-
 import jax
 import jax.numpy as jnp
 import pytest
@@ -11,11 +7,8 @@ from flax import linen as nn, nnx
 
 import jhooks
 from jhooks import HookError, HookWarning
-from tests.nets import Linen, Net, Nnx, Spec, chain, scale, warm
-
-
-def add_one(module, args, out):
-    return out + 1
+from tests.nets import BY_INSTANCE_AND_CLASS, Linen, Net, Nnx, Spec, chain, run_python, scale, warm
+from tests.small_hooks import add_one
 
 
 def compile_ahead(fn):
@@ -46,12 +39,11 @@ def test_a_hook_that_is_never_removed_is_reported_at_exit():
         jhooks.register_value_hook("x", abs)
         step(1.0)
     """
-    command = [sys.executable, "-c", textwrap.dedent(script)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    done = run_python(script)
     assert done.stderr.count("compiled ahead of time") == 1
 
 
-@pytest.mark.parametrize("by", [lambda model: model, type], ids=["instance", "class"])
+@BY_INSTANCE_AND_CLASS
 def test_apply_with_a_function_as_method_warns_only_of_a_real_miss(by):
     net = Net("linen", chain(a=scale(), b=scale()))
     method = lambda model, x: model.b(model.a(x))  # noqa: E731
@@ -89,7 +81,7 @@ class NnxModel(nnx.Module):
         return self.table.look_up(x)
 
 
-@pytest.mark.parametrize("by", [lambda model: model, type], ids=["instance", "class"])
+@BY_INSTANCE_AND_CLASS
 @pytest.mark.parametrize("at", ["table", "table:look_up"])
 @pytest.mark.parametrize("use", ["hook", "capture"])
 def test_a_module_that_is_called_by_another_method(library, by, at, use):

@@ -17,15 +17,9 @@ from flax import nnx
 import jhooks
 from tests.nets import Net, Spec, chain, close, mesh, plain, scale, warm
 from tests.oracles.nested import X, transformed
+from tests.small_hooks import Steering, times
 
 GAIN = 1.0
-
-
-def times(k, kind="forward"):
-    """A hook that multiplies by `k()`."""
-    return lambda module, *values: jax.tree.map(
-        lambda x: k() * x, values[-1 if kind == "forward" else 0]
-    )
 
 
 @pytest.mark.parametrize("kind", ["forward", "full_backward_pre", "full_backward"])
@@ -145,17 +139,6 @@ def test_the_programs_of_removed_hooks_warn_once_when_they_are_large(library, mo
 
 class Config:
     k = 1
-
-
-class Steering:
-    def __init__(self):
-        self.alpha, self.unread = 1.0, 0
-
-    def strength(self):
-        return self.alpha
-
-    def __call__(self, module, args, out):
-        return self.strength() * out
 
 
 def rebindings():

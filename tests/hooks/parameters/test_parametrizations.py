@@ -11,18 +11,26 @@ from flax import linen as nn, nnx
 
 import jhooks
 from tests.models import Training, X, numbers
-from tests.nets import Net, Spec, chain, close, dense, in_torch, mesh, plain, scale, warm
+from tests.nets import (
+    BY_INSTANCE_AND_CLASS,
+    Net,
+    Spec,
+    chain,
+    close,
+    dense,
+    in_torch,
+    mesh,
+    plain,
+    scale,
+    warm,
+)
 from tests.oracles.nested import LIFTED, in_linen, in_nnx
+from tests.small_hooks import KEY, double
 
-KEY = jax.random.key(0)
 on = jhooks.register_parametrization
 
 
-def double(w):
-    return 2 * w
-
-
-@pytest.mark.parametrize("by", [lambda model: model, type], ids=["instance", "class"])
+@BY_INSTANCE_AND_CLASS
 @pytest.mark.parametrize("at", ["a.w", "a", "**.a.*", lambda path, w: path == "a.w"])
 def test_it_comes_and_goes_and_composes_in_order(library, by, at):
     net = Net(library, chain(a=scale(3.0), b=scale(5.0)))
@@ -98,30 +106,30 @@ def test_a_tied_parameter_is_changed_once_for_every_reader(library, at):
     assert paths == ["embed.embedding"]
 
 
-class LinenLayer(nn.Module):
+class LinenGain(nn.Module):
     @nn.compact
     def __call__(self, x, _):
         return x * self.param("w", nn.initializers.ones, (2,)), None
 
 
-class LinenStack(nn.Module):
+class LinenGains(nn.Module):
     @nn.compact
     def __call__(self, x):
         scanned = nn.scan(
-            LinenLayer, variable_axes={"params": 0}, split_rngs={"params": True}, length=3
+            LinenGain, variable_axes={"params": 0}, split_rngs={"params": True}, length=3
         )
         x, _ = scanned(name="layers")(x * self.param("w", nn.initializers.ones, (2,)), None)
         return x * self.variables["params"]["w"]
 
 
-class NnxLayer(nnx.Module):
+class NnxGain(nnx.Module):
     def __init__(self, *shape):
         self.w = nnx.Param(jnp.ones(shape))
 
 
-class NnxStack(nnx.Module):
+class NnxGains(nnx.Module):
     def __init__(self):
-        self.layers, self.w = NnxLayer(3, 2), nnx.Param(jnp.ones(2))
+        self.layers, self.w = NnxGain(3, 2), nnx.Param(jnp.ones(2))
 
     def __call__(self, x):
         axes = {"in_axes": (nnx.Carry, 0), "out_axes": nnx.Carry, "length": self.layers.w.shape[0]}
@@ -130,7 +138,7 @@ class NnxStack(nnx.Module):
 
 @pytest.mark.parametrize("at", ["layers.w", lambda path, w: w.ndim == 1 and path != "w"])
 def test_each_layer_of_a_scan_is_seen_alone(library, at):
-    x, model = jnp.ones(2), LinenStack() if library == "linen" else NnxStack()
+    x, model = jnp.ones(2), LinenGains() if library == "linen" else NnxGains()
     state = model.init(KEY, x) if library == "linen" else model
     apply = model.apply if library == "linen" else lambda model, x: model(x)
     step = jax.jit(jax.value_and_grad(lambda state: apply(state, x).sum()))
@@ -181,7 +189,7 @@ def test_training_updates_the_stored_parameters(library):
 def test_an_optimizer_inside_a_method_sees_what_is_stored():
     class Trainer(nnx.Module):
         def __init__(self):
-            self.model = NnxLayer()
+            self.model = NnxGain()
             self.optimizer = nnx.Optimizer(self.model, optax.sgd(1.0), wrt=nnx.Param)
 
         def __call__(self):
@@ -191,7 +199,7 @@ def test_an_optimizer_inside_a_method_sees_what_is_stored():
 
     trainer = Trainer()
     before = jax.tree.structure(trainer())
-    with on(NnxLayer, lambda w: 3 * w + 10):
+    with on(NnxGain, lambda w: 3 * w + 10):
         assert jax.tree.structure(trainer()) == before
     assert trainer.model.w[...] == -3
 

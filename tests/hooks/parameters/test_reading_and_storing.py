@@ -6,14 +6,11 @@ import pytest
 from flax import linen as nn, nnx, struct
 
 import jhooks
-from tests.nets import Linen, Net, Nnx, Spec, chain, plain, scale, warm
+from tests.nets import BY_INSTANCE_AND_CLASS, Linen, Net, Nnx, Spec, chain, plain, scale, warm
+from tests.small_hooks import double
 
 on = jhooks.register_parametrization
 WRITTEN = "writes to the parameter 'a.w' after reading it"
-
-
-def double(w):
-    return 2 * w
 
 
 def writing(write):
@@ -99,7 +96,7 @@ def test_copies_keep_no_label(fails):
         assert copy.get_metadata() == nnx.Param(0.0).get_metadata()
 
 
-@pytest.mark.parametrize("by", [lambda model: model, type], ids=["instance", "class"])
+@BY_INSTANCE_AND_CLASS
 @pytest.mark.parametrize("wrt_params", [False, True])
 @pytest.mark.parametrize(
     ("at", "read"),
@@ -228,7 +225,7 @@ def test_a_variable_subclass_keeps_its_own_shape():
         model()
 
 
-@pytest.mark.parametrize("by", [lambda model: model, type], ids=["instance", "class"])
+@BY_INSTANCE_AND_CLASS
 def test_a_hijax_parameter_is_refused_only_if_it_is_selected(by):
     model = Nnx(chain(a=scale(), b=scale()))
     model.a.w = nnx.Param(jnp.float32(3), hijax=True)

@@ -14,24 +14,8 @@ import pytest
 from flax import nnx
 
 import jhooks
-from tests.nets import Net, Spec, chain, close, plain, scale, warm
-
-ONE = np.float32(1)
-
-
-def add_up(*args):
-    """Adds the hook's last value to its state."""
-    *values, total = args
-    return None, total + jax.tree.leaves(values[-1])[0].sum()
-
-
-def count(*args):
-    return None, args[-1] + 1
-
-
-@pytest.fixture
-def net(library):
-    return Net(library, chain(a=scale(2.0), b=scale(3.0)))
+from tests.nets import ONE, Net, Spec, chain, close, plain, scale, warm
+from tests.small_hooks import add_up, count
 
 
 @pytest.mark.parametrize("is_global", [False, True])

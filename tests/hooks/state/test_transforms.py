@@ -10,19 +10,10 @@ import pytest
 from flax import linen as nn, nnx
 
 import jhooks
-from tests.nets import Net, Spec, chain, close, mesh, plain, scale, warm
+from tests.nets import ONE, Net, Spec, chain, close, mesh, plain, scale, warm
+from tests.small_hooks import add_up, count
 
-ONE = np.float32(1)
 WEIGHTS = np.float32([2, 3, 4])
-
-
-def add_up(*args):
-    *values, total = args
-    return None, total + jax.tree.leaves(values[-1])[0].sum()
-
-
-def count(*args):
-    return None, args[-1] + 1
 
 
 def digits(module, args, out, number):
@@ -115,7 +106,7 @@ class LinenBlock(nn.Module):
         return nn.remat(nn.Sequential)([jax.nn.relu], name="act")(x), None
 
 
-class LinenStack(nn.Module):
+class LinenRematStack(nn.Module):
     shares: bool
 
     @nn.compact
@@ -135,7 +126,7 @@ class NnxBlock(nnx.Module):
         return nnx.remat(lambda act, x: act(x))(self.act, x)
 
 
-class NnxStack(nnx.Module):
+class NnxRematStack(nnx.Module):
     def __init__(self, w):
         self.layers = NnxBlock(w)
 
@@ -153,10 +144,10 @@ class NnxStack(nnx.Module):
 def test_state_lies_where_flax_puts_the_parameters(library, w, outputs, grads):
     """A module without parameters, a function and a point go by the block around them."""
     if library == "linen":
-        model = LinenStack(shares=np.ndim(w) == 0)
+        model = LinenRematStack(shares=np.ndim(w) == 0)
         run = functools.partial(model.apply, {"params": {"layers": {"w": jnp.asarray(w)}}})
     else:
-        model = NnxStack(w)
+        model = NnxRematStack(w)
         run = lambda x: nnx.clone(model)(x)  # noqa: E731
     step = warm(jax.grad(run), ONE)
     at = ["layers", "layers.act", "layers.act:relu"]
@@ -174,7 +165,7 @@ def test_state_lies_where_flax_puts_the_parameters(library, w, outputs, grads):
 
 
 def test_a_random_key_can_be_the_state_of_each_layer_of_nn_scan():
-    model = LinenStack(shares=False)
+    model = LinenRematStack(shares=False)
     step = warm(model.apply, {"params": {"layers": {"w": WEIGHTS}}}, ONE)
     key = jax.random.key(0)
 

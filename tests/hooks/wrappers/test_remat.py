@@ -11,7 +11,7 @@ from flax import linen as nn, nnx
 
 import jhooks
 from tests.models import Training, X, numbers
-from tests.nets import Log, Net, Spec, chain, close, dense, scale, warm
+from tests.nets import BY_INSTANCE_AND_CLASS, Log, Net, Spec, chain, close, dense, scale, warm
 
 
 def kept(fn, *args):
@@ -24,7 +24,7 @@ def wavy():
     return Spec(lambda m, x: jnp.sin(jnp.sin(jnp.sin(m.fc(x)))), fc=dense(0))
 
 
-@pytest.mark.parametrize("by", [lambda model: model, type], ids=["instance", "class"])
+@BY_INSTANCE_AND_CLASS
 def test_it_keeps_only_the_inputs_while_it_lives(library, by):
     net = Net(library, chain(a=wavy(), b=wavy()))
     forward = jax.jit(lambda x: net(x))

@@ -9,10 +9,9 @@ import pytest
 from flax import linen as nn, nnx
 
 import jhooks
-from tests.nets import Log, Net, Spec, chain, close, plain, scale, warm
+from tests.nets import WITH_AND_WITHOUT_JIT, Log, Net, Spec, chain, close, plain, scale, warm
 from tests.oracles.nested import in_linen, in_nnx
-
-KEY = jax.random.key(0)
+from tests.small_hooks import KEY, draw
 
 
 def wrap(net, hook, **options):
@@ -136,16 +135,12 @@ def test_a_wrapper_cannot_take_the_automatic_name_of_a_submodule():
             Compact().init(KEY, jnp.ones(2))
 
 
-def draw():
-    return jax.random.normal(jhooks.site_key(KEY))
-
-
 def noise(module, args, out):
     return 0 * out + draw()
 
 
 @pytest.mark.parametrize("lifted", ["jit", "remat", "scan", "while", "cond"])
-@pytest.mark.parametrize("transform", [jax.jit, lambda f: f], ids=["jit", "eager"])
+@WITH_AND_WITHOUT_JIT
 def test_each_site_has_a_key_of_its_own(library, lifted, transform):
     lift = in_linen if library == "linen" else in_nnx
     if lifted == "jit":  # The same jitted function each time, so that its trace is cached.

@@ -1,9 +1,6 @@
 """The exception of a host hook reaches the thread that caused it, or else the log."""
 
 import concurrent.futures
-import subprocess
-import sys
-import textwrap
 import threading
 
 import jax
@@ -11,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import jhooks
-from tests.nets import Net, mesh, scale
+from tests.nets import Net, mesh, run_python, scale
 
 
 def fail_on_negatives(module, args, out):
@@ -99,6 +96,5 @@ def test_it_is_logged_at_exit(last_call):
         step(2 * slow(x)).block_until_ready()
         {last_call}
     """
-    command = [sys.executable, "-c", textwrap.dedent(script)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    done = run_python(script)
     assert done.stderr.count("ValueError: the disk is full") == 1

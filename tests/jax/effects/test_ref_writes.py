@@ -6,7 +6,7 @@ import pytest
 from flax import linen as nn, nnx
 
 import jhooks
-from tests.nets import Net, Spec, chain, plain, scale, warm
+from tests.nets import WITH_AND_WITHOUT_JIT, Net, Spec, chain, plain, scale, warm
 
 REPEATED = "runs a write to a ref, which remat repeats"
 
@@ -95,7 +95,7 @@ class Cell(nn.Module):
         return jhooks.point(2 * x, "state"), None
 
 
-@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@WITH_AND_WITHOUT_JIT
 @pytest.mark.parametrize("site", ["module", "point"])
 def test_the_trial_of_linens_scan_writes_nothing(transform, site):
     count, total = jax.new_ref(jnp.float32(0)), jax.new_ref(jnp.float32(0))

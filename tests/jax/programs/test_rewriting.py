@@ -11,9 +11,7 @@ from jax.extend import core
 
 import jhooks
 from jhooks import HookError, HookWarning, capture
-from tests.nets import Log, Net, Spec, close, plain, warm
-
-DOUBLE = Spec(lambda m, x: 2 * x)
+from tests.nets import DOUBLE, Log, Net, Spec, close, plain, warm
 
 
 def composite(f):

@@ -5,18 +5,13 @@ import numpy as np
 import pytest
 
 import jhooks
-from tests.nets import Net, scale, warm
-
-ONE = np.float32(1)
+from tests.nets import ONE, Net, scale, warm
+from tests.small_hooks import count
 
 
 @pytest.fixture
 def net(library):
     return Net(library, scale(2.0))
-
-
-def count(module, args, out, calls):
-    return None, calls + 1
 
 
 def check_three_calls(net, step, want):

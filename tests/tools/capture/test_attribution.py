@@ -9,7 +9,7 @@ from flax import linen as nn, nnx
 
 import jhooks
 from tests.models import Training, X
-from tests.nets import Net, Spec, chain, close, dense, plain, scale, warm
+from tests.nets import WITH_AND_WITHOUT_JIT, Net, Spec, chain, close, dense, plain, scale, warm
 from tests.oracles.nested import in_linen, in_nnx, transformed
 
 
@@ -17,7 +17,7 @@ def layers(library):
     return Net(library, chain(a=scale(2.0), b=scale(3.0), c=scale(5.0)))
 
 
-@pytest.mark.parametrize("transform", [jax.jit, lambda f: f], ids=["jit", "eager"])
+@WITH_AND_WITHOUT_JIT
 def test_it_needs_nothing_else_to_be_differentiated(library, transform):
     net = layers(library)
     net.jitted(net.params, 1)

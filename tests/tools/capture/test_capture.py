@@ -296,13 +296,13 @@ def test_paths_count_from_an_instance_target_and_from_the_top_for_a_class():
     assert list(capture(model, Nnx, at="z")(1.0)[1]["output"]) == ["body.z"]
 
 
-class LinenLayer(nn.Module):
+class LinenResidual(nn.Module):
     @nn.compact
     def __call__(self, x, _):
         return x + jnp.tanh(nn.Dense(64)(x)), None
 
 
-class NnxLayer(nnx.Module):
+class NnxResidual(nnx.Module):
     def __init__(self, rngs):
         self.fc = nnx.Linear(64, 64, rngs=rngs)
 
@@ -314,9 +314,15 @@ class NnxLayer(nnx.Module):
 def test_a_reduced_capture_costs_what_editing_the_model_would(library, remat):
     x, keys = jnp.ones((256, 64)), jax.random.split(jax.random.key(0), 16)
     if library == "linen":
-        params, layer = jax.vmap(lambda k: LinenLayer().init(k, x, None))(keys), LinenLayer().apply
+        params, layer = (
+            jax.vmap(lambda k: LinenResidual().init(k, x, None))(keys),
+            LinenResidual().apply,
+        )
     else:
-        params, layer = jax.vmap(lambda k: NnxLayer(nnx.Rngs(k)))(keys), lambda m, *args: m(*args)
+        params, layer = (
+            jax.vmap(lambda k: NnxResidual(nnx.Rngs(k)))(keys),
+            lambda m, *args: m(*args),
+        )
 
     def loss(params, x):
         return (jax.lax.scan(remat(lambda x, p: layer(p, x, None)), x, params)[0] ** 2).mean()

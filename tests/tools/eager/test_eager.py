@@ -11,21 +11,10 @@ import pytest
 from flax import linen as nn, nnx
 
 import jhooks
-from tests.nets import ENDURANCE, Net, Nnx, Spec, chain, close, collect, mesh, plain, scale
+from tests.nets import ENDURANCE, ONE, Net, Nnx, Spec, chain, close, collect, mesh, plain, scale
+from tests.tools.eager.helpers import warm
 
-ONE = np.float32(1)
 WEIGHTS = np.float32([2, 3, 4])
-
-
-@pytest.fixture
-def net(library):
-    return Net(library, chain(a=scale(2.0), b=scale(3.0)))
-
-
-def warm(fn, *args, **options):
-    run = jhooks.eager(fn, **options)
-    run(*args)
-    return lambda: run(*args)
 
 
 def over_layers(net, x, weights=WEIGHTS, **options):

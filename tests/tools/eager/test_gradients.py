@@ -10,21 +10,10 @@ from flax import linen as nn, nnx
 
 import jhooks
 from jhooks import point
-from tests.nets import Net, Spec, chain, close, plain, scale
+from tests.nets import ONE, Net, Spec, chain, close, plain, scale
+from tests.tools.eager.helpers import warm
 
-ONE = np.float32(1)
 X = np.float32([0.5, -1.0])
-
-
-@pytest.fixture
-def net(library):
-    return Net(library, chain(a=scale(2.0), b=scale(3.0)))
-
-
-def warm(fn, *args):
-    run = jhooks.eager(fn)
-    run(*args)
-    return lambda: run(*args)
 
 
 def loss_of(net):
@@ -217,7 +206,7 @@ def layer(w, x):
     return point(point(a * b, "c") * point(4 + 0 * x, "d"), "e")
 
 
-class LinenLayer(nn.Module):
+class LinenGraph(nn.Module):
     @nn.compact
     def __call__(self, x):
         return layer(self.param("w", nn.initializers.ones, ()), x), None
@@ -229,10 +218,10 @@ class LinenModel(nn.Module):
     @nn.compact
     def __call__(self, x):
         axes = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
-        return nn.scan(nn.remat(LinenLayer), length=self.depth, **axes)(name="layers")(x)[0]
+        return nn.scan(nn.remat(LinenGraph), length=self.depth, **axes)(name="layers")(x)[0]
 
 
-class NnxLayer(nnx.Module):
+class NnxGraph(nnx.Module):
     def __init__(self, w):
         self.w = nnx.Param(w)
 
@@ -242,7 +231,7 @@ class NnxLayer(nnx.Module):
 
 class NnxModel(nnx.Module):
     def __init__(self, w):
-        self.layers = NnxLayer(w)
+        self.layers = NnxGraph(w)
 
     def __call__(self, x):
         body = nnx.remat(lambda x, layer: layer(x))

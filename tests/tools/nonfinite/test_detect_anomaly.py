@@ -10,9 +10,7 @@ import numpy as np
 import pytest
 
 import jhooks
-from tests.nets import Net, Spec, chain, mesh, scale, warm
-
-ONE = np.float32(1)
+from tests.nets import ONE, WITH_AND_WITHOUT_JIT, Net, Spec, chain, mesh, scale, warm
 
 
 def root():
@@ -24,7 +22,7 @@ def net(library):
     return Net(library, chain(a=scale(1.0), b=root(), c=scale()))
 
 
-@pytest.mark.parametrize("transform", [jax.jit, lambda f: f], ids=["jit", "eager"])
+@WITH_AND_WITHOUT_JIT
 def test_a_loop_that_swallows_errors_has_each_in_the_log_once(net, caplog, transform):
     step = transform(jax.grad(net))
     step(ONE)

@@ -7,16 +7,19 @@ import optax
 import pytest
 
 import jhooks
-from tests.nets import Log, Net, Spec, chain, mesh, plain, scale, warm
+from tests.nets import (
+    WITH_AND_WITHOUT_JIT,
+    Log,
+    Net,
+    Spec,
+    chain,
+    mesh,
+    plain,
+    scale,
+    stopped_at,
+    warm,
+)
 from tests.oracles.nested import in_linen, in_nnx
-
-
-def stopped_at(step, errors, match):
-    """Runs `step(i)` without waiting for its results, and gives the `i` that raised."""
-    with pytest.raises(errors, match=match):
-        for i in range(200):
-            step(np.float32(i))
-    return i
 
 
 @pytest.mark.parametrize("inside", [False, True], ids=["registered outside", "inside the step"])
@@ -84,7 +87,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", [*CASES, "input"])
-@pytest.mark.parametrize("transform", [jax.jit, lambda f: f], ids=["jit", "eager"])
+@WITH_AND_WITHOUT_JIT
 def test_it_names_what_find_nonfinite_does(library, case, transform):
     fn, message = CASES.get(case, (lambda m, x: m.b(m.a(x)), "reached the root module"))
     net, x = (

@@ -6,47 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen as nn, nnx
+from flax import nnx
 
 import jhooks
 from jhooks import HookError, scan_index, sweep
-from tests.nets import Linen, Net, Nnx, Spec, chain, close, dense, plain, scale, warm
-
-LAYER = scale()
-WEIGHTS = jnp.array([2.0, 3.0, 5.0])
-
-
-def scanned_child(remat):
-    def step(module, x, _):
-        return module.layer(x), None
-
-    lift = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}, "length": 3}
-    run = nn.scan(nn.remat(step) if remat else step, **lift)
-    return Spec(lambda m, x: run(m, x, None)[0], layer=LAYER)
-
-
-@pytest.fixture(params=["nn.scan", "nnx.scan", "lax.scan linen", "lax.scan nnx"])
-def stack(request):
-    """Returns a target, and a function through three layers that multiply by `WEIGHTS`."""
-
-    def build(remat):
-        if request.param == "nn.scan":
-            model = Linen(scanned_child(remat))
-            return Linen(LAYER), lambda x: model.apply({"params": {"layer": {"w": WEIGHTS}}}, x)
-        if request.param == "nnx.scan":
-            model, call = Nnx(scale(WEIGHTS)), lambda m, x: m(x)
-            run = nnx.scan(
-                nnx.remat(call) if remat else call, in_axes=(0, nnx.Carry), out_axes=nnx.Carry
-            )
-            return model, lambda x: run(nnx.clone(model), x)
-        net = Net(request.param.split()[1], scale())
-        f = jax.checkpoint(net.forward) if remat else net.forward
-        return net.model, lambda x: jax.lax.scan(lambda x, w: (f({"w": w}, x), None), x, WEIGHTS)[0]
-
-    return build
+from tests.nets import WITH_AND_WITHOUT_JIT, Net, Nnx, Spec, chain, close, dense, plain, scale, warm
+from tests.stacks import EACH_STACK
 
 
 @pytest.mark.parametrize("remat", [False, True])
+@EACH_STACK
 def test_scan_index_steers_one_layer_in_each_direction(stack, remat):
     model, forward = stack(remat)
     step = warm(jax.value_and_grad(forward), 1.0)
@@ -62,6 +31,7 @@ def test_with_scan_index_returns_its_function():
     assert jhooks.with_scan_index(jnp.sin) is jnp.sin
 
 
+@EACH_STACK
 def test_scan_index_in_a_backward_hook_that_ends_with_its_trace(stack):
     model, forward = stack(remat=True)
 
@@ -82,7 +52,7 @@ def test_scan_index_counts_the_innermost_scan_and_works_under_capture(library):
     assert jhooks.capture(outer)(1.0)[1]["output"][""].tolist() == [[0, 1]] * 3
 
 
-@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@WITH_AND_WITHOUT_JIT
 def test_scan_index_elsewhere_is_an_error(library, transform):
     with pytest.raises(HookError, match="outside a hook"):
         scan_index()
@@ -113,6 +83,7 @@ def test_a_sweep_equals_a_loop_of_hooks_with_one_compile(library, batch_size, ou
 
 
 @pytest.mark.parametrize("remat", [False, True])
+@EACH_STACK
 def test_a_sweep_over_a_scanned_stack_has_an_axis_for_layers(stack, remat, compiles):
     model, forward = stack(remat)
     swept = sweep(forward, model, lambda out, item: out + item, at="", over=np.float32([1, 2]))

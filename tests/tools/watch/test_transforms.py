@@ -10,9 +10,8 @@ import pytest
 from flax import linen as nn, nnx
 
 import jhooks
-from tests.nets import Net, Spec, chain, close, dense, mesh, scale, warm
+from tests.nets import ONE, Net, Spec, chain, close, dense, mesh, scale, warm
 
-ONE = np.float32(1)
 KINDS = ("input", "output", "grad_output")
 X = np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)
 
@@ -23,7 +22,7 @@ class LinenBlock(nn.Module):
         return x + nn.relu(nn.Dense(3, name="fc")(x)), None
 
 
-class LinenStack(nn.Module):
+class LinenRegressor(nn.Module):
     @nn.compact
     def __call__(self, x):
         rngs = {"params": True}
@@ -40,7 +39,7 @@ class NnxBlock(nnx.Module):
         return x + nnx.relu(self.fc(x)), None
 
 
-class NnxStack(nnx.Module):
+class NnxRegressor(nnx.Module):
     def __init__(self):
         self.layers = nnx.vmap(NnxBlock, out_axes=1)(jax.random.split(jax.random.key(0), 4))
         self.head = nnx.Linear(3, 1, rngs=nnx.Rngs(1))
@@ -58,11 +57,11 @@ class Stack:
     def __init__(self, library):
         if library == "linen":
             self.block, self.linear = LinenBlock, nn.Dense
-            self.params = LinenStack().init(jax.random.key(0), X)["params"]
-            self.forward = lambda params, x: LinenStack().apply({"params": params}, x)
+            self.params = LinenRegressor().init(jax.random.key(0), X)["params"]
+            self.forward = lambda params, x: LinenRegressor().apply({"params": params}, x)
         else:
             self.block, self.linear = NnxBlock, nnx.Linear
-            graphdef, state = nnx.split(NnxStack())
+            graphdef, state = nnx.split(NnxRegressor())
             self.params = nnx.to_pure_dict(state)
             self.forward = lambda params, x: nnx.merge(graphdef, params)(x)
 

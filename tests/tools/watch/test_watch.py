@@ -11,15 +11,9 @@ import pytest
 from flax import linen as nn, nnx
 
 import jhooks
-from tests.nets import Net, Spec, chain, close, scale, warm
+from tests.nets import ONE, Net, Spec, chain, close, scale, warm
 
-ONE = np.float32(1)
 EVERYTHING = ("input", "output", "grad_output", "param", "param_grad")
-
-
-@pytest.fixture
-def net(library):
-    return Net(library, chain(a=scale(2.0), b=scale(3.0)))
 
 
 @pytest.fixture
