@@ -17,6 +17,7 @@ import jhooks
 
 ROOT = pathlib.Path(__file__).parents[1]
 ONE = np.float32(1)
+FOUR_KINDS = ("input", "output", "grad_input", "grad_output")
 
 BY_INSTANCE_AND_CLASS = pytest.mark.parametrize(
     "by", [lambda model: model, type], ids=["instance", "class"]
@@ -43,9 +44,6 @@ class Spec:
         return own | {name: values for name, values in below.items() if values}
 
 
-DOUBLE = Spec(lambda m, x: 2 * x)
-
-
 def scale(w=3.0):
     return Spec(lambda m, x: m.p("w") * x, w=w)
 
@@ -62,6 +60,10 @@ def chain(**children):
 def dense(seed, size=3):
     w = np.random.default_rng(seed).normal(size=(size, size)) / 2
     return Spec(lambda m, x: x @ m.p("w"), w=w)
+
+
+DOUBLE = Spec(lambda m, x: 2 * x)
+AUTOENCODER = chain(encoder=scale(), decoder=scale())
 
 
 class Linen(nn.Module):

@@ -1,4 +1,4 @@
-"""One process of a hooked, captured, sharded training run. test_jax_features.py starts it."""
+"""One process of a hooked, captured, sharded training run. test_distributed.py starts it."""
 
 import sys
 

@@ -1,4 +1,5 @@
-import functools
+"""What a wrong use of a hook raises or warns, and that everything is usable afterwards."""
+
 import os
 import re
 import subprocess
@@ -14,10 +15,9 @@ from flax.training.train_state import TrainState
 
 import jhooks
 from jhooks import HookError, HookWarning
-from tests.nets import WITH_AND_WITHOUT_JIT, Net, Nnx, Spec, chain, scale, warm
+from tests.models import Training, X, numbers
+from tests.nets import AUTOENCODER, FOUR_KINDS, WITH_AND_WITHOUT_JIT, Net, Spec, close, scale, warm
 from tests.small_hooks import negate
-
-MODEL = chain(encoder=scale(), decoder=scale())
 
 
 def refused(message, register, *args, **kwargs):
@@ -56,7 +56,7 @@ def test_a_target_that_is_no_module(target, fix):
             "full_backward_pre",
             negate,
             {},
-            r"negate \(test_errors.py:\d+\).*grad_output",
+            r"negate \(small_hooks.py:\d+\).*grad_output",
         ),
         ("full_backward", None, {}, "must be a function"),
         ("forward", negate, {"method": "forward"}, "no method 'forward'.*__call__"),
@@ -68,7 +68,7 @@ def test_a_target_that_is_no_module(target, fix):
     ],
 )
 def test_a_bad_registration(library, kind, hook, options, message):
-    refused(message, Net(library, MODEL).on, kind, hook, **options)
+    refused(message, Net(library, AUTOENCODER).on, kind, hook, **options)
 
 
 def test_a_bad_tensor_hook():
@@ -81,39 +81,7 @@ def test_a_bad_tensor_hook():
 @pytest.mark.parametrize("at", ["encodr", ["decoder", "encodr"]])
 def test_at_matching_nothing_in_an_nnx_instance_is_an_error(at):
     message = "at='encodr' matches no module.*closest paths are 'encoder'"
-    refused(message, Net("nnx", MODEL).on, "forward", negate, at=at)
-
-
-@pytest.mark.parametrize(
-    ("library", "by_class"), [("linen", False), ("linen", True), ("nnx", True)]
-)
-def test_at_matching_nothing_otherwise_warns_once_after_the_first_call(library, by_class):
-    net = Net(library, MODEL)
-    forward = warm(net, 1.0)
-    with jhooks.register_forward_hook(net.cls if by_class else net.model, negate, at="encodr"):
-        with pytest.warns(HookWarning, match="negate.*closest paths are 'encoder'") as caught:
-            forward()
-        net(1.0)
-    assert [warning.filename for warning in caught] == [caught[0].filename]
-    assert "tests" in caught[0].filename
-
-
-def test_a_hook_that_never_matched_warns_on_removal(library):
-    net, other = Net(library, MODEL), Net(library, scale())
-    net.on("forward", negate).remove()  # Nothing ran, so nothing is amiss.
-    handle = net.on("forward", negate)
-    other(1.0)
-    with pytest.warns(HookWarning, match="never matched"):
-        handle.remove()
-
-
-def test_the_warning_names_an_earlier_graphdef_and_bound_method():
-    model = Nnx(MODEL)
-    graphdef, state = nnx.split(model)
-    for run in (lambda x: nnx.merge(graphdef, state)(x), model.__call__):
-        with pytest.warns(HookWarning, match="graphdef split earlier.*bound method taken earlier"):
-            with jhooks.register_forward_hook(model, negate):
-                jax.jit(run)(1.0)
+    refused(message, Net("nnx", AUTOENCODER).on, "forward", negate, at=at)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +97,7 @@ def test_the_warning_names_an_earlier_graphdef_and_bound_method():
 @pytest.mark.parametrize("kind", ["full_backward", "full_backward_pre"])
 @pytest.mark.parametrize("is_global", [False, True])
 def test_a_wrong_gradient(library, kind, result, message, is_global):
-    net = Net(library, MODEL)
+    net = Net(library, AUTOENCODER)
     step = warm(jax.grad(lambda x: net(x).sum()), jnp.ones(2))
 
     def wrong(module, grads, *_):
@@ -154,80 +122,6 @@ def test_a_kwargs_pre_hook_that_returns_no_pair(library):
     net.on("forward_pre", lambda m, args, kwargs: args, with_kwargs=True)
     with pytest.raises(HookError, match="must return None or a tuple"):
         net(1.0)
-
-
-ACTIVATIONS = {}
-
-
-class Recorder:
-    def __init__(self):
-        self.calls, self.last = 0, None
-
-    def keep(self, module, args, out):
-        self.last = out
-
-    def count(self, module, args, out):
-        self.calls += 1
-
-
-def faulty_hooks():
-    kept = []
-
-    def keeps_and_returns(module, args, out):
-        kept.append(out.mean())
-        return out
-
-    return {
-        "list": (lambda m, args, out: kept.append(out), "keeps a tracer"),
-        "global": (lambda m, args, out: ACTIVATIONS.update(x=out), "keeps a tracer"),
-        "self": (Recorder().keep, "keeps a tracer"),
-        "partial": (
-            functools.partial(lambda d, m, args, out: d.update(x=out), {}),
-            "keeps a tracer",
-        ),
-        "returns": (keeps_and_returns, "keeps a tracer"),
-        "prints": (lambda m, args, out: print(out.mean()), "runs only while tracing"),
-        "counts": (Recorder().count, "runs only while tracing"),
-    }
-
-
-@pytest.mark.parametrize("name", faulty_hooks())
-def test_a_traced_hook_that_expects_concrete_values_warns_once(library, name):
-    net = Net(library, MODEL)
-    forward, (hook, problem) = warm(net, 1.0), faulty_hooks()[name]
-    with net.on("forward", hook, at="*"):
-        with pytest.warns(HookWarning, match=f"{problem}.*host=True.*capture") as caught:
-            assert forward() == 9
-    assert len(caught) == 1
-    with net.on("forward", hook, at="*", host=False):
-        forward()
-    with net.on("forward", hook, at="*"):
-        net(jnp.ones(()))
-    ACTIVATIONS.clear()
-
-
-def test_a_backward_hook_that_keeps_a_tracer_warns(library):
-    net, kept = Net(library, MODEL), []
-    step = warm(jax.grad(net), 1.0)
-    net.on("full_backward", lambda m, gi, go: kept.append(go))
-    with pytest.warns(HookWarning, match="keeps a tracer"):
-        step()
-
-
-@pytest.mark.parametrize(
-    "hook",
-    [
-        lambda m, args, out: -out if jhooks.current_path() == "decoder" else None,
-        lambda m, args, out: jax.debug.callback(lambda _: None, out),
-    ],
-    ids=["acts on one module", "has an effect"],
-)
-def test_a_sound_hook_does_not_warn(library, hook, recwarn):
-    net = Net(library, MODEL)
-    forward = warm(net, 1.0)
-    with net.on("forward", hook, at="*"):
-        assert abs(forward()) == 9
-    assert not [w for w in recwarn if w.category is HookWarning]
 
 
 def test_a_host_hook_that_returns_a_value(library):
@@ -259,26 +153,6 @@ def test_other_misuse():
         handle.enable()
 
 
-def test_a_method_bound_earlier_warns_when_only_its_children_were_seen():
-    class Model(nnx.Module):
-        def __init__(self):
-            self.inner = Nnx(scale())
-
-        def encode(self, x):
-            return self.inner(x)
-
-    step = jax.jit(Model().encode)
-    with pytest.warns(HookWarning, match="bound method taken before"):
-        with jhooks.register_forward_hook(Model, negate, method="encode"):
-            step(1.0)
-
-
-def test_a_hook_that_ends_with_its_trace_unused_warns(library):
-    net = Net(library, scale())
-    with pytest.warns(HookWarning, match="register it outside"):
-        jax.jit(lambda: net.on("forward", negate) and None)()
-
-
 def test_a_script_that_ends_with_live_hooks_ends_quietly():
     script = """
 import jhooks
@@ -302,7 +176,7 @@ def test_an_exception_from_a_hook_has_a_note_that_says_where(library, kind, host
     def faulty(*_):
         raise KeyError("mine")
 
-    net = Net(library, MODEL)
+    net = Net(library, AUTOENCODER)
     step = warm(jax.grad(net), 1.0)
     with pytest.raises(KeyError) as caught:
         with net.on(kind, faulty, at="decoder", host=host):
@@ -314,7 +188,7 @@ def test_an_exception_from_a_hook_has_a_note_that_says_where(library, kind, host
 
 @WITH_AND_WITHOUT_JIT
 def test_a_hook_that_calls_its_own_module_without_end(library, transform):
-    net = Net(library, MODEL)
+    net = Net(library, AUTOENCODER)
     with net.on("forward", lambda m, args, out: m(out), at="decoder"):
         with pytest.raises(HookError, match="on 'decoder' calls its own module"):
             transform(lambda x: net(x))(1.0)
@@ -330,16 +204,83 @@ def test_a_hook_that_forgets_to_return_is_told_so(library):
         forward()
 
 
-def test_a_sweep_shows_the_structure_that_differs(library):
-    net = Net(library, Spec(lambda m, x: (x,)))
-    with pytest.raises(HookError, match=r"returned PyTreeDef\(\*\), but .* PyTreeDef\(\(\*,\)\)"):
-        jhooks.sweep(net, net.model, lambda out, _: out[0], at="")(jnp.ones(4))
-
-
 @pytest.mark.parametrize("inner", [lambda f: f, jax.jit], ids=["", "jit"])
 def test_capturing_the_gradient_of_a_frozen_layer_says_that_it_is_frozen(library, inner):
-    net = Net(library, MODEL)
+    net = Net(library, AUTOENCODER)
     grad = inner(jax.grad(lambda w, x: net.forward(net.params | {"decoder": {"w": w}}, x)))
     with pytest.raises(HookError, match="frozen") as caught:
         jhooks.capture(grad, at="encoder", values="grad_output")(1.0, 2.0)
     assert "inside the capture" not in str(caught.value)
+
+
+@pytest.mark.parametrize("use", ["capture", "host hook"])
+def test_an_error_of_reduce_names_the_site_and_the_array(library, use):
+    net = Net(library, Spec(lambda m, x: m.a(x, jnp.arange(3)), a=Spec(lambda m, x, i: x)))
+    last = lambda x: x[:, -1]  # noqa: E731
+    with pytest.raises(IndexError) as raised:
+        if use == "capture":
+            jhooks.capture(net, net.model, at="a", values="input", reduce=last)(jnp.ones((1, 2)))
+        else:
+            net.on("forward_pre", lambda m, args: None, at="a", host=True, reduce=last)
+            net(jnp.ones((1, 2)))
+    assert "on 'a' gave `reduce` the array int32[3]" in " ".join(raised.value.__notes__)
+
+
+@pytest.mark.parametrize(
+    ("use", "name"),
+    [
+        (lambda: jhooks.site_key(0), "key"),
+        (lambda: jhooks.site_key(jax.random.split(jax.random.key(0))), "key"),
+        (lambda: jhooks.site_key(jnp.zeros(2)), "key"),
+        (lambda: jhooks.loop_index(default="none"), "default"),
+    ],
+)
+def test_a_bad_argument_in_a_hook_is_named(library, use, name):
+    net = Net(library, scale())
+    with pytest.raises(HookError, match=f"`{name}` must be"), net.on("forward", lambda *_: use()):
+        net.jitted(net.params, 1.0)
+
+
+@pytest.mark.parametrize(
+    ("use", "name"),
+    [
+        (lambda net: jhooks.capture(net, net.model, values=None), "values"),
+        (lambda net: jhooks.capture(net, net.model, values=[["output"]]), "values"),
+        (lambda net: jhooks.capture(net, net.model, reduce=str)(1.0), "reduce"),
+        (lambda net: jhooks.sweep(net, net.model, jnp.add, at="", over=["a"]), "over"),
+        (lambda net: jhooks.state_dict(net.model, prefix=None, **net.saved), "prefix"),
+        (lambda net: jhooks.stats(net.params), "x"),
+    ],
+)
+def test_a_bad_argument_of_a_function_is_named(library, use, name):
+    with pytest.raises(HookError, match=f"`{name}`"):
+        use(Net(library, scale()))
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+@pytest.mark.parametrize("where", ["forward_pre", "forward", "full_backward", "reduce", "fn"])
+@pytest.mark.parametrize("inside_capture", [False, True])
+def test_an_error_leaves_everything_usable(library, error, where, inside_capture):
+    def fail(*_):
+        raise error
+
+    reference, run = Training(library), Training(library)
+    jit = jax.jit if library == "linen" else nnx.jit
+    unpatched, before = nnx.Linear.__call__, numbers(run.state)
+    fn = (lambda *args: fail(run.step(*args))) if where == "fn" else run.step
+    if inside_capture or where in ("reduce", "fn"):
+        fn = jhooks.capture(
+            fn, run.model, values=FOUR_KINDS, reduce=fail if where == "reduce" else None
+        )
+    handle = jhooks.register_module_forward_hook(lambda m, args, out: out)
+    if where not in ("reduce", "fn"):
+        getattr(jhooks, f"register_{where}_hook")(type(run.model), fail, at="out")
+    with pytest.raises(error):
+        (fn if inside_capture else jit(fn, static_argnums=2))(run.state, X, 2)
+    assert len(jhooks.list_hooks()) == (1 if where in ("reduce", "fn") else 2)
+    with pytest.raises(jhooks.HookError):
+        jhooks.current_path()
+    handle.remove(), jhooks.remove_all_hooks()
+    assert nnx.Linear.__call__ is unpatched
+    close(numbers(run.state), before)
+    close(numbers(run.step(run.state, X, 2)), numbers(reference.step(reference.state, X, 2)))

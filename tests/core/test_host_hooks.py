@@ -1,13 +1,15 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import linen as nn, nnx
 from jax.interpreters import mlir
 
 import jhooks
+from jhooks import HookWarning
 from tests.models import Training, X
-from tests.nets import Log, Net, Spec, chain, close, mesh, plain, scale, warm
+from tests.nets import WITH_AND_WITHOUT_JIT, Log, Net, Spec, chain, close, mesh, plain, scale, warm
 
 
 def test_a_host_hook_gets_numpy_arrays_and_a_stand_in_at_every_step(library):
@@ -167,3 +169,91 @@ def test_a_step_with_host_hooks_lowers_for_accelerators(library, platform, monke
     traced = jax.jit(run.step, static_argnums=2).trace(run.state, X, 2)
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert text.count({"cuda": "python_gpu_callback", "tpu": '"stablehlo.recv"'}[platform]) == 2
+
+
+@WITH_AND_WITHOUT_JIT
+@pytest.mark.parametrize(
+    "edit",
+    [lambda out: out["y"].__imul__(0), lambda out: out.update(y=0)],
+    ids=["array", "container"],
+)
+def test_a_host_hook_that_edits_in_place_warns_once(library, transform, edit):
+    net = Net(library, Spec(lambda m, x: {"y": 2 * x}))
+    forward = transform(lambda x: net(x)["y"])
+    forward(jnp.ones(2))
+    with pytest.warns(HookWarning, match="on the root module changed .* in place") as caught:
+        with net.on("forward", lambda m, args, out: (edit(out), None)[1], host=True):
+            assert plain([forward(jnp.ones(2)), forward(jnp.ones(2))]) == [[2, 2]] * 2
+    assert len(caught) == 1
+
+
+def test_a_host_hook_that_reads_nan_does_not_warn(library):
+    net, log = Net(library, scale()), Log()
+    net.on("forward", lambda m, args, out: log.append(out.flags.writeable), host=True)
+    jax.jit(net)(jnp.full((2, 3), jnp.nan).T)
+    assert log.read() == [True]
+
+
+@pytest.mark.parametrize("how", ["remove", "disable", "remove all"])
+@pytest.mark.parametrize(("kind", "want"), [("forward", [2]), ("full_backward", [2, 4, 8, 16])])
+def test_a_host_hook_that_removes_itself_in_a_scan_fires_as_in_a_loop(library, how, kind, want):
+    net, log = Net(library, scale(2.0)), Log()
+
+    def once(module, first, second):
+        log.append(second if kind == "forward" else first[0])
+        jhooks.remove_all_hooks() if how == "remove all" else getattr(handle, how)()
+
+    stack = lambda x: jax.lax.scan(lambda x, _: (net(x), None), x, length=4)[0]  # noqa: E731
+    for step in (
+        warm(jax.grad(stack), 1.0),
+        lambda: jax.grad(lambda x: net(net(net(net(x)))))(1.0),
+    ):
+        handle = net.on(kind, once, host=True)
+        step()
+        assert log.read() == want
+        if how == "disable":
+            handle.enable()
+            step()
+            assert log.read() == want
+        handle.remove()
+
+
+@pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])
+def test_reduce_runs_on_the_device(library, kind):
+    net, log, paths = Net(library, chain(a=scale())), Log(), set()
+    step = jax.jit(jax.vmap(jax.grad(lambda x: net(x).sum())))
+    step(x := jnp.ones((2, 77)))
+
+    def total(x):
+        paths.add(jhooks.current_path())
+        return {"sum": x.sum()}
+
+    with net.on(kind, log.hook(), at="a", host=True, reduce=total):
+        step(x)
+        lines = step.lower(x).as_text().splitlines()
+    one, three = {"sum": [77, 77]}, {"sum": [231, 231]}
+    want = {"forward": ((one,), three), "full_backward": ((three,), (one,))}
+    assert (log.read(), paths) == ([want.get(kind, ((one,),))], {"a"})
+    assert not any("77x" in line for line in lines if "custom_call" in line)
+
+
+def test_reduce_on_points_and_optimizers():
+    tx, seen = jhooks.hooked_optimizer(optax.sgd(1.0)), []
+    options = {"host": True, "reduce": jnp.size}
+
+    @jax.jit
+    def step(params):
+        grads = jax.grad(lambda p: jhooks.point(p["w"], "p").sum())(params)
+        return tx.update(grads, tx.init(params))
+
+    jhooks.register_value_hook("p", seen.append, **options)
+    jhooks.register_hook("p", seen.append, **options)
+    jhooks.register_param_grad_hook(tx, seen.append, **options)
+    jhooks.register_step_post_hook(tx, lambda updates, *_: seen.append(updates["w"]), **options)
+    step({"w": jnp.ones(5)})
+    jhooks.flush()
+    assert seen == [5] * 4
+    with pytest.raises(jhooks.HookError, match="Pass host=True"):
+        jhooks.register_hook("p", seen.append, reduce=jnp.sum)
+    with pytest.raises(jhooks.HookError, match="function of one array"):
+        jhooks.register_hook("p", seen.append, host=True, reduce="sum")

@@ -94,12 +94,6 @@ def test_a_python_number_is_swept_and_checked(library):
     assert find_nonfinite(model(float("inf")))(jnp.ones(())).path == "k"
 
 
-def test_a_sweep_refuses_to_change_what_is_no_number(library):
-    net = Net(library, Spec(lambda m, x: (x, "fast")))
-    with pytest.raises(HookError, match="'slow'.*'fast'.*only numbers"):
-        sweep(lambda x: net(x)[0], None, lambda out, _: (out[0], "slow"), at="")(jnp.ones(()))
-
-
 def test_find_nonfinite_passes_over_keys(library):
     dropout = nn.Dropout(0.5, deterministic=False)
     net = Net(library, chain(log=Spec(lambda m, key: (jnp.log(-jax.random.uniform(key)), key))))

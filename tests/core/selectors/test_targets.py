@@ -7,6 +7,7 @@ import weakref
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from flax import linen as nn, nnx
 
@@ -343,7 +344,7 @@ def test_list_hooks_describes_each_hook(library):
     net = Net(library, BLOCK)
     handle = net.on("forward", negate, at="mlp.*")
     name = net.cls.__name__
-    assert repr(jhooks.list_hooks()[0]).startswith("forward hook negate (test_targets.py:")
+    assert repr(jhooks.list_hooks()[0]).startswith("forward hook negate (small_hooks.py:")
     assert repr(jhooks.list_hooks()[0]).endswith(f" on {name} at 'mlp.*': not matched yet")
     net(1.0)
     handle.disable()
@@ -450,3 +451,25 @@ def test_a_rule_of_nn_custom_vjp_that_is_traced_after_the_call_keeps_its_path():
     step = warm(jax.grad(jax.jit(net.forward), 1), net.params, 1.0)
     net.on("full_backward", lambda m, gi, go: (gi[0] + 1,), at="outer.a")
     assert step() == 4
+
+
+def test_removing_the_hooks_of_one_target(library):
+    net, other, tx = (
+        Net(library, scale()),
+        Net(library, scale()),
+        jhooks.hooked_optimizer(optax.sgd(1)),
+    )
+    both = warm(lambda x: (net(x), other(x)), 1.0)
+    for target, amount in [(net.model, 1), (other.model, 10), (net.cls, 100)]:
+        jhooks.register_forward_hook(target, lambda m, args, out, k=amount: out + k)
+    jhooks.register_module_forward_hook(lambda m, args, out: out + 1000)
+    jhooks.register_parametrization(net.model, lambda w: 2 * w)
+    jhooks.register_step_pre_hook(tx, lambda grads, state, params: grads)
+    assert plain(both()) == (1107, 1113)
+    jhooks.remove_all_hooks(net.model)
+    assert plain(both()) == (1103, 1113)
+    jhooks.remove_all_hooks(net.cls), jhooks.remove_all_hooks(tx)
+    assert (plain(both()), len(jhooks.list_hooks())) == ((1003, 1013), 2)
+    with pytest.raises(jhooks.HookError, match="Expected a Flax module"):
+        jhooks.remove_all_hooks(net.params)
+    assert len(jhooks.list_hooks()) == 2

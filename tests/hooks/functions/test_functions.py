@@ -440,15 +440,6 @@ def test_state_hooks_take_no_functions(library):
         Net(library, calling(double)).on("state_dict_pre", add_one, at=jhooks.calls(double))
 
 
-def test_a_sweep_reaches_each_call_and_point(library):
-    child = Spec(lambda m, x: jnp.abs(3 * jhooks.point(2 * jnp.abs(x), "p")))
-    net = Net(library, chain(a=child, b=calling(jnp.abs)))
-    sweep = jhooks.sweep(net.jitted, net.model, jnp.add, at=["*:abs", "p", "a"], over=[1.0, 2.0])
-    net.jitted(net.params, 1.0)
-    want = {"a:abs#0": [12, 18], "p": [9, 12], "a:abs#1": [7, 8], "a": [7, 8], "b:abs": [7, 8]}
-    assert plain(dict(sweep(net.params, 1.0))) == want
-
-
 def test_a_value_hook_comes_before_the_gradients_hooks_and_capture(library):
     net, seen = Net(library, calling(lambda x: jhooks.point(x, "in.x") ** 2)), []
     step = warm(jhooks.capture(jax.value_and_grad(net), net.model, at="in.x"), 1.0)

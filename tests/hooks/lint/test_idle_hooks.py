@@ -7,8 +7,18 @@ from flax import linen as nn, nnx
 
 import jhooks
 from jhooks import HookError, HookWarning
-from tests.nets import BY_INSTANCE_AND_CLASS, Linen, Net, Nnx, Spec, chain, run_python, scale, warm
-from tests.small_hooks import add_one
+from tests.nets import (
+    AUTOENCODER,
+    BY_INSTANCE_AND_CLASS,
+    Net,
+    Nnx,
+    Spec,
+    chain,
+    run_python,
+    scale,
+    warm,
+)
+from tests.small_hooks import add_one, negate
 
 
 def compile_ahead(fn):
@@ -111,116 +121,53 @@ def test_a_function_that_is_called_under_another_name(library, fn, at, hint):
         net(jnp.ones(2))
 
 
-@pytest.mark.parametrize("holder", ["target", "child of the target", "another module"])
-@pytest.mark.parametrize("kind", ["variable", "array", "number"])
-def test_a_stale_value_on_an_nnx_module(holder, kind):
-    model, step = Nnx(chain(a=scale())), nnx.jit(lambda model, x: model(x))
-    other = Nnx(scale())
-    owner = {"target": model, "child of the target": model.a, "another module": other}[holder]
-    wrap = {
-        "variable": lambda x: nnx.Variable(jnp.float32(x)),
-        "array": jnp.float32,
-        "number": float,
-    }
-    owner.gain = wrap[kind](2)
-    hook = {
-        "target": lambda m, args, out: model.gain * out,
-        "child of the target": lambda m, args, out: model.a.gain * out,
-        "another module": lambda m, args, out: other.gain * out,
-    }[holder]
-    with jhooks.register_forward_hook(model, hook):
-        assert step(model, 1.0) == 6
-        model.a.w[...] = jnp.float32(4)  # The hook does not read this, so there is no warning.
-        assert step(model, 1.0) == 8
-    with pytest.warns(HookWarning, match="reads `(model.gain|model.a.gain|other|other.gain)`"):
-        with jhooks.register_forward_hook(model, hook):
-            step(model, 1.0)
-            owner.gain = wrap[kind](5)
-
-
-def test_stack_says_when_its_default_leaves_out_functions(library):
-    net = Net(library, chain(a=Spec(lambda m, x: jax.nn.relu(x) + 1)))
-    _, got = jhooks.capture(net, net.model, at=["a", "a:relu"])(2.0)
-    with pytest.warns(HookWarning, match="leaves out the calls of functions, such as 'a:relu'"):
-        assert got.stack("output").tolist() == [3]
-    assert got.stack("output", "**").tolist() == [3]
-    assert got.stack("output", ["**", "**:relu"]).tolist() == [2, 3]
-
-
-@pytest.mark.parametrize("use", ["capture", "host hook"])
-def test_an_error_of_reduce_names_the_site_and_the_array(library, use):
-    net = Net(library, Spec(lambda m, x: m.a(x, jnp.arange(3)), a=Spec(lambda m, x, i: x)))
-    last = lambda x: x[:, -1]  # noqa: E731
-    with pytest.raises(IndexError) as raised:
-        if use == "capture":
-            jhooks.capture(net, net.model, at="a", values="input", reduce=last)(jnp.ones((1, 2)))
-        else:
-            net.on("forward_pre", lambda m, args: None, at="a", host=True, reduce=last)
-            net(jnp.ones((1, 2)))
-    assert "on 'a' gave `reduce` the array int32[3]" in " ".join(raised.value.__notes__)
-
-
 @pytest.mark.parametrize(
-    ("use", "name"),
-    [
-        (lambda: jhooks.site_key(0), "key"),
-        (lambda: jhooks.site_key(jax.random.split(jax.random.key(0))), "key"),
-        (lambda: jhooks.site_key(jnp.zeros(2)), "key"),
-        (lambda: jhooks.loop_index(default="none"), "default"),
-    ],
+    ("library", "by_class"), [("linen", False), ("linen", True), ("nnx", True)]
 )
-def test_a_bad_argument_in_a_hook_is_named(library, use, name):
+def test_at_matching_nothing_otherwise_warns_once_after_the_first_call(library, by_class):
+    net = Net(library, AUTOENCODER)
+    forward = warm(net, 1.0)
+    with jhooks.register_forward_hook(net.cls if by_class else net.model, negate, at="encodr"):
+        with pytest.warns(HookWarning, match="negate.*closest paths are 'encoder'") as caught:
+            forward()
+        net(1.0)
+    assert [warning.filename for warning in caught] == [caught[0].filename]
+    assert "tests" in caught[0].filename
+
+
+def test_a_hook_that_never_matched_warns_on_removal(library):
+    net, other = Net(library, AUTOENCODER), Net(library, scale())
+    net.on("forward", negate).remove()  # Nothing ran, so nothing is amiss.
+    handle = net.on("forward", negate)
+    other(1.0)
+    with pytest.warns(HookWarning, match="never matched"):
+        handle.remove()
+
+
+def test_the_warning_names_an_earlier_graphdef_and_bound_method():
+    model = Nnx(AUTOENCODER)
+    graphdef, state = nnx.split(model)
+    for run in (lambda x: nnx.merge(graphdef, state)(x), model.__call__):
+        with pytest.warns(HookWarning, match="graphdef split earlier.*bound method taken earlier"):
+            with jhooks.register_forward_hook(model, negate):
+                jax.jit(run)(1.0)
+
+
+def test_a_method_bound_earlier_warns_when_only_its_children_were_seen():
+    class Model(nnx.Module):
+        def __init__(self):
+            self.inner = Nnx(scale())
+
+        def encode(self, x):
+            return self.inner(x)
+
+    step = jax.jit(Model().encode)
+    with pytest.warns(HookWarning, match="bound method taken before"):
+        with jhooks.register_forward_hook(Model, negate, method="encode"):
+            step(1.0)
+
+
+def test_a_hook_that_ends_with_its_trace_unused_warns(library):
     net = Net(library, scale())
-    with pytest.raises(HookError, match=f"`{name}` must be"), net.on("forward", lambda *_: use()):
-        net.jitted(net.params, 1.0)
-
-
-@pytest.mark.parametrize(
-    ("use", "name"),
-    [
-        (lambda net: jhooks.capture(net, net.model, values=None), "values"),
-        (lambda net: jhooks.capture(net, net.model, values=[["output"]]), "values"),
-        (lambda net: jhooks.capture(net, net.model, reduce=str)(1.0), "reduce"),
-        (lambda net: jhooks.sweep(net, net.model, jnp.add, at="", over=["a"]), "over"),
-        (lambda net: jhooks.state_dict(net.model, prefix=None, **net.saved), "prefix"),
-        (lambda net: jhooks.stats(net.params), "x"),
-    ],
-)
-def test_a_bad_argument_of_a_function_is_named(library, use, name):
-    with pytest.raises(HookError, match=f"`{name}`"):
-        use(Net(library, scale()))
-
-
-@pytest.mark.parametrize("lift", [nn.jit, nn.remat])
-def test_a_lifted_method_of_an_unbound_module_does_as_it_does_without_hooks(lift):
-    class Sampler(nn.Module):
-        @lift
-        def start(self, x):
-            return 2 * x
-
-    def outcome():
-        try:
-            return float(Sampler().start(1.0))
-        except Exception as error:
-            return type(error), str(error)
-
-    want = outcome()
-    with jhooks.register_forward_hook(Linen, add_one):
-        assert outcome() == want
-        assert Net("linen", scale())(1.0) == 4
-
-
-def test_a_hook_that_names_its_target_for_anything_but_values_gets_no_warning():
-    model = Nnx(chain(a=scale()))
-
-    @nnx.jit
-    def step(model):
-        model.a.w[...] += 1
-        return model(1.0)
-
-    def hook(module, args, out):
-        assert module is not model.a and model.a.w.shape == ()
-        return out + module.w[...]
-
-    with jhooks.register_forward_hook(model, hook, at="a"):
-        assert (step(model), step(model)) == (8, 10)
+    with pytest.warns(HookWarning, match="register it outside"):
+        jax.jit(lambda: net.on("forward", negate) and None)()

@@ -1,12 +1,20 @@
 """That an executable is used again shows only as speed."""
 
+import functools
+import gc
+import sys
+
 import jax
+import jax.extend.backend
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
 
 import jhooks
-from tests.nets import Net, scale
+from tests.nets import Net, chain, mesh, scale, warm
+from tests.oracles.nested import X
+from tests.small_hooks import times
 
 pytestmark = pytest.mark.usefixtures("no_persistent_cache")
 
@@ -47,13 +55,84 @@ def test_a_dump_is_written(tmp_path):
     assert list((tmp_path / "jax").glob("*compile*"))
 
 
-def test_a_sweep_compiles_nothing_when_its_arguments_stop_being_the_models_arrays(compiles):
-    model = nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
-    graphdef, state = nnx.split(model)
-    forward = lambda state, x: nnx.merge(graphdef, state)(x)  # noqa: E731
-    swept = jhooks.sweep(forward, model, jnp.add, at="layers.0", over=[1.0, 2.0])
-    doubled, x = jax.tree.map(lambda w: 2 * w, state), jnp.ones(2)
-    swept(state, x)
-    compiles.clear()
-    swept(doubled, x)
-    assert compiles == []
+def test_a_program_that_comes_out_the_same_is_not_compiled_again(library, compiles):
+    net, hook = Net(library, chain(a=scale())), times(lambda: 2)
+    step, unrelated = warm(jax.grad(net), 1.0), warm(jnp.sort, X)
+
+    def attempt(hook):
+        compiles.clear()
+        with net.on("forward", hook, at="a"):
+            result = float(step())
+            unrelated(), jnp.arctan(X)
+        return result, len(compiles)
+
+    assert attempt(hook)[0] == 6
+    assert attempt(hook) == (6, 0)
+    assert attempt(times(lambda: 5)) == (15, 1)
+    jax.clear_caches()
+    gc.collect()
+    assert attempt(hook) == (6, 3)
+
+
+@pytest.mark.filterwarnings("ignore:.*has been registered 10 times")
+def test_a_reused_program_is_never_a_stale_one(library):
+    net, devices, seen = Net(library, scale(1.0)), mesh(), []
+    x = np.zeros(100_000, np.float32)
+
+    def attempt(hook, **options):
+        with net.on("forward", hook):
+            kept.append(jax.jit(lambda x: net(x), **options))
+            return kept[-1](given := jnp.array(x)), given
+
+    kept = []  # Their programs stay in JAX's caches.
+    for value in (1, 2):
+        table = x.copy()
+        table[54_321] = value
+        assert attempt(lambda m, args, out, table=table: out + table)[0].sum() == value
+    for spec in (jax.P(), jax.P("d")):
+        sharding = jax.NamedSharding(devices, spec)
+        result, _ = attempt(
+            lambda m, args, out, s=sharding: jax.lax.with_sharding_constraint(out, s)
+        )
+        assert result.sharding.is_equivalent_to(sharding, 1)
+    for donated in ((), (0,), ()):
+        assert attempt(times(lambda: 2), donate_argnums=donated)[1].is_deleted() == bool(donated)
+    for device in jax.devices()[:2]:
+        with jax.default_device(device):
+            assert attempt(times(lambda: 2))[0].devices() == {device}
+    for value in (1, 2):
+        attempt(lambda m, args, out, value=value: jax.debug.callback(lambda: seen.append(value)))
+        jax.effects_barrier()
+        fill = lambda _, value=value: x + value  # noqa: E731
+        assert attempt(lambda m, args, out, f=fill: jax.pure_callback(f, out, out))[0][0] == value
+    assert seen == [1, 2]
+
+
+def test_the_programs_of_removed_hooks_warn_once_when_they_are_large(library, monkeypatch):
+    jax.clear_caches()
+    gc.collect()
+    monkeypatch.setattr(sys.modules["jhooks._core.diagnostics"], "_BYTES_BEFORE_WARNING", 15_000)
+    net = Net(library, scale())
+
+    def attempt(k):
+        with net.on("forward", times(lambda: k)):
+            step()
+
+    step = warm(lambda x: functools.reduce(lambda x, i: net(x) + i, range(100), x), 1.0)
+    for _ in range(2):
+        attempt(-1)
+        with pytest.warns(jhooks.HookWarning, match=r"arguments.*jax.clear_caches\(\)") as caught:
+            for k in range(8):
+                attempt(k)
+        assert len(caught) == 1
+        jhooks.remove_all_hooks()
+        jax.clear_caches()
+        gc.collect()
+
+
+def test_jaxs_cache_of_executables_can_be_cleared_while_a_hook_lives(library):
+    net = Net(library, scale())
+    forward = warm(lambda x: net(x), 1.0)
+    with net.on("forward", times(lambda: 2)):
+        jax.extend.backend.clear_in_memory_compilation_cache()
+        assert forward() == 6

@@ -10,7 +10,7 @@ import pytest
 from flax import linen as nn, nnx
 
 import jhooks
-from tests.nets import ONE, Net, Spec, chain, close, mesh, plain, scale, warm
+from tests.nets import ONE, Net, Spec, close, mesh, plain, scale, warm
 from tests.small_hooks import add_up, count
 
 WEIGHTS = np.float32([2, 3, 4])
@@ -383,17 +383,6 @@ def test_what_cannot_work_is_refused_with_the_reason(net, transform, message):
     with pytest.raises(jhooks.HookError, match=f"count .* has state.*{message}"):
         step()
     assert handle.state == {}
-
-
-def test_a_sweep_over_a_hook_with_state_is_refused(library):
-    net = Net(library, chain(a=scale(2.0), b=scale(3.0)))
-    sweep = jhooks.sweep(net, net.model, lambda out, _: out + 1, at="a")
-    sweep(ONE)
-    handle = net.on("forward", count, at="b", state=0)
-    with pytest.raises(jhooks.HookError, match="count .* on 'b' has state.*Disable it"):
-        sweep(ONE)
-    handle.disable()
-    assert (sweep(ONE)["a"], handle.state) == (9, {})
 
 
 def test_one_path_is_not_both_stacked_and_plain(net):

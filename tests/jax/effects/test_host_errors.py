@@ -5,10 +5,11 @@ import threading
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jhooks
-from tests.nets import Net, mesh, run_python, scale
+from tests.nets import Net, Spec, chain, mesh, run_python, scale, stopped_at
 
 
 def fail_on_negatives(module, args, out):
@@ -98,3 +99,29 @@ def test_it_is_logged_at_exit(last_call):
     """
     done = run_python(script)
     assert done.stderr.count("ValueError: the disk is full") == 1
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["registered outside", "inside the step"])
+@pytest.mark.parametrize("kind", ["forward", "full_backward"])
+def test_an_exception_in_a_host_hook_stops_the_loop_once(library, kind, inside, compiles):
+    net, limit = Net(library, chain(a=Spec(lambda m, x: x * x / 2))), [3]
+
+    def guard(module, first, second):
+        if first[0] >= limit[0]:
+            raise ZeroDivisionError(f"at {first[0]}")
+
+    def loss(x):
+        if inside:
+            net.on(kind, guard, at="a", host=True)
+        return net(x)
+
+    step = jax.jit(jax.grad(loss))
+    step(np.float32(0))
+    if not inside:
+        net.on(kind, guard, at="a", host=True)
+    assert 3 < stopped_at(step, ZeroDivisionError, "at 3") < 8
+    limit[0] = 1000
+    compiles.clear()
+    assert float(step(np.float32(7))) == 7
+    jhooks.flush()
+    assert compiles == []

@@ -6,7 +6,7 @@ import pytest
 from flax import linen as nn, nnx
 
 import jhooks
-from tests.nets import WITH_AND_WITHOUT_JIT, Net, Spec, chain, plain, scale, warm
+from tests.nets import WITH_AND_WITHOUT_JIT, Net, Spec, chain, scale, warm
 
 REPEATED = "runs a write to a ref, which remat repeats"
 
@@ -134,24 +134,6 @@ def test_a_backward_hook_may_write_a_ref_that_belongs_to_the_step(library, nest,
             step(1.0, 5.0)
     else:
         assert step(1.0, 5.0) == want
-
-
-def test_a_sweep_leaves_a_models_refs_as_they_were():
-    class Counter(nnx.Module):
-        def __init__(self):
-            self.w = nnx.Param(jnp.float32(2), ref=True)
-            self.total = nnx.Variable(jnp.float32(10), ref=True)
-
-        def __call__(self, x):
-            self.total[...] += x
-            return self.w[...] * self.total[...]
-
-    model = nnx.Sequential(Counter())
-    ref = model.layers[0].total.get_raw_value()
-    swept = jhooks.sweep(model, model, jnp.add, at="layers.0", over=[1.0, 2.0], value="input")
-    assert plain(swept(1.0)["layers.0"]) == [24, 26]
-    assert model.layers[0].total.get_raw_value() is ref
-    assert ref[...] == 10
 
 
 def test_a_hook_changes_nothing_else_in_the_trial_of_linens_scan():

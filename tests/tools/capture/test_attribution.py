@@ -1,15 +1,16 @@
-"""`capture(grad=True)`, `Captured.stack`, and sweeps of inputs."""
+"""`capture(grad=True)` and `Captured.stack`."""
 
 import pickle
 
 import jax
 import jax.numpy as jnp
 import pytest
-from flax import linen as nn, nnx
+from flax import nnx
 
 import jhooks
+from jhooks import HookWarning
 from tests.models import Training, X
-from tests.nets import WITH_AND_WITHOUT_JIT, Net, Spec, chain, close, dense, plain, scale, warm
+from tests.nets import WITH_AND_WITHOUT_JIT, Net, Spec, chain, close, dense, plain, scale
 from tests.oracles.nested import in_linen, in_nnx, transformed
 
 
@@ -103,50 +104,17 @@ def test_stack_selects_and_keeps_the_forward_order(library):
         got.stack("grad_output", at=["a:abs", "b#1"])
 
 
-def test_a_sweep_edits_the_first_argument(library):
-    net = Net(
-        library,
-        Spec(
-            lambda m, x: m.b(m.a(x, 1), 10), a=(child := Spec(lambda m, x, k: 2 * x + k)), b=child
-        ),
-    )
-    sweep = jhooks.sweep(net.jitted, net.model, jnp.add, at="*", over=[0.0, 1.0], value="input")
-    net.jitted(net.params, 1.0)
-    assert plain(dict(sweep(net.params, 1.0))) == {"a": [16, 20], "b": [16, 18]}
-    with pytest.raises(jhooks.HookError, match="'output' or 'input'"):
-        jhooks.sweep(net, net.model, jnp.add, at="*", value="kwargs")
-    with pytest.raises(jhooks.HookError, match="without a positional"):
-        jhooks.sweep(lambda: net(x=1.0), net.model, jnp.add, at="", over=[1.0], value="input")()
-
-
-def test_a_sweep_edits_another_method(library):
-    table = jnp.eye(2)
-    if library == "linen":
-        model = nn.Embed(2, 2)
-        attend = lambda x: model.apply({"params": {"embedding": table}}, x, method="attend")  # noqa: E731
-    else:
-        model = nnx.Embed(2, 2, embedding_init=lambda *_: table, rngs=nnx.Rngs(0))
-        attend = lambda x: model.attend(x)  # noqa: E731
-    sweep = jhooks.sweep(attend, model, jnp.multiply, at="", over=[2.0], method="attend")
-    assert plain(sweep(jnp.float32([1, 3]))[""]) == [[2, 6]]
-
-
-def test_a_sweep_shares_the_layers_before_each_site(library):
-    names = "abcdefgh"
-    net = Net(library, chain(**{name: dense(i, 32) for i, name in enumerate(names)}))
-    x, order = jnp.ones((4, 32)), [*reversed(names)]
-    sweep = jhooks.sweep(net.jitted, net.model, jnp.multiply, at=order, over=jnp.arange(8.0))
-    program = jax.jit(sweep).lower(net.params, x).compile()
-    clean = warm(net, x)()
-    close(program(net.params, x), [jnp.arange(8.0)[:, None, None] * clean] * 8, 1e-3)
-    plain_vmap = 2 * x.size * 32 * (1 + 7 * 64)
-    assert (
-        program.cost_analysis()["flops"] < 0.67 * plain_vmap
-    )  # Four stages leave 0.58, and the edits.
-
-
 def test_stack_refuses_gradients_that_would_not_pair_with_the_outputs(library):
     net = Net(library, Spec(lambda m, x: m.b(jax.lax.stop_gradient(m.a(x))), a=scale(), b=scale()))
     _, got = jhooks.capture(net, net.model, at="*", grad=True)(1.0)
     with pytest.raises(jhooks.HookError, match="no gradient reaches 'a'"):
         got.stack("grad_output")
+
+
+def test_stack_says_when_its_default_leaves_out_functions(library):
+    net = Net(library, chain(a=Spec(lambda m, x: jax.nn.relu(x) + 1)))
+    _, got = jhooks.capture(net, net.model, at=["a", "a:relu"])(2.0)
+    with pytest.warns(HookWarning, match="leaves out the calls of functions, such as 'a:relu'"):
+        assert got.stack("output").tolist() == [3]
+    assert got.stack("output", "**").tolist() == [3]
+    assert got.stack("output", ["**", "**:relu"]).tolist() == [2, 3]

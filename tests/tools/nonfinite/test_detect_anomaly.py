@@ -1,4 +1,4 @@
-"""The log, the findings and the options of `detect_anomaly`. Its error is in test_long_runs.py."""
+"""`detect_anomaly`: its error, its log, its findings and its options."""
 
 import subprocess
 import sys
@@ -10,7 +10,19 @@ import numpy as np
 import pytest
 
 import jhooks
-from tests.nets import ONE, WITH_AND_WITHOUT_JIT, Net, Spec, chain, mesh, scale, warm
+from tests.nets import (
+    ONE,
+    WITH_AND_WITHOUT_JIT,
+    Net,
+    Spec,
+    chain,
+    mesh,
+    plain,
+    scale,
+    stopped_at,
+    warm,
+)
+from tests.oracles.nested import in_linen, in_nnx
 
 
 def root():
@@ -150,3 +162,79 @@ def test_a_mask_of_minus_inf_does_not_hide_the_layer(library, inf):
     (finding,) = found
     assert (finding.path, finding.origin) == (("", "input") if inf else ("att", "module"))
     assert "'att'" in str(finding) and ("pass inf=False" in str(finding)) == inf
+
+
+@pytest.mark.parametrize("lifted", ["jit", "scan", "remat", "vmap", "sharded", "shard_map"])
+def test_a_nan_stops_a_compiled_loop_and_is_named(library, lifted):
+    lift, devices = in_linen if library == "linen" else in_nnx, mesh()
+    is_spread = lifted.startswith("shard")
+    inner = Spec(lambda m, x: m.b(x * x - 1), b=root())
+    model = Spec(lambda m, x: m.c(lift("jit" if is_spread else lifted, m, x)), a=inner, c=scale())
+    net = Net(library, model)
+    forward, specs = net.forward, {"in_specs": (jax.P(), jax.P("d")), "out_specs": jax.P("d")}
+    if lifted == "shard_map":
+        forward = jax.shard_map(forward, mesh=devices, **specs)
+
+    @jax.jit
+    def step(i):
+        # 1.5 goes wrong only in the second iteration or example.
+        x = jnp.full(4, 9.0).at[3].set(jnp.where(i == 5, 1.5 * (lifted in ("scan", "vmap")), 9))
+        if is_spread:
+            x = jax.lax.with_sharding_constraint(x, jax.NamedSharding(devices, jax.P("d")))
+        return jax.grad(lambda params: forward(params, x).sum())(net.params)
+
+    step(np.float32(0))
+    where = r"'a.b' \(scan iteration 1\)" if lifted == "scan" else "'a.b'"
+    with jhooks.detect_anomaly(net.model):
+        assert 5 < stopped_at(step, jhooks.HookError, f"{where} produced .* forward") <= 10
+        step(np.float32(0))
+
+
+CASES = {
+    "backward": (lambda m, x: m.b(m.a(x - 1)), "'a' produced NaN or Inf in the backward"),
+    "between": (lambda m, x: m.b(m.a(x) / 0), "reached 'b' in the forward"),
+    "going back": (lambda m, x: m.a(x) + jnp.sqrt(m.b(x) - 3), "reached 'b' in the backward"),
+    "a point": (lambda m, x: m.b(jhooks.point(m.a(x) / 0, "p")), "reached 'p' in the forward"),
+}
+
+
+@pytest.mark.parametrize("case", [*CASES, "input"])
+@WITH_AND_WITHOUT_JIT
+def test_it_names_what_find_nonfinite_does(library, case, transform):
+    fn, message = CASES.get(case, (lambda m, x: m.b(m.a(x)), "reached the root module"))
+    net, x = (
+        Net(library, Spec(fn, a=root(), b=scale())),
+        np.nan if case == "input" else 1,
+    )
+    step = transform(jax.grad(net))
+    step(jnp.float32(x))
+    found = jhooks.find_nonfinite(step)(jnp.float32(x))
+    with pytest.raises(jhooks.HookError, match=message) as error, jhooks.detect_anomaly():
+        step(jnp.float32(x))
+    assert (repr(found.path) if found.path else "root") in str(error.value)
+    assert found.phase in str(error.value)
+
+
+def test_a_mask_is_no_anomaly_and_results_are_unchanged(library):
+    masked = Spec(lambda m, x, *, mask: jax.nn.softmax(x + mask)[0])
+    huge = Spec(lambda m, x: jnp.full(3, 3e38) * x[::-1].cumsum())  # Its sum overflows.
+    net = Net(
+        library,
+        Spec(
+            lambda m, x: m.a(x, mask=m.b(jnp.array([0, 0, 1])) - jnp.array([0, 0, jnp.inf])),
+            a=masked,
+            b=huge,
+        ),
+    )
+    step = warm(jax.value_and_grad(net), jnp.ones(3))
+    want = plain(step())
+    with jhooks.detect_anomaly(net.cls):
+        assert plain(step()) == plain(step()) == want
+
+
+def test_only_flags_cross_to_the_host(library):
+    net = Net(library, chain(a=scale()))
+    with jhooks.detect_anomaly():
+        text = jax.jit(jax.grad(lambda x: net(x).sum())).lower(jnp.ones(77)).as_text()
+    callbacks = [line for line in text.splitlines() if "callback" in line and "custom_call" in line]
+    assert callbacks and not any("f32" in line for line in callbacks)

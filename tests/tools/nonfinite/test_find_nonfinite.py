@@ -2,6 +2,7 @@ import re
 import types
 
 import jax
+import jax.extend.backend
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -159,3 +160,12 @@ def test_a_write_is_judged_against_what_that_variable_held(old, new, is_found):
 
     model, other = (Net("nnx", Spec(None, a=scale(), w=float(w))).model for w in (old, "nan"))
     assert bool(find_nonfinite(step)(model, other)) == is_found
+
+
+def test_it_reads_its_variables_afresh(library, compiles):
+    net, batch = Net(library, chain(a=scale())), types.SimpleNamespace(x=jnp.ones(2))
+    find = jhooks.find_nonfinite(lambda: net(batch.x))
+    assert find() is None
+    batch = types.SimpleNamespace(x=jnp.full(2, 3e38, jnp.float32))
+    compiles.clear()
+    assert (find().path, compiles) == ("a", [])

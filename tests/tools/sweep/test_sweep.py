@@ -1,4 +1,4 @@
-"""`scan_index` and `sweep`."""
+"""`sweep` gives what a loop of hooks gives, with one compile."""
 
 import time
 
@@ -9,57 +9,10 @@ import pytest
 from flax import nnx
 
 import jhooks
-from jhooks import HookError, scan_index, sweep
-from tests.nets import WITH_AND_WITHOUT_JIT, Net, Nnx, Spec, chain, close, dense, plain, scale, warm
+from jhooks import HookError, HookWarning, scan_index, sweep
+from tests.nets import ONE, Net, Nnx, Spec, chain, close, dense, plain, scale
+from tests.small_hooks import count
 from tests.stacks import EACH_STACK
-
-
-@pytest.mark.parametrize("remat", [False, True])
-@EACH_STACK
-def test_scan_index_steers_one_layer_in_each_direction(stack, remat):
-    model, forward = stack(remat)
-    step = warm(jax.value_and_grad(forward), 1.0)
-    with jhooks.register_forward_hook(model, lambda m, a, out: out + 100 * (scan_index() == 1)):
-        assert plain(step()) == ((6 + 100) * 5, 30)
-    with jhooks.register_full_backward_hook(
-        model, lambda m, gi, go: (gi[0] + (scan_index() == 2),)
-    ):
-        assert plain(step()) == (30, (5 + 1) * 6)
-
-
-def test_with_scan_index_returns_its_function():
-    assert jhooks.with_scan_index(jnp.sin) is jnp.sin
-
-
-@EACH_STACK
-def test_scan_index_in_a_backward_hook_that_ends_with_its_trace(stack):
-    model, forward = stack(remat=True)
-
-    def loss(x, layer):
-        hook = lambda m, go: (go[0] + (scan_index() == layer),)  # noqa: E731
-        with jhooks.register_full_backward_pre_hook(model, hook):
-            return forward(x)
-
-    grads = jax.jit(jax.vmap(jax.grad(loss), (None, 0)))(1.0, jnp.arange(3))
-    assert grads.tolist() == [32, 36, 60]
-
-
-def test_scan_index_counts_the_innermost_scan_and_works_under_capture(library):
-    net = Net(library, scale())
-    inner = lambda x: jax.lax.scan(lambda x, _: (net(x), None), x, length=2)[0]  # noqa: E731
-    outer = lambda x: jax.lax.scan(lambda x, _: (jax.jit(inner)(x), None), x, length=3)[0]  # noqa: E731
-    net.on("forward", lambda m, args, out: 1.0 * scan_index())
-    assert jhooks.capture(outer)(1.0)[1]["output"][""].tolist() == [[0, 1]] * 3
-
-
-@WITH_AND_WITHOUT_JIT
-def test_scan_index_elsewhere_is_an_error(library, transform):
-    with pytest.raises(HookError, match="outside a hook"):
-        scan_index()
-    net = Net(library, scale())
-    net.on("forward", lambda m, args, out: out + scan_index())
-    with pytest.raises(HookError, match="no scan"):
-        transform(lambda x: net(x))(1.0)
 
 
 def zero_unit(out, unit):
@@ -186,3 +139,28 @@ def test_a_site_inside_a_custom_derivative(library, kind, batch_size):
         fn.defvjp(lambda x: (net(x), None), lambda _, g: (g,))
     swept = sweep(fn, net.model, jnp.add, at="", over=[1.0, 2.0], batch_size=batch_size)
     assert plain(swept(1.0)[""]) == plain(jax.jit(swept)(1.0)[""]) == [4, 5]
+
+
+def test_a_sweep_whose_edit_returns_nothing_warns(library):
+    net = Net(library, chain(a=scale(), b=scale()))
+    with pytest.warns(HookWarning, match=r"returned None at each of \['a', 'b'\]"):
+        jhooks.sweep(net, net.model, lambda out, _: None, at="*")(jnp.ones(()))
+    only_b = lambda out, _: -out if jhooks.current_path() == "b" else None  # noqa: E731
+    assert dict(jhooks.sweep(net, net.model, only_b, at="*")(jnp.ones(()))) == {"a": 9, "b": -9}
+
+
+def test_a_sweep_shows_the_structure_that_differs(library):
+    net = Net(library, Spec(lambda m, x: (x,)))
+    with pytest.raises(HookError, match=r"returned PyTreeDef\(\*\), but .* PyTreeDef\(\(\*,\)\)"):
+        jhooks.sweep(net, net.model, lambda out, _: out[0], at="")(jnp.ones(4))
+
+
+def test_a_sweep_over_a_hook_with_state_is_refused(library):
+    net = Net(library, chain(a=scale(2.0), b=scale(3.0)))
+    sweep = jhooks.sweep(net, net.model, lambda out, _: out + 1, at="a")
+    sweep(ONE)
+    handle = net.on("forward", count, at="b", state=0)
+    with pytest.raises(jhooks.HookError, match="count .* on 'b' has state.*Disable it"):
+        sweep(ONE)
+    handle.disable()
+    assert (sweep(ONE)["a"], handle.state) == (9, {})

@@ -1,0 +1,44 @@
+"""Hooks in a training run of several processes."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import numpy as np
+
+from tests.nets import ROOT, close
+
+ENV = os.environ | {"JAX_PLATFORMS": "cpu"}  # This process may hold the accelerator.
+
+
+def test_two_processes_get_the_numbers_of_one(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+
+    def train(count):
+        command = [
+            sys.executable,
+            "-m",
+            "tests.core.distributed_training",
+            str(count),
+            str(port),
+            str(tmp_path),
+        ]
+        workers = [subprocess.Popen([*command, str(i)], cwd=ROOT, env=ENV) for i in range(count)]
+        try:
+            assert [worker.wait(240) for worker in workers] == [0] * count
+        finally:
+            for worker in workers:
+                worker.kill()
+        return [dict(np.load(tmp_path / f"{count}-{i}.npz")) for i in range(count)]
+
+    (alone,), (first, second) = train(1), train(2)
+    close(first, alone)
+    for library in ("linen", "nnx"):  # Host hooks run in the process that has the first device.
+        assert alone.pop(f"{library} host").shape == (3, 8, 4)
+        assert second.pop(f"{library} host").size == 0
+        assert alone.pop(f"{library} watch").shape[1:] == (2,)
+        assert second.pop(f"{library} watch").size == 0
+    close(second, alone)
