@@ -12,7 +12,7 @@ from jax._src.interpreters import mlir
 from jax.experimental.compilation_cache import compilation_cache
 
 import jhooks
-from tests.nets import Net, chain, scale
+from tests.nets import REMOVABLE_TOOLS, Net, chain, scale
 
 IS_OLD_JAX = jax.__version_info__ < (0, 11)
 
@@ -60,6 +60,15 @@ def pytest_collection_finish():
     gc.collect()
     gc.freeze()
     gc.set_threshold(50_000)
+
+
+def pytest_runtest_setup(item):
+    # A tool can be deleted with its folder of tests. Other tests that use it say so with a mark.
+    for mark in item.iter_markers("needs"):
+        for tool in mark.args:
+            assert tool in REMOVABLE_TOOLS, f"{tool!r} is not a tool that can be removed."
+            if not hasattr(jhooks, tool):
+                pytest.skip(f"jhooks has no `{tool}`")
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -18,6 +18,7 @@ import jhooks
 ROOT = pathlib.Path(__file__).parents[1]
 ONE = np.float32(1)
 FOUR_KINDS = ("input", "output", "grad_input", "grad_output")
+REMOVABLE_TOOLS = ("eager", "sweep", "watch")
 
 BY_INSTANCE_AND_CLASS = pytest.mark.parametrize(
     "by", [lambda model: model, type], ids=["instance", "class"]
@@ -148,6 +149,14 @@ def warm(fn, *args):
     jitted = jax.jit(fn)
     jitted(*args)
     return lambda: jitted(*args)
+
+
+def eager(fn, *args, **options):
+    """`jhooks.eager`, looked up only when it is used."""
+    return jhooks.eager(fn, *args, **options)
+
+
+EAGER = pytest.param(eager, marks=pytest.mark.needs("eager"), id="eager")
 
 
 def close(got, want, tolerance=1e-5):

@@ -7,7 +7,7 @@ from flax import linen as nn, nnx
 
 import jhooks
 from jhooks import HookError, HookWarning
-from tests.nets import BY_INSTANCE_AND_CLASS, Log, plain, warm
+from tests.nets import BY_INSTANCE_AND_CLASS, EAGER, Log, plain, warm
 from tests.small_hooks import add_one
 
 ONE = jnp.float32(1)
@@ -102,13 +102,13 @@ def add_one_to_carry(module, args, out):
         (lambda path, module: path == "twin", add_one, 17),
     ],
 )
-def test_a_hook_behind_a_bridge(net, by, at, hook, want):
-    step = warm(net.forward, ONE)
-    eager = jhooks.eager(net.forward, net.model)
-    eager(ONE)
+@pytest.mark.parametrize("run", [jax.jit, EAGER])
+def test_a_hook_behind_a_bridge(net, by, at, hook, want, run):
+    step = run(net.forward) if run is jax.jit else run(net.forward, net.model)
+    step(ONE)
     with jhooks.register_forward_hook(by(net.model), hook, at=at):
-        assert step() == eager(ONE) == want
-    assert step() == eager(ONE) == 16
+        assert step(ONE) == want
+    assert step(ONE) == 16
 
 
 @pytest.mark.parametrize("by", [lambda model: model, type, lambda model: None])
@@ -158,6 +158,7 @@ def test_state_and_backward_hooks_keep_two_bridges_apart(net):
     assert plain(handle.state) == {"llm.layers": [8, 4], "twin.layers": [2, 1]}
 
 
+@pytest.mark.needs("sweep", "watch")
 def test_the_tools_reach_behind_a_bridge(net):
     swept = jhooks.sweep(net.forward, net.model, lambda x, _: x + 1, at="*.layers:relu")(ONE)
     assert plain(dict(swept)) == {"llm.layers:relu": [32, 24], "twin.layers:relu": [20, 18]}

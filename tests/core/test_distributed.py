@@ -6,12 +6,14 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 from tests.nets import ROOT, close
 
 ENV = os.environ | {"JAX_PLATFORMS": "cpu"}  # This process may hold the accelerator.
 
 
+@pytest.mark.needs("watch")
 def test_two_processes_get_the_numbers_of_one(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

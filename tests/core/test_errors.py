@@ -247,7 +247,6 @@ def test_a_bad_argument_in_a_hook_is_named(library, use, name):
         (lambda net: jhooks.capture(net, net.model, values=None), "values"),
         (lambda net: jhooks.capture(net, net.model, values=[["output"]]), "values"),
         (lambda net: jhooks.capture(net, net.model, reduce=str)(1.0), "reduce"),
-        (lambda net: jhooks.sweep(net, net.model, jnp.add, at="", over=["a"]), "over"),
         (lambda net: jhooks.state_dict(net.model, prefix=None, **net.saved), "prefix"),
         (lambda net: jhooks.stats(net.params), "x"),
     ],

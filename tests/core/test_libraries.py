@@ -112,6 +112,7 @@ def test_a_third_library_gets_backward_hooks(toy):
     assert step() == 30
 
 
+@pytest.mark.needs("sweep")
 def test_a_third_library_gets_capture_and_the_tools(toy):
     forward = jax.jit(lambda x: toy(x))
     forward(1.0)

@@ -9,7 +9,7 @@ import pytest
 from flax import linen as nn, nnx
 
 import jhooks
-from jhooks import HookError, HookWarning, capture, find_nonfinite, sweep
+from jhooks import HookError, HookWarning, capture, find_nonfinite
 from tests.nets import Log, Net, Spec, chain, close, plain, warm
 
 
@@ -57,10 +57,11 @@ def test_a_host_hook_and_a_capture_warn_and_get_none(boxed):
     assert log.read() == [((1,), None)]
 
 
+@pytest.mark.needs("sweep")
 def test_the_tools_say_so_too(boxed):
     with pytest.warns(HookWarning, match=blind("")):
         find_nonfinite(boxed)(jnp.ones(()))
-    swept = sweep(boxed, boxed.model, lambda out, _: type(out)(y=-out.y), at="fc")
+    swept = jhooks.sweep(boxed, boxed.model, lambda out, _: type(out)(y=-out.y), at="fc")
     with pytest.warns(HookWarning), pytest.raises(HookError, match=blind("The edit")):
         swept(jnp.ones(()))
 
@@ -84,12 +85,13 @@ def test_a_config_that_holds_only_constants_passes_as_it_is(library):
     assert (grad, got["input"][""][1], log.read()) == (-2, config, [config])
 
 
+@pytest.mark.needs("sweep")
 def test_a_python_number_is_swept_and_checked(library):
     def model(number):
         return Net(library, Spec(lambda m, x: jnp.tanh(m.k() * x), k=Spec(lambda m: number)))
 
     net = model(2.0)
-    results = sweep(net, net.model, jnp.add, at="k", over=[-2.0, -1.0])(jnp.ones(()))
+    results = jhooks.sweep(net, net.model, jnp.add, at="k", over=[-2.0, -1.0])(jnp.ones(()))
     close(results["k"], jnp.tanh(jnp.arange(2.0)))
     assert find_nonfinite(model(float("inf")))(jnp.ones(())).path == "k"
 

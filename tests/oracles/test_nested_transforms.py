@@ -88,6 +88,7 @@ def test_a_nesting_gives_the_states_of_its_unrolled_form(seed):
     compare(seed, Program.random(seed, with_state=True))
 
 
+@pytest.mark.needs("eager")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_nesting_gives_the_same_under_eager(seed):
     program = Program.random(seed)

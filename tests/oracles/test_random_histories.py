@@ -12,7 +12,7 @@ import pytest
 from hypothesis import HealthCheck, given, seed, settings, strategies as st
 
 import jhooks
-from tests.nets import Net, Spec, close, in_torch
+from tests.nets import EAGER, Net, Spec, close, eager, in_torch
 
 KINDS = ["forward_pre", "forward", "full_backward_pre", "full_backward"]
 X = np.float32([0.5, -1.0])
@@ -84,7 +84,7 @@ def observe(log, number):
 class Ours:
     def __init__(self, library, spec, transform):
         self.net, self.log = Net(library, spec), []
-        self.needs_host = transform is not jhooks.eager
+        self.needs_host = transform is not eager
 
         def loss(params, x):
             y = self.net.forward(params, x)
@@ -124,9 +124,7 @@ class Theirs:
 
 @pytest.mark.filterwarnings("ignore:Full backward hook is firing")
 @pytest.mark.filterwarnings("ignore:.*has been registered 10 times")
-@pytest.mark.parametrize(
-    "transform", [lambda f: f, jax.jit, jhooks.eager], ids=["plain", "jit", "eager"]
-)
+@pytest.mark.parametrize("transform", [pytest.param(lambda f: f, id="plain"), jax.jit, EAGER])
 @seed(20260101)
 @settings(
     max_examples=int(os.environ.get("JHOOKS_EXAMPLES", "20")),

@@ -22,6 +22,7 @@ def add_one_at(model, row):
     return jhooks.register_forward_hook(model, lambda module, args, out: out + 1, at=row.path)
 
 
+@pytest.mark.needs("eager")
 @pytest.mark.filterwarnings("ignore:.*has been registered 10 times")
 @pytest.mark.parametrize("seed", range(MODELS))
 @pytest.mark.parametrize("bridged", [False, True], ids=["alone", "bridged"])

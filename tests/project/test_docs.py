@@ -14,7 +14,7 @@ import pytest
 from flax import linen as nn, nnx
 
 import jhooks
-from tests.nets import ROOT
+from tests.nets import REMOVABLE_TOOLS, ROOT
 
 FILES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PAGES = {file.relative_to(ROOT).as_posix(): file.read_text() for file in FILES}
@@ -33,13 +33,20 @@ def blocks(page):
     return re.findall(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", PAGES[page], re.DOTALL)
 
 
+def needs_tools_of(code):
+    """The mark that names the removable tools which `code` calls."""
+    return pytest.mark.needs(*[tool for tool in REMOVABLE_TOOLS if f"jhooks.{tool}(" in code])
+
+
 def runs():
     """Each page that has code. One that links to the example model runs in each library."""
     for page in PAGES:
+        marks = [needs_tools_of(code) for code, _ in blocks(page)]
         if "(model.md)" in PAGES[page]:
-            yield from [(page, "linen"), (page, "nnx")]
+            yield pytest.param(page, "linen", marks=marks)
+            yield pytest.param(page, "nnx", marks=marks)
         elif blocks(page) and page not in (EXAMPLE_MODEL, MAXTEXT):
-            yield page, None
+            yield pytest.param(page, None, marks=marks)
 
 
 @pytest.mark.parametrize("page, library", list(runs()))
@@ -59,6 +66,7 @@ def test_a_pages_code_runs_and_prints_what_it_shows(page, library, optional, cap
     assert jhooks.list_hooks() == []
 
 
+@pytest.mark.needs("watch")
 def test_the_maxtext_script_runs_on_a_stand_in(monkeypatch, capsys):
     """MaxText itself is too slow to install. `maxtext_check.py` watches the real one."""
 
@@ -95,7 +103,14 @@ def test_no_block_of_code_escapes_by_its_label():
         assert set(labels) <= {"python", "text", "sh", "{eval-rst}"}
 
 
-@pytest.mark.parametrize("name", [n for n in jhooks.__all__ if ">>>" in getattr(jhooks, n).__doc__])
+def names_with_examples():
+    for name in jhooks.__all__:
+        docstring = getattr(jhooks, name).__doc__
+        if ">>>" in docstring:
+            yield pytest.param(name, marks=needs_tools_of(docstring))
+
+
+@pytest.mark.parametrize("name", list(names_with_examples()))
 def test_a_docstrings_example_runs(name):
     names = {"jax": jax, "jnp": jnp, "nn": nn, "nnx": nnx, "optax": optax, "jhooks": jhooks}
     for test in doctest.DocTestFinder().find(getattr(jhooks, name), name, False, globs=names):
@@ -122,6 +137,7 @@ def test_the_index_lists_every_page():
     assert listed == PAGES.keys() - {"README.md", "docs/index.md"}
 
 
+@pytest.mark.needs(*REMOVABLE_TOOLS)
 def test_the_reference_has_every_public_name_and_member():
     directive = r"^\.\. auto\w+:: jhooks\.(\w+).*\n((?: +:.*\n)*)"
     options = dict(re.findall(directive, PAGES["docs/reference/api.md"], re.MULTILINE))
@@ -139,6 +155,7 @@ def test_the_reference_has_every_public_name_and_member():
                 assert ":members:" in options[name] and getattr(cls, member).__doc__
 
 
+@pytest.mark.needs(*REMOVABLE_TOOLS)
 def test_the_messages_that_troubleshooting_quotes_are_real():
     sources = [ast.parse(file.read_text()) for file in ROOT.glob("jhooks/**/*.py")]
     nodes = [node for source in sources for node in ast.walk(source)]

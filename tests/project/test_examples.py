@@ -85,6 +85,7 @@ def is_picture(path):
     return path.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.needs("watch")
 def test_watch_training(example, tmp_path, capsys):
     protos = example("tensorboardX.proto.event_pb2")
     options = ["--steps", "5", "--out", str(tmp_path / "out.png"), "--logdir", str(tmp_path / "tb")]
@@ -106,6 +107,7 @@ def test_watch_training(example, tmp_path, capsys):
     assert sum(written["output/blocks.7/histogram", 4].histo.bucket) == 128 * 64
 
 
+@pytest.mark.needs("sweep")
 def test_gpt2_from_a_folder_with_a_tiny_model(example, tmp_path, capsys):
     gpt2, tokenizers, rng = example("gpt2"), example("tokenizers"), np.random.default_rng(0)
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token="?"))
@@ -129,6 +131,7 @@ def test_gpt2_from_a_folder_with_a_tiny_model(example, tmp_path, capsys):
     assert all(is_picture(tmp_path / f"{name}.png") for name in ("out", "heads", "attention"))
 
 
+@pytest.mark.needs("sweep")
 def test_gpt2_matches_pytorch_with_its_own_hooks(example, torch, optional, capsys):
     gpt2, name = example("gpt2"), "distilbert/distilgpt2"
     model, tokenizer = gpt2.load(name)

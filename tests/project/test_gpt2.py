@@ -91,6 +91,7 @@ def test_steering_from_a_chosen_token(gpt2, reference, torch):
     assert (steered != generate())[0].tolist().index(True) == CLEAN.size + 2
 
 
+@pytest.mark.needs("eager")
 def test_an_eager_hook_decides_from_the_values_when_to_steer(gpt2, reference, torch):
     generate = jhooks.eager(lambda p: gpt2.generate(CLEAN, params=p, **OPTIONS).sequences)
     unsteered = generate(gpt2.params)
@@ -116,6 +117,7 @@ def test_an_eager_hook_decides_from_the_values_when_to_steer(gpt2, reference, to
     assert (steered != unsteered).any()
 
 
+@pytest.mark.needs("sweep")
 def test_patching_every_head_and_its_attribution(gpt2, reference, torch):
     def lead(params, tokens):
         logits = gpt2(tokens, params=params).logits[0, -1]

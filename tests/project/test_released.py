@@ -28,6 +28,7 @@ def assert_same(got, want):
     assert str(got) == str(want)
 
 
+@pytest.mark.needs("sweep")
 @pytest.mark.parametrize("name", ["captured.pickle", "captured_version_2.pickle"])
 def test_pickles_of_each_version(fresh, name):
     old = pickle.loads((RELEASED / name).read_bytes())
@@ -50,6 +51,7 @@ def test_state_dicts_of_version_1(library):
     close(jhooks.state_dict(model, **saved), old)
 
 
+@pytest.mark.needs("sweep")
 @pytest.mark.parametrize("name", ["whole", "reduced", "one kind", "sweep"])
 def test_new_pickles_name_only_public_paths(fresh, name):
     data = pickle.dumps(jax.device_get(fresh[name]))
@@ -65,6 +67,7 @@ def test_new_pickles_name_only_public_paths(fresh, name):
     assert_same(copy.deepcopy(fresh[name]), fresh[name])
 
 
+@pytest.mark.needs("sweep")
 def test_a_pickle_of_a_later_version_is_refused(fresh):
     state = fresh["whole"].__getstate__() | {"format": 3}
     with pytest.raises(jhooks.HookError, match="newer jhooks"):

@@ -9,7 +9,7 @@ from flax import linen as nn, nnx
 
 import jhooks
 from jhooks import HookError, HookWarning
-from tests.nets import BY_INSTANCE_AND_CLASS, Net, Spec, close, plain, warm
+from tests.nets import BY_INSTANCE_AND_CLASS, EAGER, Net, Spec, close, plain, warm
 from tests.small_hooks import add_one
 
 
@@ -126,6 +126,7 @@ def test_a_global_hook_takes_a_list_of_methods(tied):
         assert step() == 31
 
 
+@pytest.mark.needs("sweep", "watch")
 def test_the_tools_take_methods(tied):
     model, forward = tied
     at = ["table.encode()", "table.decode()"]
@@ -207,6 +208,7 @@ def test_a_namespace_tells_namesakes_apart(library, at, want):
     assert list(jhooks.capture(net, net.model, at=at)(x)[1]["output"]) == [at]
 
 
+@pytest.mark.needs("eager", "sweep")
 @pytest.mark.parametrize("form", ["bound", "of_class", "partial"])
 def test_a_tools_function_may_be_a_method_of_an_nnx_model(form):
     model, one = NnxTied(), jnp.float32(1)
@@ -263,7 +265,7 @@ def test_the_operators_of_a_lowering_rule_are_no_sites(library):
         close(net(x), (x + 0.5, x + 11))
 
 
-@pytest.mark.parametrize("run", [jax.jit, jhooks.eager])
+@pytest.mark.parametrize("run", [jax.jit, EAGER])
 @pytest.mark.parametrize(("number", "want"), [(0, 8), (1, 6)])
 def test_a_function_in_a_numbered_call_that_is_named_by_its_method(library, run, number, want):
     base = nn.Module if library == "linen" else nnx.Module

@@ -6,7 +6,7 @@ import pytest
 
 import jhooks
 from jhooks import HookError, HookWarning
-from tests.nets import BY_INSTANCE_AND_CLASS, Log, Net, Spec, plain, scale, warm
+from tests.nets import BY_INSTANCE_AND_CLASS, EAGER, Log, Net, Spec, plain, scale, warm
 from tests.small_hooks import add_one
 
 
@@ -45,7 +45,7 @@ def test_every_kind_of_hook_goes_by_number(library):
     assert plain(handle.state) == {"a#1": 8}
 
 
-@pytest.mark.parametrize("run", [jax.jit, jhooks.eager])
+@pytest.mark.parametrize("run", [jax.jit, EAGER])
 @pytest.mark.parametrize(
     ("at", "want"),
     [
@@ -87,6 +87,7 @@ def test_a_check_of_shapes_is_no_call(library):
         assert net.jitted(net.params, 1.0) == 3
 
 
+@pytest.mark.needs("sweep")
 def test_a_hook_counts_within_each_run_and_a_tool_within_its_function(library):
     net = thrice(library)
     model = jax.jit(lambda x: net(x))
@@ -101,6 +102,7 @@ def test_a_hook_counts_within_each_run_and_a_tool_within_its_function(library):
     assert plain(dict(swept)) == {"a#0": 96, "a#4": 66}
 
 
+@pytest.mark.needs("sweep", "watch")
 def test_sweep_and_watch_give_the_keys_of_a_capture(library):
     net = thrice(library, Spec(lambda m, x: jhooks.point(2 * jax.nn.relu(x), "p")))
     at = ["a#0:relu", "p#1", "a#2"]
@@ -125,8 +127,6 @@ def test_a_call_that_never_comes(library, at):
     net = thrice(library, Spec(lambda m, x: 2 * jax.nn.relu(x)))
     with pytest.raises(HookError, match="at='a#3.*closest paths are 'a#2"):
         jhooks.capture(net, net.model, at=at)(1.0)
-    with pytest.raises(HookError, match="at='a#3"):
-        jhooks.eager(net, net.model, at=at)(1.0)
     with pytest.warns(HookWarning, match="never fired at 'a#3.*numbered from 0") as warned:
         with net.on("forward", add_one, at=at):
             net.jitted(net.params, 1.0)
@@ -184,7 +184,7 @@ def test_a_module_with_such_a_name_is_still_selected_by_it(library):
                 named_last(1.0)
 
 
-@pytest.mark.parametrize("run", [jax.jit, jhooks.eager])
+@pytest.mark.parametrize("run", [jax.jit, EAGER])
 def test_a_number_warns_if_the_targets_own_method_is_not_seen(library, run):
     net = thrice(library)
 

@@ -134,6 +134,7 @@ def test_scan_index_counts_outwards(library, kind):
             step()
 
 
+@pytest.mark.needs("sweep")
 def test_a_sweep_over_layers_and_tokens(library):
     net = stack(library)
     add = lambda out, token: out + (jhooks.loop_index(default=-1) == token)  # noqa: E731

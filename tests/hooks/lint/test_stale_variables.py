@@ -62,7 +62,7 @@ def test_a_variable_that_is_reassigned_warns_once(library, name):
 
 
 @pytest.mark.parametrize("kind", ["forward", "full_backward_pre"])
-def test_so_does_a_hook_that_counts_its_calls(library, kind):
+def test_a_hook_that_counts_its_calls_warns(library, kind):
     net, calls = Net(library, scale()), 0
     step = warm(jax.grad(net), 1.0)
 

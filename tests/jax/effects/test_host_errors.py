@@ -74,6 +74,7 @@ def test_a_step_compiled_ahead_of_time_raises_it(library):
             step(1.0)
 
 
+@pytest.mark.needs("sweep")
 def test_a_sweep_stops_at_it(library):
     net = Net(library, scale())
     swept = jhooks.sweep(net, net.model, jnp.add, at="", over=range(4), batch_size=2, value="input")

@@ -157,6 +157,7 @@ def test_debug_nans_passes_over_fillers(library):
         assert (got["output"]["#0"], plain(list(got.runs["output"].values()))) == (4, [2, 0])
 
 
+@pytest.mark.needs("sweep")
 def test_a_scan_keeps_its_axis_under_disable_jit(library):
     net = Net(library, DOUBLE)
     stack = lambda x: jax.lax.scan(lambda x, _: (net(x), None), x, length=3)[0]  # noqa: E731

@@ -50,6 +50,7 @@ AROUND = {
 }
 
 
+@pytest.mark.needs("watch")
 @pytest.mark.parametrize("around", AROUND)
 @pytest.mark.parametrize("is_used, varies", [(True, False), (False, False), (False, True)])
 def test_an_operation_without_gradients_in_a_differentiated_scan(net, around, is_used, varies):
@@ -76,6 +77,7 @@ def step_with_a_loop(net, stopped, has_remat):
     return warm(jax.grad(in_remat(loss) if has_remat else loss), ONE)
 
 
+@pytest.mark.needs("watch")
 @pytest.mark.parametrize(
     "stopped, has_remat", [("input", True), ("input", False), ("output", False)]
 )
@@ -93,6 +95,7 @@ def test_a_while_loop_that_has_tangents_under_remat(net):
         step()
 
 
+@pytest.mark.needs("eager")
 @pytest.mark.parametrize("has_remat", [True, False])
 def test_an_eager_hook_in_a_while_loop(net, has_remat):
     def loss(x):

@@ -699,3 +699,11 @@ def test_the_warnings_about_traced_hooks_name_eager_and_state(net):
         with net.on("forward", lambda m, args, out: out + limit):
             step(ONE)
             limit = 2.0
+
+
+@pytest.mark.parametrize("at", ["a#3", "a#3:relu", ["a#0", "a#3"]], ids=str)
+def test_a_numbered_call_that_never_comes_is_refused(library, at):
+    layer = Spec(lambda m, x: 2 * jax.nn.relu(x))
+    net = Net(library, Spec(lambda m, x: m.a(m.a(m.a(x))), a=layer))
+    with pytest.raises(jhooks.HookError, match="at='a#3"):
+        jhooks.eager(net, net.model, at=at)(1.0)

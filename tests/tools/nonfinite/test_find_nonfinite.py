@@ -11,7 +11,7 @@ from flax import linen as nn, nnx
 import jhooks
 from jhooks import find_nonfinite
 from tests.models import NnxMlp, Training, X, numbers
-from tests.nets import Net, Spec, chain, close, scale
+from tests.nets import Net, Spec, chain, close, mesh, scale
 
 LOG, ROOT = Spec(lambda m, x: jnp.log(x)), Spec(lambda m, x: jnp.sqrt(x))
 
@@ -169,3 +169,21 @@ def test_it_reads_its_variables_afresh(library, compiles):
     batch = types.SimpleNamespace(x=jnp.full(2, 3e38, jnp.float32))
     compiles.clear()
     assert (find().path, compiles) == ("a", [])
+
+
+def test_it_leaves_the_users_variables_alone(library):
+    net, factor, seen = Net(library, scale()), jnp.float32(2), []
+
+    def fn(x):
+        seen.append(factor)
+        return factor * net(x)
+
+    find_nonfinite(fn, net.model)(jnp.float32(1))
+    assert seen and all(x is factor for x in seen)
+
+
+def test_it_may_close_over_an_array_on_other_devices_than_its_arguments(library):
+    net = Net(library, scale())
+    gain = jax.device_put(jnp.float32(2), jax.devices()[0])
+    x = jax.device_put(jnp.ones(4), jax.NamedSharding(mesh(), jax.P("d")))
+    assert find_nonfinite(lambda x: (gain * net(x)).sum(), net.model)(x) is None

@@ -98,9 +98,9 @@ def test_mistakes(library):
     shrink = sweep(net, net.model, lambda out, _: out[:1], at="fc")
     with pytest.raises(HookError, match=r"on 'fc' returned \['float32\[1\]'\]"):
         shrink(x)
-    for options, message in [({"over": []}, "`over`"), ({"batch_size": 0}, "`batch_size`")]:
-        with pytest.raises(HookError, match=message):
-            sweep(net, net.model, jnp.add, at="fc", **options)
+    for name, value in [("over", []), ("over", ["a"]), ("batch_size", 0)]:
+        with pytest.raises(HookError, match=f"`{name}`"):
+            sweep(net, net.model, jnp.add, at="fc", **{name: value})
     with pytest.raises(HookError, match="`edit`"):
         sweep(net, net.model, lambda out: out, at="fc")
 

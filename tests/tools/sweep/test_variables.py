@@ -58,7 +58,7 @@ def test_a_sweep_reads_its_variables_afresh(library, compiles):
 
 
 @pytest.mark.parametrize("array", [np.array, jnp.array])
-def test_also_those_whose_values_it_needs_while_tracing(library, array):
+def test_a_sweep_reads_afresh_the_values_that_it_needs_while_tracing(library, array):
     net, mask = Net(library, scale(1.0)), array([True, False])
     sweep = jhooks.sweep(net, net.model, lambda out, _: out * int(np.asarray(mask).sum()), at="")
     assert sweep(jnp.float32(1))[""] == 1
@@ -108,16 +108,14 @@ def test_a_sweep_sees_a_variable_of_a_function_that_only_the_model_holds(library
     assert sweep(net.params, jnp.float32(1))["a"] == 6
 
 
-@pytest.mark.parametrize("tool", ["sweep", "find_nonfinite"])
-def test_a_tool_leaves_the_users_variables_alone(library, tool):
+def test_a_sweep_leaves_the_users_variables_alone(library):
     net, factor, seen = Net(library, scale()), jnp.float32(2), []
 
     def fn(x):
         seen.append(factor)
         return factor * net(x)
 
-    edit = [lambda out, _: out + 1] if tool == "sweep" else []
-    getattr(jhooks, tool)(fn, net.model, *edit, **({"at": ""} if edit else {}))(jnp.float32(1))
+    jhooks.sweep(fn, net.model, lambda out, _: out + 1, at="")(jnp.float32(1))
     assert seen and all(x is factor for x in seen)
 
 
@@ -145,14 +143,13 @@ def test_a_jitted_sweep_is_not_traced_again(library):
     assert (sweep({"w": jnp.float32(5)}, 2.0)[""], traces) == (11, [])
 
 
-def test_a_tool_may_close_over_an_array_on_other_devices_than_its_arguments(library):
+def test_a_sweep_may_close_over_an_array_on_other_devices_than_its_arguments(library):
     net = Net(library, scale())
     gain = jax.device_put(jnp.float32(2), jax.devices()[0])
     x = jax.device_put(jnp.ones(4), jax.NamedSharding(mesh(), jax.P("d")))
     fn = lambda x: (gain * net(x)).sum()  # noqa: E731
     sweep = jhooks.sweep(fn, net.model, lambda out, _: out + 1, at="")
     assert sweep(x)[""] == jax.jit(sweep)(x)[""] == 4 * 2 * 4
-    assert jhooks.find_nonfinite(fn, net.model)(x) is None
     with jax.set_mesh(mesh()):
         assert sweep(np.ones(4, np.float32))[""] == 4 * 2 * 4
 

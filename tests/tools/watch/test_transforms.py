@@ -298,6 +298,7 @@ def test_each_device_of_a_shard_map_has_an_index(library, form):
     }
 
 
+@pytest.mark.needs("eager")
 def test_an_eager_function_is_watched(stack):
     run = functools.partial(jhooks.eager(jax.grad(stack.loss)), stack.params, X)
     want = captured(jax.grad(stack.loss), stack.params, X).scalars()
