@@ -15,13 +15,6 @@ def negate(module, args, out):
     return -out
 
 
-def times(k, kind="forward"):
-    """A hook that multiplies by `k()`."""
-    return lambda module, *values: jax.tree.map(
-        lambda x: k() * x, values[-1 if kind == "forward" else 0]
-    )
-
-
 class Steering:
     """A hook that is an object. It reads `alpha` through a method, and never reads `unread`."""
 

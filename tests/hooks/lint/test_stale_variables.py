@@ -12,9 +12,19 @@ from flax import nnx
 import jhooks
 from jhooks import HookWarning
 from tests.nets import Net, Nnx, chain, scale, warm
-from tests.small_hooks import Steering, times
+from tests.small_hooks import Steering
 
 GAIN = 1.0
+
+
+def times(k, kind="forward"):
+    """A hook that multiplies by `k()`.
+
+    It must be in this file: jhooks looks for variables only in helpers from the hook's own.
+    """
+    return lambda module, *values: jax.tree.map(
+        lambda x: k() * x, values[-1 if kind == "forward" else 0]
+    )
 
 
 class Config:

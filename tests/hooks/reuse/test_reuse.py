@@ -14,7 +14,6 @@ from flax import nnx
 import jhooks
 from tests.nets import Net, chain, mesh, scale, warm
 from tests.oracles.nested import X
-from tests.small_hooks import times
 
 pytestmark = pytest.mark.usefixtures("no_persistent_cache")
 
@@ -55,8 +54,12 @@ def test_a_dump_is_written(tmp_path):
     assert list((tmp_path / "jax").glob("*compile*"))
 
 
+def multiply_by(k):
+    return lambda module, args, out: k * out
+
+
 def test_a_program_that_comes_out_the_same_is_not_compiled_again(library, compiles):
-    net, hook = Net(library, chain(a=scale())), times(lambda: 2)
+    net, hook = Net(library, chain(a=scale())), multiply_by(2)
     step, unrelated = warm(jax.grad(net), 1.0), warm(jnp.sort, X)
 
     def attempt(hook):
@@ -68,7 +71,7 @@ def test_a_program_that_comes_out_the_same_is_not_compiled_again(library, compil
 
     assert attempt(hook)[0] == 6
     assert attempt(hook) == (6, 0)
-    assert attempt(times(lambda: 5)) == (15, 1)
+    assert attempt(multiply_by(5)) == (15, 1)
     jax.clear_caches()
     gc.collect()
     assert attempt(hook) == (6, 3)
@@ -96,10 +99,10 @@ def test_a_reused_program_is_never_a_stale_one(library):
         )
         assert result.sharding.is_equivalent_to(sharding, 1)
     for donated in ((), (0,), ()):
-        assert attempt(times(lambda: 2), donate_argnums=donated)[1].is_deleted() == bool(donated)
+        assert attempt(multiply_by(2), donate_argnums=donated)[1].is_deleted() == bool(donated)
     for device in jax.devices()[:2]:
         with jax.default_device(device):
-            assert attempt(times(lambda: 2))[0].devices() == {device}
+            assert attempt(multiply_by(2))[0].devices() == {device}
     for value in (1, 2):
         attempt(lambda m, args, out, value=value: jax.debug.callback(lambda: seen.append(value)))
         jax.effects_barrier()
@@ -115,7 +118,7 @@ def test_the_programs_of_removed_hooks_warn_once_when_they_are_large(library, mo
     net = Net(library, scale())
 
     def attempt(k):
-        with net.on("forward", times(lambda: k)):
+        with net.on("forward", multiply_by(k)):
             step()
 
     step = warm(lambda x: functools.reduce(lambda x, i: net(x) + i, range(100), x), 1.0)
@@ -133,6 +136,6 @@ def test_the_programs_of_removed_hooks_warn_once_when_they_are_large(library, mo
 def test_jaxs_cache_of_executables_can_be_cleared_while_a_hook_lives(library):
     net = Net(library, scale())
     forward = warm(lambda x: net(x), 1.0)
-    with net.on("forward", times(lambda: 2)):
+    with net.on("forward", multiply_by(2)):
         jax.extend.backend.clear_in_memory_compilation_cache()
         assert forward() == 6

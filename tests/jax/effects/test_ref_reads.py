@@ -8,7 +8,16 @@ import pytest
 import jhooks
 from tests.nets import Net, chain, close, scale, warm
 from tests.oracles.nested import X, transformed
-from tests.small_hooks import times
+
+
+def times(k, kind="forward"):
+    """A hook that multiplies by `k()`.
+
+    It must be in this file: jhooks looks for variables only in helpers from the hook's own.
+    """
+    return lambda module, *values: jax.tree.map(
+        lambda x: k() * x, values[-1 if kind == "forward" else 0]
+    )
 
 
 @pytest.mark.parametrize("kind", ["forward", "full_backward_pre", "full_backward"])
