@@ -13,6 +13,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 import jhooks
 from tests.nets import REMOVABLE_TOOLS, Net, chain, scale
+from tests.tiers import quick_cases
 
 IS_OLD_JAX = jax.__version_info__ < (0, 11)
 
@@ -49,6 +50,20 @@ def share_mlir_contexts():
 
 if IS_OLD_JAX:
     share_mlir_contexts()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run every case, not only the quick tier")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-k`, so that it has no effect on the choice of cases.
+def pytest_collection_modifyitems(config, items):
+    # Someone who names a test wants to see that test run.
+    if config.getoption("full") or any("::" in arg for arg in config.args):
+        return
+    chosen = quick_cases(items)
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = [item for item in items if item in chosen]
 
 
 def pytest_unconfigure():

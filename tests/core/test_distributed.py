@@ -10,6 +10,8 @@ import pytest
 
 from tests.nets import ROOT, close
 
+pytestmark = pytest.mark.full
+
 ENV = os.environ | {"JAX_PLATFORMS": "cpu"}  # This process may hold the accelerator.
 
 

@@ -46,6 +46,7 @@ def test_a_target_that_is_no_module(target, fix):
     refused(f"Expected a Flax module.*{fix}", jhooks.register_forward_hook, target(), negate)
 
 
+@pytest.mark.all_cases
 @pytest.mark.parametrize(
     ("kind", "hook", "options", "message"),
     [
@@ -71,6 +72,7 @@ def test_a_bad_registration(library, kind, hook, options, message):
     refused(message, Net(library, AUTOENCODER).on, kind, hook, **options)
 
 
+@pytest.mark.all_cases
 def test_a_bad_tensor_hook():
     refused("name of a point.*hook_grad", jhooks.register_hook, jnp.ones(1), lambda g: g)
     refused(r"\(grad\)", jhooks.register_hook, "x", negate)
@@ -153,6 +155,7 @@ def test_other_misuse():
         handle.enable()
 
 
+@pytest.mark.full
 def test_a_script_that_ends_with_live_hooks_ends_quietly():
     script = """
 import jhooks
@@ -241,6 +244,7 @@ def test_a_bad_argument_in_a_hook_is_named(library, use, name):
         net.jitted(net.params, 1.0)
 
 
+@pytest.mark.all_cases
 @pytest.mark.parametrize(
     ("use", "name"),
     [

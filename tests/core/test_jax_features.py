@@ -45,6 +45,7 @@ def test_donated_buffers(library):
     close([inputs, log.read()], [[np.full(64, n) for n in (1, 2, 4)]] * 2)
 
 
+@pytest.mark.full
 def test_the_persistent_compilation_cache(tmp_path):
     script = f"""
 import sys, jax, jhooks

@@ -139,6 +139,7 @@ def test_what_a_third_library_leaves_out_is_refused(toy):
         jhooks.register_parametrization(toy, abs)
 
 
+@pytest.mark.full
 def test_linen_hooks_work_when_nnx_cannot_be_imported():
     run_python("""
         import sys
@@ -153,6 +154,7 @@ def test_linen_hooks_work_when_nnx_cannot_be_imported():
     """)
 
 
+@pytest.mark.full
 def test_a_library_is_loaded_when_it_is_needed_and_a_global_hook_reaches_a_later_one():
     run_python("""
         import sys

@@ -181,7 +181,8 @@ def test_the_hand_written_values_are_pytorchs(torch, meaning):
     close([loss.detach(), *(p.grad for p in params.values()), x.grad], expected(meaning))
 
 
-@pytest.mark.parametrize("by", ["instance", "class"])
+@pytest.mark.all_cases
+@pytest.mark.parametrize("by", ["instance", pytest.param("class", marks=pytest.mark.full)])
 def test_editing_hooks(case, by):
     step = case.warm(case.step)
     unhooked = step()
@@ -257,6 +258,7 @@ def expected_at_b(meaning):
     return {kind: x[0] if meaning == "once" else x for kind, x in want.items()}
 
 
+@pytest.mark.all_cases
 def test_capture(case):
     want = expected_at_b(case.meaning)
     unhooked = case.warm(case.step)()

@@ -1,12 +1,10 @@
 """Hooks and capture under random nestings of transforms, against the program unrolled by hand.
 
-JHOOKS_PROGRAMS sets how many programs each test runs, half in Linen and half in NNX. It may be a
-range of seeds, as in 1000:2000.
+Even seeds are in Linen, and odd ones in NNX.
 """
 
 import collections
 import functools
-import os
 import re
 from dataclasses import replace
 
@@ -30,9 +28,8 @@ from tests.oracles.nested import (
     spec,
     transformed,
 )
+from tests.oracles.seeds import for_each_seed
 from tests.oracles.unrolled import Unrolled
-
-SEEDS = range(*map(int, os.environ.get("JHOOKS_PROGRAMS", "30").split(":")))
 
 
 def register(net, hook, observe):
@@ -76,20 +73,23 @@ def rows(calls):
     return [np.sort(np.concatenate([np.reshape(x, (-1, 2)) for x in xs]), 0) for xs in columns]
 
 
+@pytest.mark.all_cases
 @pytest.mark.filterwarnings("ignore:.*has been registered 10 times")
-@pytest.mark.parametrize("seed", SEEDS)
+@for_each_seed(quick=4, full=30)
 def test_a_nesting_gives_the_values_of_its_unrolled_form(seed):
     compare(seed, Program.random(seed))
 
 
+@pytest.mark.all_cases
 @pytest.mark.filterwarnings("ignore:.*has been registered 10 times")
-@pytest.mark.parametrize("seed", SEEDS)
+@for_each_seed(quick=2, full=30)
 def test_a_nesting_gives_the_states_of_its_unrolled_form(seed):
     compare(seed, Program.random(seed, with_state=True))
 
 
+@pytest.mark.all_cases
 @pytest.mark.needs("eager")
-@pytest.mark.parametrize("seed", SEEDS)
+@for_each_seed(quick=2, full=30)
 def test_a_nesting_gives_the_same_under_eager(seed):
     program = Program.random(seed)
     outer = tuple(name for name in program.outer if name != "shard_map")

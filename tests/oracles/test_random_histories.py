@@ -1,10 +1,6 @@
-"""Random models and random histories of hooks, against PyTorch.
-
-Set JHOOKS_EXAMPLES for a longer run.
-"""
+"""Random models and random histories of hooks, against PyTorch."""
 
 import importlib
-import os
 
 import jax
 import numpy as np
@@ -12,7 +8,8 @@ import pytest
 from hypothesis import HealthCheck, given, seed, settings, strategies as st
 
 import jhooks
-from tests.nets import EAGER, Net, Spec, close, eager, in_torch
+from tests.nets import Net, Spec, close, eager, in_torch
+from tests.oracles.seeds import seeds
 
 KINDS = ["forward_pre", "forward", "full_backward_pre", "full_backward"]
 X = np.float32([0.5, -1.0])
@@ -122,12 +119,20 @@ class Theirs:
         return self.torch.autograd.grad(y.sum(), leaves, materialize_grads=True), y.detach()
 
 
+@pytest.mark.all_cases
 @pytest.mark.filterwarnings("ignore:Full backward hook is firing")
 @pytest.mark.filterwarnings("ignore:.*has been registered 10 times")
-@pytest.mark.parametrize("transform", [pytest.param(lambda f: f, id="plain"), jax.jit, EAGER])
+@pytest.mark.parametrize(
+    "transform",
+    [
+        pytest.param(lambda f: f, id="plain", marks=pytest.mark.full),
+        pytest.param(jax.jit, id="jit"),
+        pytest.param(eager, id="eager", marks=[pytest.mark.full, pytest.mark.needs("eager")]),
+    ],
+)
 @seed(20260101)
 @settings(
-    max_examples=int(os.environ.get("JHOOKS_EXAMPLES", "20")),
+    max_examples=len(seeds(20)),
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),

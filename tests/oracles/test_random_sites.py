@@ -1,6 +1,5 @@
 """Each row of a summary, given as `at`, selects that call and no other."""
 
-import os
 import random
 
 import jax
@@ -10,9 +9,9 @@ import pytest
 import jhooks
 from tests.nets import close
 from tests.oracles.random_models import Plain, build, draw
+from tests.oracles.seeds import REQUESTED, for_each_seed
 
-MODELS = int(os.environ.get("JHOOKS_MODELS", 2))
-ROWS = None if "JHOOKS_MODELS" in os.environ else 6  # Each row costs two compiles.
+ROWS = None if REQUESTED else 6  # Each row costs two compiles.
 X = np.float32(0.5)
 
 
@@ -22,10 +21,13 @@ def add_one_at(model, row):
     return jhooks.register_forward_hook(model, lambda module, args, out: out + 1, at=row.path)
 
 
+@pytest.mark.all_cases
 @pytest.mark.needs("eager")
 @pytest.mark.filterwarnings("ignore:.*has been registered 10 times")
-@pytest.mark.parametrize("seed", range(MODELS))
-@pytest.mark.parametrize("bridged", [False, True], ids=["alone", "bridged"])
+@for_each_seed(quick=1, full=2)
+@pytest.mark.parametrize(
+    "bridged", [pytest.param(False, marks=pytest.mark.full), True], ids=["alone", "bridged"]
+)
 def test_a_row_selects_its_call_alone(library, bridged, seed):
     node = draw(seed, library, bridged)
     model, forward = build(node)

@@ -42,6 +42,8 @@ def runs():
     """Each page that has code. One that links to the example model runs in each library."""
     for page in PAGES:
         marks = [needs_tools_of(code) for code, _ in blocks(page)]
+        if page in NEEDS or page.startswith("docs/guides/"):
+            marks.append(pytest.mark.full)
         if "(model.md)" in PAGES[page]:
             yield pytest.param(page, "linen", marks=marks)
             yield pytest.param(page, "nnx", marks=marks)
@@ -49,6 +51,7 @@ def runs():
             yield pytest.param(page, None, marks=marks)
 
 
+@pytest.mark.all_cases
 @pytest.mark.parametrize("page, library", list(runs()))
 def test_a_pages_code_runs_and_prints_what_it_shows(page, library, optional, capsys):
     for package in NEEDS.get(page, []):
@@ -110,6 +113,7 @@ def names_with_examples():
             yield pytest.param(name, marks=needs_tools_of(docstring))
 
 
+@pytest.mark.all_cases
 @pytest.mark.parametrize("name", list(names_with_examples()))
 def test_a_docstrings_example_runs(name):
     names = {"jax": jax, "jnp": jnp, "nn": nn, "nnx": nnx, "optax": optax, "jhooks": jhooks}
@@ -124,6 +128,7 @@ def anchors(file):
     return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
+@pytest.mark.all_cases
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):

@@ -45,6 +45,7 @@ def test_quickstart(capsys):
     check_quickstart(capsys.readouterr().out)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_quickstart_outside_the_checkout(source, optional, tmp_path):
     optional("hatchling")
@@ -85,6 +86,7 @@ def is_picture(path):
     return path.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.full
 @pytest.mark.needs("watch")
 def test_watch_training(example, tmp_path, capsys):
     protos = example("tensorboardX.proto.event_pb2")
@@ -107,6 +109,7 @@ def test_watch_training(example, tmp_path, capsys):
     assert sum(written["output/blocks.7/histogram", 4].histo.bucket) == 128 * 64
 
 
+@pytest.mark.full
 @pytest.mark.needs("sweep")
 def test_gpt2_from_a_folder_with_a_tiny_model(example, tmp_path, capsys):
     gpt2, tokenizers, rng = example("gpt2"), example("tokenizers"), np.random.default_rng(0)
@@ -131,6 +134,7 @@ def test_gpt2_from_a_folder_with_a_tiny_model(example, tmp_path, capsys):
     assert all(is_picture(tmp_path / f"{name}.png") for name in ("out", "heads", "attention"))
 
 
+@pytest.mark.full
 @pytest.mark.needs("sweep")
 def test_gpt2_matches_pytorch_with_its_own_hooks(example, torch, optional, capsys):
     gpt2, name = example("gpt2"), "distilbert/distilgpt2"
@@ -186,6 +190,7 @@ def test_gpt2_matches_pytorch_with_its_own_hooks(example, torch, optional, capsy
     assert plain != steered
 
 
+@pytest.mark.full
 def test_lora_trains_gpt2_and_leaves_its_weights(example, capsys):
     example("lora").main(["--steps", "5"])
     *steps, last = capsys.readouterr().out.splitlines()
@@ -194,6 +199,7 @@ def test_lora_trains_gpt2_and_leaves_its_weights(example, capsys):
     assert last.endswith("the same: True")
 
 
+@pytest.mark.full
 def test_grad_cam_from_a_folder_with_random_weights(example, tmp_path, capsys):
     grad_cam, rng = example("grad_cam"), np.random.default_rng(0)
     model = grad_cam.ResNet18()
@@ -234,6 +240,7 @@ def torch_resnet18(torch):
     return nn.Sequential(collections.OrderedDict(layers)).eval()
 
 
+@pytest.mark.full
 def test_grad_cam_matches_pytorch_with_its_own_hooks(example, torch):
     grad_cam, reference, seen = example("grad_cam"), torch_resnet18(torch), {}
     weights, model = grad_cam.read_weights("timm/resnet18.a1_in1k"), grad_cam.ResNet18()
@@ -249,6 +256,7 @@ def test_grad_cam_matches_pytorch_with_its_own_hooks(example, torch):
     close(got, want, 1e-4)
 
 
+@pytest.mark.full
 def test_guided_backpropagation_matches_pytorchs_hooks_on_relu(example, torch):
     grad_cam, reference = example("grad_cam"), torch_resnet18(torch)
     weights, model = grad_cam.read_weights("timm/resnet18.a1_in1k"), grad_cam.ResNet18()

@@ -8,6 +8,8 @@ import pytest
 import jhooks
 from tests.nets import warm
 
+pytestmark = pytest.mark.full
+
 NAME = "distilbert/distilgpt2"
 CLEAN = np.array([[3347, 318, 5335, 11, 290, 607, 1438, 318]])  # She is Mary, and her name is
 CORRUPT = np.where(CLEAN == 5335, 14862, CLEAN)  # Alice

@@ -9,6 +9,8 @@ from flax import nnx
 import jhooks
 from tests.nets import close, mesh, warm
 
+pytestmark = pytest.mark.full
+
 CONFIG = {"n_embd": 16, "n_layer": 3, "n_head": 2, "n_positions": 8, "vocab_size": 32}
 TOKENS = np.random.default_rng(0).integers(32, size=(8, 6), dtype=np.int32)
 

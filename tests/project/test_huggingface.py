@@ -7,6 +7,8 @@ import pytest
 import jhooks
 from tests.nets import close, warm
 
+pytestmark = pytest.mark.full
+
 TOKENS = jnp.array([[3, 1, 4, 1, 5]])
 
 

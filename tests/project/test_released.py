@@ -28,6 +28,7 @@ def assert_same(got, want):
     assert str(got) == str(want)
 
 
+@pytest.mark.all_cases
 @pytest.mark.needs("sweep")
 @pytest.mark.parametrize("name", ["captured.pickle", "captured_version_2.pickle"])
 def test_pickles_of_each_version(fresh, name):
@@ -42,6 +43,7 @@ def test_pickles_of_each_version(fresh, name):
     assert plain(old["sweep"]["z"]) == [[15, 25], [20, 30]]
 
 
+@pytest.mark.all_cases
 def test_state_dicts_of_version_1(library):
     old = safetensors.flax.load_file(RELEASED / f"{library}.safetensors")
     model, saved = stored.MODELS[library](seed=1)

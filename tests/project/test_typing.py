@@ -3,6 +3,8 @@
 import pathlib
 import re
 
+import pytest
+
 import jhooks
 
 # Each call, with {} for the hook, and the arity that it wants.
@@ -50,6 +52,7 @@ WITH_STATE = {
 }
 
 
+@pytest.mark.full
 def test_mypy_rejects_a_hook_of_the_wrong_arity(optional, tmp_path, monkeypatch):
     optional("mypy")
     from mypy import api

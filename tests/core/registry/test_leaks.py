@@ -7,6 +7,7 @@ import weakref
 
 import jax
 import numpy as np
+import pytest
 from flax import nnx
 
 import jhooks
@@ -29,6 +30,7 @@ def growth(cycle):
     return held() - before
 
 
+@pytest.mark.full
 def test_memory_is_flat_over_eager_cycles(library):
     net, targets = (
         Net(library, scale()),

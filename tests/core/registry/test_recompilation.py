@@ -36,6 +36,7 @@ def warmed(request):
     return net, forward
 
 
+@pytest.mark.all_cases
 @pytest.mark.parametrize("changer", [lambda f: f(), elsewhere], ids=["here", "elsewhere"])
 @pytest.mark.parametrize("caller", [lambda f: f(), elsewhere], ids=["here", "elsewhere"])
 def test_changes_take_effect_and_only_adding_compiles(warmed, compiles, changer, caller):
@@ -222,6 +223,7 @@ def test_removal_leaves_the_program_the_model_and_flax_as_they_were(library):
     assert not {"__init_subclass__", "__setattr__", "__delattr__"} & set(vars(nnx.Module))
 
 
+@pytest.mark.full
 def test_importing_patches_nothing():
     script = """
 import sys

@@ -12,6 +12,7 @@ import jhooks
 from tests.nets import Net, chain, run_python, scale
 
 
+@pytest.mark.full
 @pytest.mark.filterwarnings("ignore:.*has been registered 10 times")
 @pytest.mark.usefixtures("no_persistent_cache")  # One thread would read what another is writing.
 @pytest.mark.parametrize("by_class", [False, True])
@@ -42,6 +43,7 @@ def test_eight_threads_see_their_hooks_exactly_while_registered(library, by_clas
     assert not step(x).any()
 
 
+@pytest.mark.full
 def test_a_garbage_collection_during_registration_does_not_deadlock():
     script = """
 import gc, threading, jhooks

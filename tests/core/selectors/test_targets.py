@@ -27,6 +27,7 @@ def paths_reached(forward, target, **options):
     return log
 
 
+@pytest.mark.all_cases
 @pytest.mark.parametrize(
     ("at", "want"),
     [

@@ -393,6 +393,7 @@ def test_a_name_with_a_colon_still_selects_its_module_or_point(library, name):
     assert keys(net, net, [name, f"in {name}"], 1.0) == [f"in {name}", name]
 
 
+@pytest.mark.all_cases
 @pytest.mark.parametrize(
     ("at", "message"),
     [

@@ -42,6 +42,7 @@ def test_a_program_that_was_fixed_before_the_hook(library, fix):
         assert fix(lambda x: net(x))(1.0) == 4
 
 
+@pytest.mark.full
 def test_a_hook_that_is_never_removed_is_reported_at_exit():
     script = """
         import jax, jhooks

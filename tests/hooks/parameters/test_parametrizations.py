@@ -54,6 +54,7 @@ def test_gradients_reach_what_the_hook_closes_over(library):
     assert plain(jax.jit(jax.value_and_grad(loss))(5.0)) == (30, 6)
 
 
+@pytest.mark.all_cases
 @pytest.mark.parametrize("lifted", LIFTED)
 def test_it_applies_once_under_each_lifted_transform(library, lifted):
     lift = in_linen if library == "linen" else in_nnx

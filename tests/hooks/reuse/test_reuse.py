@@ -111,6 +111,7 @@ def test_a_reused_program_is_never_a_stale_one(library):
     assert seen == [1, 2]
 
 
+@pytest.mark.full
 def test_the_programs_of_removed_hooks_warn_once_when_they_are_large(library, monkeypatch):
     jax.clear_caches()
     gc.collect()

@@ -405,6 +405,7 @@ def test_a_run_resumed_from_orbax_gives_the_numbers_of_an_unbroken_one(net, opti
 # Mistakes
 
 
+@pytest.mark.all_cases
 @pytest.mark.parametrize("is_jitted", [True, False])
 @pytest.mark.parametrize(
     ("hook", "message"),

@@ -37,6 +37,7 @@ def remat(fn):
     return jax.checkpoint(lambda x: jnp.sin(fn(x)))
 
 
+@pytest.mark.all_cases
 @pytest.mark.parametrize(
     "transform",
     [
@@ -365,6 +366,7 @@ def in_custom_vmap(f):
     return custom
 
 
+@pytest.mark.all_cases
 @pytest.mark.parametrize(
     ("transform", "message"),
     [

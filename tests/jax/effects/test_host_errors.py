@@ -82,6 +82,7 @@ def test_a_sweep_stops_at_it(library):
         swept(-1.0)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("last_call", ["step(x)", "step(slow(x))"])
 def test_it_is_logged_at_exit(last_call):
     script = f"""

@@ -174,6 +174,7 @@ def original(optional, torch):
 TOLERANCE = {"atol": 3e-5}  # Rounding alone takes half of the default, and differs by machine.
 
 
+@pytest.mark.full
 def test_a_wrong_epsilon_in_an_unrolled_port(optional, original):
     port = optional("transformers").FlaxGPT2Model.from_pretrained(NAME)
 
@@ -189,6 +190,7 @@ def test_a_wrong_epsilon_in_an_unrolled_port(optional, original):
         assert compare().first == "h.2.ln_2"
 
 
+@pytest.mark.full
 def test_a_wrong_epsilon_in_a_scanned_port(optional, original):
     optional("tokenizers")
     port, _ = importlib.import_module("gpt2_model").load(NAME)

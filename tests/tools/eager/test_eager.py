@@ -496,6 +496,7 @@ def test_a_modules_change_to_a_list_reaches_its_caller(library):
     assert run() == (6, 6)
 
 
+@pytest.mark.full
 def test_memory_is_flat_over_hundreds_of_hooks(net):
     run, tries = warm(net, np.ones(1000, np.float32)), 40 * ENDURANCE
 

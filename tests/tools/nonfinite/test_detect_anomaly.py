@@ -54,6 +54,7 @@ def test_a_loop_that_swallows_errors_has_each_in_the_log_once(net, caplog, trans
     ]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "ending",
     [

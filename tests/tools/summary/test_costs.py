@@ -176,6 +176,7 @@ def gpt2_in_torch(optional, torch):
         return count_in_torch(torch, model.eval(), torch.zeros((1, 128), dtype=torch.int32))
 
 
+@pytest.mark.full
 def test_unrolled_gpt2_agrees_with_pytorch(optional, gpt2_in_torch):
     transformers = optional("transformers")
     flops, params = gpt2_in_torch
@@ -191,6 +192,7 @@ def test_unrolled_gpt2_agrees_with_pytorch(optional, gpt2_in_torch):
         assert rows[path].flops == pytest.approx(flops[path], rel=0.02)
 
 
+@pytest.mark.full
 def test_scanned_gpt2_agrees_with_pytorch(optional, gpt2_in_torch):
     optional("tokenizers")
     flops, params = gpt2_in_torch
@@ -206,6 +208,7 @@ def test_scanned_gpt2_agrees_with_pytorch(optional, gpt2_in_torch):
         )
 
 
+@pytest.mark.full
 def test_resnet18_agrees_with_pytorch(optional, torch):
     optional("matplotlib")
     transformers = optional("transformers")

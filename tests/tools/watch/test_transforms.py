@@ -137,6 +137,7 @@ def test_each_scanned_layer_has_its_parameters_and_their_gradients(stack, by_tar
     same(records[0], want)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("form", ["scan of grad", "grad of scan", "unrolled", "while"])
 def test_each_microbatch_is_a_step(stack, form):
     parts, grad = X.reshape(4, 2, 3), jax.grad(stack.loss)
@@ -254,6 +255,7 @@ def test_a_gradient_for_what_only_a_hook_brings_in_is_waited_for(library):
     assert records == {0: {"output/a": 2, "output/b": 9, "grad_output/b": 1}}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("explicit", [True, False])
 def test_sharded_training_keeps_its_numbers_and_shardings(library, explicit):
     net = Net(library, chain(a=dense(0, 4), b=dense(1, 4)))
@@ -298,6 +300,7 @@ def test_each_device_of_a_shard_map_has_an_index(library, form):
     }
 
 
+@pytest.mark.full
 @pytest.mark.needs("eager")
 def test_an_eager_function_is_watched(stack):
     run = functools.partial(jhooks.eager(jax.grad(stack.loss)), stack.params, X)

@@ -231,6 +231,7 @@ def test_a_step_whose_backward_pass_never_comes_is_logged_in_the_end(net, ending
     assert run.steps[0] == 0 and list(run.history) == ["output/a"]
 
 
+@pytest.mark.full
 def test_memory_is_bounded(net, step):
     run = jhooks.watch(net.model, at="a", keep=10, reduce=jhooks.histogram)
     sizes = []
@@ -312,6 +313,7 @@ def test_plot_has_a_panel_of_layer_against_step_for_each_kind(net, step, optiona
         run.plot("median")
 
 
+@pytest.mark.all_cases
 @pytest.mark.parametrize(
     "name, value",
     [
