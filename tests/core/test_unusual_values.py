@@ -66,6 +66,7 @@ def test_the_tools_say_so_too(boxed):
         swept(jnp.ones(()))
 
 
+@pytest.mark.all_cases
 def test_so_do_tensor_hooks_arguments_and_a_captured_result(library):
     with pytest.warns(HookWarning, match="Plain is not a pytree"):
         jax.grad(lambda x: jhooks.hook_grad(Plain(x), abs).y)(1.0)

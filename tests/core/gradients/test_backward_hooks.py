@@ -197,6 +197,7 @@ def test_forward_mode_through_a_backward_hook_raises(library):
         jax.jvp(net, (1.0,), (1.0,))
 
 
+@pytest.mark.all_cases
 @pytest.mark.parametrize("is_global", [False, True])
 @pytest.mark.parametrize(("factors", "want"), [((2.0, 3.0), (3, 2)), ((2.0, 3.0, 4.0), (12, 8, 6))])
 def test_tutorial_backward_scripts_get_the_full_hooks_values(library, is_global, factors, want):

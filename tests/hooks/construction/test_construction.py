@@ -24,6 +24,7 @@ def build(library):
     return build
 
 
+@pytest.mark.all_cases
 @pytest.mark.parametrize(
     ("kind", "want"),
     [

@@ -441,6 +441,7 @@ def test_state_hooks_take_no_functions(library):
         Net(library, calling(double)).on("state_dict_pre", add_one, at=jhooks.calls(double))
 
 
+@pytest.mark.all_cases
 def test_a_value_hook_comes_before_the_gradients_hooks_and_capture(library):
     net, seen = Net(library, calling(lambda x: jhooks.point(x, "in.x") ** 2)), []
     step = warm(jhooks.capture(jax.value_and_grad(net), net.model, at="in.x"), 1.0)

@@ -31,6 +31,7 @@ def train(library, tx, register=list):
     return states
 
 
+@pytest.mark.all_cases
 def test_hooks_reach_a_warm_training_step(library):
     tx = hooked_optimizer(optax.sgd(0.1))
 

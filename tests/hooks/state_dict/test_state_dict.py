@@ -280,6 +280,7 @@ def test_the_hooks_are_told_what_pytorchs_are(library, torch):
     assert len(ours[0]) == 16
 
 
+@pytest.mark.all_cases
 def test_a_load_pre_hook_opens_an_old_checkpoint(library):
     def rename(module, state, prefix, *_):
         assert module.spec is PARENT.children["b"]
@@ -293,6 +294,7 @@ def test_a_load_pre_hook_opens_an_old_checkpoint(library):
         load(net.model, state, net.saved)
 
 
+@pytest.mark.all_cases
 def test_a_load_post_hook_sees_the_new_values_and_can_forgive_keys(library):
     net, seen = Net(library, PARENT), []
 
@@ -305,6 +307,7 @@ def test_a_load_post_hook_sees_the_new_values_and_can_forgive_keys(library):
     assert seen == [8]
 
 
+@pytest.mark.all_cases
 def test_save_hooks_can_add_and_drop_keys_and_may_be_bound_methods(library):
     class Editor:
         def edit(self, module, state, prefix, metadata):

@@ -291,6 +291,7 @@ def test_histogram_counts_each_value_once_at_the_ends_of_float32(x):
     assert counts.sum() == len(x) and counts.min() >= 0 and (edges[1:] >= edges[:-1]).all()
 
 
+@pytest.mark.all_cases
 def test_a_captured_histogram_pickles_by_its_public_name(net):
     _, got = jhooks.capture(net, net.model, at="a", reduce=jhooks.histogram)(jnp.ones(3))
     pickled = pickle.dumps(got)
