@@ -1,8 +1,8 @@
 """PyTorch's hooks for unedited Flax models, Linen and NNX, under jit and every other transform."""
 
-from jhooks._api.capture import capture as capture
-from jhooks._api.function_selectors import calls as calls
-from jhooks._api.global_hooks import (
+from jhooks._api.removal import remove_all_hooks as remove_all_hooks
+from jhooks._core.api.function_selectors import calls as calls
+from jhooks._core.api.global_hooks import (
     register_module_backward_hook as register_module_backward_hook,
     register_module_buffer_registration_hook as register_module_buffer_registration_hook,
     register_module_forward_hook as register_module_forward_hook,
@@ -12,32 +12,15 @@ from jhooks._api.global_hooks import (
     register_module_module_registration_hook as register_module_module_registration_hook,
     register_module_parameter_registration_hook as register_module_parameter_registration_hook,
 )
-from jhooks._api.module_hooks import (
+from jhooks._core.api.module_hooks import (
     register_backward_hook as register_backward_hook,
     register_forward_hook as register_forward_hook,
     register_forward_pre_hook as register_forward_pre_hook,
     register_full_backward_hook as register_full_backward_hook,
     register_full_backward_pre_hook as register_full_backward_pre_hook,
 )
-from jhooks._api.named_modules import named_modules as named_modules
-from jhooks._api.optimizer import (
-    hooked_optimizer as hooked_optimizer,
-    register_optimizer_step_post_hook as register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook as register_optimizer_step_pre_hook,
-    register_param_grad_hook as register_param_grad_hook,
-    register_step_post_hook as register_step_post_hook,
-    register_step_pre_hook as register_step_pre_hook,
-)
-from jhooks._api.removal import remove_all_hooks as remove_all_hooks
-from jhooks._api.state_dict import (
-    load_state_dict as load_state_dict,
-    register_load_state_dict_post_hook as register_load_state_dict_post_hook,
-    register_load_state_dict_pre_hook as register_load_state_dict_pre_hook,
-    register_state_dict_post_hook as register_state_dict_post_hook,
-    register_state_dict_pre_hook as register_state_dict_pre_hook,
-    state_dict as state_dict,
-)
-from jhooks._api.tensor_hooks import (
+from jhooks._core.api.named_modules import named_modules as named_modules
+from jhooks._core.api.tensor_hooks import (
     hook_grad as hook_grad,
     point as point,
     register_hook as register_hook,
@@ -45,28 +28,52 @@ from jhooks._api.tensor_hooks import (
     register_value_hook as register_value_hook,
     retain_grad as retain_grad,
 )
-from jhooks._api.wrappers import (
-    register_forward_wrapper as register_forward_wrapper,
-    register_parametrization as register_parametrization,
-    remat as remat,
+from jhooks._core.registration.handle import (
+    RemovableHandle as RemovableHandle,
+    list_hooks as list_hooks,
 )
-from jhooks._capture.results import Captured as Captured
-from jhooks._core.handle import RemovableHandle as RemovableHandle, list_hooks as list_hooks
-from jhooks._core.stack import current_path as current_path
-from jhooks._jax.callbacks import flush as flush
-from jhooks._jax.errors import HookError as HookError, HookWarning as HookWarning
-from jhooks._tools.anomaly import detect_anomaly as detect_anomaly
-from jhooks._tools.eager import eager as eager
-from jhooks._tools.indices import (
+from jhooks._core.sites.stack import current_path as current_path
+from jhooks._hooks.indices.api import (
     loop_index as loop_index,
     scan_index as scan_index,
     site_key as site_key,
     with_scan_index as with_scan_index,
 )
-from jhooks._tools.nonfinite import find_nonfinite as find_nonfinite
-from jhooks._tools.stats import Histogram as Histogram, histogram as histogram, stats as stats
-from jhooks._tools.summary import summary as summary
-from jhooks._tools.sweep import sweep as sweep
-from jhooks._tools.watch import Watch as Watch, watch as watch
+from jhooks._hooks.optimizer.api import (
+    hooked_optimizer as hooked_optimizer,
+    register_optimizer_step_post_hook as register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook as register_optimizer_step_pre_hook,
+    register_param_grad_hook as register_param_grad_hook,
+    register_step_post_hook as register_step_post_hook,
+    register_step_pre_hook as register_step_pre_hook,
+)
+from jhooks._hooks.state_dict.api import (
+    load_state_dict as load_state_dict,
+    register_load_state_dict_post_hook as register_load_state_dict_post_hook,
+    register_load_state_dict_pre_hook as register_load_state_dict_pre_hook,
+    register_state_dict_post_hook as register_state_dict_post_hook,
+    register_state_dict_pre_hook as register_state_dict_pre_hook,
+    state_dict as state_dict,
+)
+from jhooks._hooks.wrappers.api import (
+    register_forward_wrapper as register_forward_wrapper,
+    register_parametrization as register_parametrization,
+    remat as remat,
+)
+from jhooks._jax.effects.callbacks import flush as flush
+from jhooks._jax.errors import HookError as HookError, HookWarning as HookWarning
+from jhooks._tools.capture.api import capture as capture
+from jhooks._tools.capture.results.captured import Captured as Captured
+from jhooks._tools.eager.api import eager as eager
+from jhooks._tools.nonfinite.anomaly import detect_anomaly as detect_anomaly
+from jhooks._tools.nonfinite.finding import find_nonfinite as find_nonfinite
+from jhooks._tools.reducers.api import (
+    Histogram as Histogram,
+    histogram as histogram,
+    stats as stats,
+)
+from jhooks._tools.summary.api import summary as summary
+from jhooks._tools.sweep.api import sweep as sweep
+from jhooks._tools.watch.api import Watch as Watch, watch as watch
 
 __all__ = [name for name in dir() if not name.startswith("_")]

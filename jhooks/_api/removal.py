@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from jhooks._core import diagnostics, targets
-from jhooks._core.handle import remove_where
-from jhooks._sites import optimizer_steps
+from jhooks._core import diagnostics
+from jhooks._core.registration import targets
+from jhooks._core.registration.handle import remove_where
+from jhooks._hooks.optimizer import optimizer_steps
 
 
 def remove_all_hooks(target: Any = None) -> None:

@@ -3,16 +3,19 @@
 from collections.abc import Iterator
 from typing import Any
 
-from jhooks._core import numbering, outermost, registry, stack, stateful, wrapping
-from jhooks._core.backward import Backward
 from jhooks._core.dispatch import dispatch, run
-from jhooks._core.kinds import OBSERVERS, Kind
-from jhooks._core.matches import Match
-from jhooks._core.pausing import Pauses
+from jhooks._core.gradients.backward import Backward
 from jhooks._core.recorder import Recorder
-from jhooks._core.site import Call
+from jhooks._core.registration import registry
+from jhooks._core.registration.kinds import OBSERVERS, Kind
+from jhooks._core.registration.matches import Match
+from jhooks._core.sites import numbering, outermost, stack
+from jhooks._core.sites.site import Call
+from jhooks._hooks.state import stateful
+from jhooks._hooks.wrappers import wrapping
 from jhooks._jax import HookError, warn
 from jhooks._jax.types import Args, Kwargs, PyTree, Run
+from jhooks._tools.eager.pausing import Pauses
 
 _KINDS = (
     *OBSERVERS,

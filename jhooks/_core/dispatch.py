@@ -9,15 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jhooks._core import audit, numbering, registry, stack, staleness, stateful
-from jhooks._core.diagnostics import diagnostics
-from jhooks._core.hook import Hook
-from jhooks._core.kinds import Kind
-from jhooks._core.matches import Match
-from jhooks._core.site import Site, match
-from jhooks._jax import HookError, callbacks, closures, ref_writes, traces, trees
-from jhooks._jax.emit import Loops
-from jhooks._jax.positions import Position
+from jhooks._core.registration import registry
+from jhooks._core.registration.hook import Hook
+from jhooks._core.registration.kinds import Kind
+from jhooks._core.registration.matches import Match
+from jhooks._core.reports.diagnostics import diagnostics
+from jhooks._core.sites import numbering, stack
+from jhooks._core.sites.site import Site, match
+from jhooks._hooks.lint import audit, staleness
+from jhooks._hooks.state import stateful
+from jhooks._hooks.state.positions import Position
+from jhooks._jax import HookError, closures, traces, trees
+from jhooks._jax.effects import callbacks, ref_writes
+from jhooks._jax.effects.emit import Loops
 from jhooks._jax.types import Args, PyTree
 
 

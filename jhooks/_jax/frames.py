@@ -17,7 +17,8 @@ import jax
 from jax.extend import core
 from jax.interpreters import mlir
 
-from jhooks._jax import compat, trial_traces
+from jhooks._jax import compat
+from jhooks._jax.effects import trial_traces
 from jhooks._jax.errors import describe, is_library
 
 _BIND = core.Primitive.bind.__code__

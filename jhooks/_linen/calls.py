@@ -8,21 +8,13 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import jax
 from flax import linen as nn
 
-from jhooks._core import (
-    Call,
-    Hook,
-    Kind,
-    Site,
-    bridges,
-    call,
-    diagnostics,
-    matching,
-    outermost,
-    registry,
-    stack,
-)
-from jhooks._core.site import EagerPack, Packed
-from jhooks._jax import Patches, checkpoint, layers, trees
+from jhooks._core import Call, Hook, Kind, Site, call, diagnostics, matching
+from jhooks._core.functions import function_calls
+from jhooks._core.registration import registry
+from jhooks._core.sites import bridges, outermost, stack
+from jhooks._core.sites.site import EagerPack, Packed
+from jhooks._hooks.wrappers import checkpoint
+from jhooks._jax import Patches, layers, trees
 from jhooks._jax.types import Args, Kwargs, PyTree, Run
 from jhooks._linen import compat, modules, parameters, wrapped_methods
 from jhooks._linen.places import (
@@ -33,7 +25,6 @@ from jhooks._linen.places import (
     get_scopes_with_origin,
 )
 from jhooks._linen.wrapped_methods import ORIGINAL_METHOD
-from jhooks._sites import function_calls
 
 if TYPE_CHECKING:  # `flax.linen` does not export it.
     from flax.linen.module import InterceptorContext

@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 from flax import linen as nn
 
 from jhooks._core import Hook, Match
-from jhooks._core.paths import join
+from jhooks._core.selectors.paths import join
+from jhooks._hooks.construction import new_members
+from jhooks._hooks.construction.new_members import BUFFER, PARAMETER, SUBMODULE, hooks_for
 from jhooks._jax import Patches
 from jhooks._jax.types import PyTree, Run
 from jhooks._linen import compat
 from jhooks._linen.modules import as_parent, fields, in_init, path_of, unlifted
-from jhooks._sites import new_members
-from jhooks._sites.new_members import BUFFER, PARAMETER, SUBMODULE, hooks_for
 
 # The modules that one hook has returned, by the class of the parent and the path of the submodule.
 _Replacements: TypeAlias = dict[tuple[type, str], nn.Module]

@@ -5,9 +5,10 @@ from typing import Any, TypeAlias
 
 from flax import linen as nn
 
-from jhooks._core import Selector, Target, targets
-from jhooks._core.library_protocol import Library
-from jhooks._core.variable_tree import VariableTree
+from jhooks._core import Selector, Target
+from jhooks._core.modules.library_protocol import Library
+from jhooks._core.modules.variable_tree import VariableTree
+from jhooks._core.registration import targets
 from jhooks._jax.types import Args, Kwargs, PyTree
 from jhooks._linen import calls, compat, construction, listing, modules, parameters, scan_trial
 from jhooks._linen.target import of_module, stands_for

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 import jax
 from flax import linen as nn
 
-from jhooks._core import Hook, Kind, Site, Target, registry, stack
+from jhooks._core import Hook, Kind, Site, Target
+from jhooks._core.registration import registry
+from jhooks._core.sites import stack
 from jhooks._jax import HookError, trees
 from jhooks._jax.types import Args, Kwargs, Run
 from jhooks._linen import calls, modules

@@ -14,17 +14,18 @@ import jax
 from flax import linen as nn
 from flax.core import Scope
 
-from jhooks._core import Hook, State, diagnostics, matching, stack
-from jhooks._core.paths import is_under, join, relative
-from jhooks._core.site import Packed
-from jhooks._core.variable_tree import named_leaves
+from jhooks._core import Hook, State, diagnostics, matching
+from jhooks._core.modules.variable_tree import named_leaves
+from jhooks._core.selectors.paths import is_under, join, relative
+from jhooks._core.sites import stack
+from jhooks._core.sites.site import Packed
+from jhooks._hooks.parameters import parameter_reads
+from jhooks._hooks.parameters.parameter_reads import Parameter
 from jhooks._jax import HookError, Patches, bracket, frames, trees
 from jhooks._jax.types import PyTree
 from jhooks._linen import compat
 from jhooks._linen.modules import in_init
 from jhooks._linen.places import CallInModel, Model, Place
-from jhooks._sites import parameter_reads
-from jhooks._sites.parameter_reads import Parameter
 
 T = TypeVar("T")
 

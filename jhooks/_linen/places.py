@@ -7,8 +7,10 @@ from typing import Any, NamedTuple, cast
 
 from flax import linen as nn
 
-from jhooks._core import Call, Hook, Site, Target, bridges, registry, stack
-from jhooks._core.paths import is_under, join
+from jhooks._core import Call, Hook, Site, Target
+from jhooks._core.registration import registry
+from jhooks._core.selectors.paths import is_under, join
+from jhooks._core.sites import bridges, stack
 from jhooks._jax import frames
 from jhooks._jax.types import Run
 from jhooks._linen import compat

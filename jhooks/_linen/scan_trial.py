@@ -8,7 +8,8 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from jhooks._jax import Patches, trial_traces
+from jhooks._jax import Patches
+from jhooks._jax.effects import trial_traces
 from jhooks._linen import compat
 
 

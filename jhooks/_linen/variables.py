@@ -10,8 +10,8 @@ import jax
 from flax import linen as nn
 
 from jhooks._core import Site
-from jhooks._core.paths import join
-from jhooks._core.variable_tree import Node, VariableTree, slots_of
+from jhooks._core.modules.variable_tree import Node, VariableTree, slots_of
+from jhooks._core.selectors.paths import join
 from jhooks._jax import HookError
 from jhooks._jax.types import PyTree
 

@@ -14,7 +14,8 @@ from flax import linen as nn
 from flax.core import Scope
 
 from jhooks._core import Match, diagnostics
-from jhooks._jax import HookError, checkpoint, trees
+from jhooks._hooks.wrappers import checkpoint
+from jhooks._jax import HookError, trees
 from jhooks._jax.types import Run
 from jhooks._linen import compat
 from jhooks._linen.modules import path_of

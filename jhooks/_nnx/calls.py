@@ -12,29 +12,20 @@ from typing import Any, TypeVar
 import jax
 from flax import nnx
 
-from jhooks._core import (
-    Call,
-    Hook,
-    Kind,
-    Match,
-    Site,
-    Target,
-    bridges,
-    call,
-    diagnostics,
-    matching,
-    registry,
-    stack,
-)
-from jhooks._core.mutable_objects import candidates
-from jhooks._core.site import Bridge, Crossing, Packed, Pinned
-from jhooks._jax import Patches, checkpoint, trees
+from jhooks._core import Call, Hook, Kind, Match, Site, Target, call, diagnostics, matching
+from jhooks._core.functions import function_calls
+from jhooks._core.modules.mutable_objects import candidates
+from jhooks._core.registration import registry
+from jhooks._core.sites import bridges, points, stack
+from jhooks._core.sites.site import Bridge, Crossing, Packed, Pinned
+from jhooks._hooks.parameters import parameter_reads
+from jhooks._hooks.wrappers import checkpoint
+from jhooks._jax import Patches, trees
 from jhooks._jax.types import Args, Kwargs, Run
 from jhooks._nnx import classes, compat, graph, labels, marks
 from jhooks._nnx.kept_calls import KeptCall
 from jhooks._nnx.mutation import NnxObjects
 from jhooks._nnx.survey import Model, Positions, ToMark, position_of
-from jhooks._sites import function_calls, parameter_reads, points
 
 T = TypeVar("T")
 

@@ -13,8 +13,8 @@ from typing import Any, TypeAlias
 
 from flax import nnx
 
-from jhooks._core.parts import ANY_METHOD
-from jhooks._core.targets import subclasses
+from jhooks._core.registration.targets import subclasses
+from jhooks._core.selectors.parts import ANY_METHOD
 from jhooks._jax import Patches, layers
 from jhooks._jax.types import Args, Kwargs, Run
 from jhooks._nnx import compat

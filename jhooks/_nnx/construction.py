@@ -4,9 +4,15 @@ from typing import Any
 
 from flax import nnx
 
+from jhooks._hooks.construction.new_members import (
+    BUFFER,
+    PARAMETER,
+    SUBMODULE,
+    hooks_for,
+    replacement,
+)
 from jhooks._jax import Patches
 from jhooks._nnx import compat
-from jhooks._sites.new_members import BUFFER, PARAMETER, SUBMODULE, hooks_for, replacement
 
 
 def _set_attribute(module: nnx.Module, name: str, given: Any) -> None:

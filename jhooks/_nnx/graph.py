@@ -10,9 +10,9 @@ import jax
 from flax import nnx
 
 from jhooks._core import Hook, Match, Site
-from jhooks._core.parts import Part
-from jhooks._core.paths import join
-from jhooks._core.site import Bridge
+from jhooks._core.selectors.parts import Part
+from jhooks._core.selectors.paths import join
+from jhooks._core.sites.site import Bridge
 from jhooks._jax import trees
 from jhooks._jax.types import PyTree
 from jhooks._nnx import classes, compat

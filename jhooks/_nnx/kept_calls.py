@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from jhooks._core import Call, Hook, Match, Site
-from jhooks._core.site import Pinned, match
+from jhooks._core.sites.site import Pinned, match
 from jhooks._nnx import graph, marks
 from jhooks._nnx.survey import Model
 

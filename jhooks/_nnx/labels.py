@@ -12,8 +12,11 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import jax
 from flax import nnx
 
-from jhooks._core import Call, Hook, matching, registry, stack
-from jhooks._core.paths import join
+from jhooks._core import Call, Hook, matching
+from jhooks._core.registration import registry
+from jhooks._core.selectors.paths import join
+from jhooks._core.sites import stack
+from jhooks._hooks.parameters import parameter_reads
 from jhooks._jax import HookError, bracket, trees
 from jhooks._jax.types import PyTree
 from jhooks._nnx import compat, graph, marks
@@ -26,7 +29,6 @@ from jhooks._nnx.parameter_places import (
     places_in,
 )
 from jhooks._nnx.survey import LabelledModules
-from jhooks._sites import parameter_reads
 
 T = TypeVar("T")
 

@@ -6,9 +6,10 @@ from typing import Any, TypeAlias
 
 from flax import nnx
 
-from jhooks._core import Selector, Target, targets
-from jhooks._core.library_protocol import Library, MutableObjects
-from jhooks._core.variable_tree import VariableTree
+from jhooks._core import Selector, Target
+from jhooks._core.modules.library_protocol import Library, MutableObjects
+from jhooks._core.modules.variable_tree import VariableTree
+from jhooks._core.registration import targets
 from jhooks._jax import HookError
 from jhooks._jax.types import Args, Kwargs, PyTree, Run
 from jhooks._nnx import calls, classes, construction, graph, marks, parameter_places, parameters

@@ -19,8 +19,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from flax import nnx
 
-from jhooks._core import diagnostics, registry
-from jhooks._core.site import Crossing, Pinned
+from jhooks._core import diagnostics
+from jhooks._core.registration import registry
+from jhooks._core.sites.site import Crossing, Pinned
 from jhooks._jax import Patches, bracket
 from jhooks._jax.types import PyTree, Run
 from jhooks._nnx import compat, graph

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jhooks._core.library_protocol import ArrayKey, MutableObjects
+from jhooks._core.modules.library_protocol import ArrayKey, MutableObjects
 from jhooks._jax import Patches, bracket, trees
 from jhooks._jax.types import PyTree
 from jhooks._nnx import compat, graph

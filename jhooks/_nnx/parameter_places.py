@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, TypeAlias
 from flax import nnx
 
 from jhooks._core import Hook, Selector, Site, diagnostics
-from jhooks._core.paths import join, relative
+from jhooks._core.selectors.paths import join, relative
+from jhooks._hooks.parameters import parameter_reads
+from jhooks._hooks.parameters.parameter_reads import Parameter
 from jhooks._nnx import graph, marks
 from jhooks._nnx.compat import Variable
 from jhooks._nnx.marks import Pin, Selected
-from jhooks._sites import parameter_reads
-from jhooks._sites.parameter_reads import Parameter
 
 
 class Place(NamedTuple):

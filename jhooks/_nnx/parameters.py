@@ -11,15 +11,16 @@ from typing import Any, TypeVar
 import jax
 from flax import nnx
 
-from jhooks._core import diagnostics, registry
-from jhooks._core.paths import join
+from jhooks._core import diagnostics
+from jhooks._core.registration import registry
+from jhooks._core.selectors.paths import join
+from jhooks._hooks.parameters import parameter_reads
+from jhooks._hooks.parameters.parameter_reads import Parameter
 from jhooks._jax import Patches, frames, trees
 from jhooks._jax.types import PyTree
 from jhooks._nnx import compat
 from jhooks._nnx.compat import Variable
 from jhooks._nnx.labels import is_of_other_thread, labels_of, was_read
-from jhooks._sites import parameter_reads
-from jhooks._sites.parameter_reads import Parameter
 
 T = TypeVar("T")
 

@@ -12,9 +12,10 @@ from typing import NamedTuple, TypeAlias
 
 from flax import nnx
 
-from jhooks._core import Hook, Site, diagnostics, matching, registry
-from jhooks._core.index import Index
-from jhooks._core.site import Bridge, Crossing, Pinned
+from jhooks._core import Hook, Site, diagnostics, matching
+from jhooks._core.registration import registry
+from jhooks._core.registration.index import Index
+from jhooks._core.sites.site import Bridge, Crossing, Pinned
 from jhooks._nnx import classes, graph, marks
 from jhooks._nnx.marks import Pin, Position
 

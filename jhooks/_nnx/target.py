@@ -4,7 +4,8 @@ import weakref
 
 from flax import nnx
 
-from jhooks._core import Hook, Selector, Site, State, Target, diagnostics, registry
+from jhooks._core import Hook, Selector, Site, State, Target, diagnostics
+from jhooks._core.registration import registry
 from jhooks._nnx import calls, classes, graph, marks
 from jhooks._nnx.marks import Pin, Selected
 

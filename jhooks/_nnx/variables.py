@@ -7,9 +7,9 @@ import jax
 from flax import nnx
 
 from jhooks._core import Site
-from jhooks._core.paths import join, relative
-from jhooks._core.site import Pinned
-from jhooks._core.variable_tree import Node, Slot, slots_of
+from jhooks._core.modules.variable_tree import Node, Slot, slots_of
+from jhooks._core.selectors.paths import join, relative
+from jhooks._core.sites.site import Pinned
 from jhooks._jax import trees
 from jhooks._nnx import graph
 from jhooks._nnx.marks import pins_of

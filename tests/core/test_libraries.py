@@ -8,11 +8,14 @@ import jax.numpy as jnp
 import pytest
 
 import jhooks
-from jhooks._core import Call, Site, call, libraries, registry, stack
-from jhooks._core.library_protocol import Library
-from jhooks._core.paths import join
-from jhooks._core.site import Packed
-from jhooks._core.variable_tree import Node, VariableTree, slots_of
+from jhooks._core import Call, Site, call
+from jhooks._core.modules import libraries
+from jhooks._core.modules.library_protocol import Library
+from jhooks._core.modules.variable_tree import Node, VariableTree, slots_of
+from jhooks._core.registration import registry
+from jhooks._core.selectors.paths import join
+from jhooks._core.sites import stack
+from jhooks._core.sites.site import Packed
 from jhooks._jax import Patches
 from tests.nets import plain, run_python, warm
 

@@ -115,7 +115,9 @@ def test_a_reused_program_is_never_a_stale_one(library):
 def test_the_programs_of_removed_hooks_warn_once_when_they_are_large(library, monkeypatch):
     jax.clear_caches()
     gc.collect()
-    monkeypatch.setattr(sys.modules["jhooks._core.diagnostics"], "_BYTES_BEFORE_WARNING", 15_000)
+    monkeypatch.setattr(
+        sys.modules["jhooks._core.reports.diagnostics"], "_BYTES_BEFORE_WARNING", 15_000
+    )
     net = Net(library, scale())
 
     def attempt(k):

@@ -1,1 +1,0 @@
-"""Runs a function, and gets the values of its calls out."""

@@ -1,0 +1,1 @@
+"""Runs hooks in the backward pass, by way of `jax.custom_vjp`."""

@@ -1,0 +1,235 @@
+"""Runs a hook on flat lists of gradients, and checks what it returns."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jhooks._core.dispatch import run, run_plainly
+from jhooks._core.gradients import refs, undo
+from jhooks._core.registration.matches import Match
+from jhooks._hooks.state import stateful
+from jhooks._hooks.state.positions import Position
+from jhooks._jax import Grads, HookError, closures, traces, trees
+from jhooks._jax.programs.staging import Staged
+from jhooks._jax.types import Args, PyTree, Run
+
+
+def check_array(got: Any, want: Any, who: str) -> Any:
+    """Returns `got` as an array of exactly the type `want`, or raises."""
+    fix = "Return a gradient like the one received, or None to keep it."
+    if not trees.is_array(got):
+        raise HookError(f"{who} returned {type(got).__name__}, but expected an array. {fix}")
+    if got.shape != want.shape:
+        raise HookError(
+            f"{who} changed the size of value: got shape {got.shape}, but expected "
+            f"{want.shape}. {fix}"
+        )
+    if jax.typeof(got).dtype != want.dtype:
+        raise HookError(
+            f"{who} changed the type of value: got {got.dtype}, but expected {want.dtype}. {fix}"
+        )
+    has_full_type = jax.typeof(got).update(weak_type=want.weak_type) == want
+    if has_full_type:
+        return jnp.asarray(got)
+    # A constant lacks the sharding of the gradient that it replaces. Adding it to zeros of the
+    # full type gives it that sharding.
+    return trees.zeros(want) + got
+
+
+class Layout:
+    """Converts between a flat list of gradients and the pytree that a hook sees.
+
+    That pytree has the structure of the value itself, with None for leaves that have no gradient.
+
+    Attributes:
+        name: "grad_input" or "grad_output" for a tuple with one entry for each argument or output.
+            None for the gradient of a single value.
+        avals: The type of each gradient in the flat list.
+        build: Makes the pytree from a flat list.
+    """
+
+    def __init__(self, name: str | None, skeleton: trees.Skeleton, arrays: Sequence[Any]) -> None:
+        self.name = name
+        self.avals = [jax.typeof(x).to_ct_aval() for x in arrays]
+        self.build = skeleton.blank().fill
+
+    def zeros_for_none(self, grads: Grads, where: Sequence[bool] | None = None) -> Grads:
+        """Replaces each None by zeros, or only those at the positions that `where` selects."""
+        where = where or [True] * len(grads)
+        return [
+            trees.zeros(aval) if grad is None and is_selected else grad
+            for grad, aval, is_selected in zip(grads, self.avals, where, strict=True)
+        ]
+
+    def parse(self, result: PyTree, who: str) -> Grads | None:
+        """Flattens what a hook returned. None, at any depth, stands for no gradient."""
+        if result is None:
+            return None
+        # The template has the expected structure. Each leaf is its own index in the flat list.
+        template = self.build(list(range(len(self.avals))))
+        if self.name:
+            self._check_length(result, len(template), who)
+            pairs = list(zip(result, template, strict=True))
+        else:
+            pairs = [(result, template)]
+
+        # The trees are walked a level at a time, since either may have None for a whole subtree.
+        grads: Grads = [None] * len(self.avals)
+        while pairs:
+            got, want = pairs.pop()
+            if got is None or want is None:
+                continue
+            if isinstance(want, int):
+                grads[want] = check_array(got, self.avals[want], who)
+                continue
+            children, structure = trees.children(want)
+            try:
+                pairs += zip(structure.flatten_up_to(got), children, strict=True)
+            except ValueError:
+                raise HookError(
+                    f"{who} changed the structure of {self.name or 'the gradient'}: got "
+                    f"{jax.tree.structure(got)}, but expected {jax.tree.structure(want)}. Use "
+                    "jax.tree.map to keep it."
+                ) from None
+        return grads
+
+    def _check_length(self, result: PyTree, expected: int, who: str) -> None:
+        is_sequence = isinstance(result, tuple | list)
+        if is_sequence and len(result) == expected:
+            return
+        count = len(result) if is_sequence else "a bare value"
+        raise HookError(
+            f"{who} returned an invalid number of {self.name}, got {count}, but expected "
+            f"{expected}. Return a tuple like {self.name}, or None to keep it."
+        )
+
+
+class Step(NamedTuple):
+    """One hook, ready for a backward pass. Programs keep it, so it holds no tracer.
+
+    Attributes:
+        who: Names the hook and its site in messages.
+        run: Takes the residuals, and a flat list of gradients for each layout. It returns new
+            gradients for the first layout, or None to keep them.
+        is_hoisted: Whether the hook was traced early, during the forward pass.
+    """
+
+    who: str
+    run: Callable[..., Grads | None]
+    is_hoisted: bool
+
+
+def prepare(
+    match: Match,
+    layouts: Sequence[Layout],
+    residuals: list[Any],
+    module_now: Args = (),
+    module_later: Callable[[list[Any]], Args] = lambda residuals: (),
+) -> Step:
+    """Makes a hook ready for the backward pass, in which it gets one gradient for each layout.
+
+    If the hook computes with tracers that it closes over, those may be dead by then. So such a hook
+    is traced at once, and those tracers are appended to `residuals`.
+
+    A module's hook takes the module before its gradients. `module_now` holds that argument for a
+    hook that is traced at once, and `module_later` makes it from the residuals for any other.
+    """
+    who = str(match)
+    # Only the forward pass can tell where the hook's state is, so it saves that as a residual.
+    position = stateful.locate(match)
+    place = position.place if position else None
+    index_at = len(residuals)
+    if position:
+        residuals.append(position.index_in_state)
+
+    def build(grads: Sequence[Grads]) -> list[PyTree]:
+        return [layout.build(flat) for layout, flat in zip(layouts, grads, strict=True)]
+
+    def run_now(*grads: Grads) -> Grads | None:
+        result = run_plainly(match, *module_now, *build(grads), position=position)
+        return layouts[0].parse(result, who)
+
+    def run_later(residuals: list[Any], *grads: Grads) -> Grads | None:
+        module = module_later(residuals)
+        watched = () if match.hook.host else module
+        state_before = jax.tree.leaves(watched)
+        saved_position = Position(place, residuals[index_at]) if place else None
+        result = run(match, *build(grads), module=module, position=saved_position)
+        if not trees.same(jax.tree.leaves(watched), state_before):
+            raise HookError(
+                f"{who} changed its module's state, but a backward pass cannot hand that to "
+                "the model. Keep it in the hook's own `state=`, or get the gradient out with "
+                "jhooks.capture and update from there."
+            )
+        return layouts[0].parse(result, who)
+
+    # Outside every transform, as under `eager`, there is no tracer or program to provide for.
+    if traces.current() is None:
+        return Step(who, run_later, is_hoisted=False)
+    held = [] if match.hook.host else closures.reachable(match.hook.fn)
+    if refs.any_in(held):
+        refs.intercept()
+    avals = [layout.avals for layout in layouts]
+    staged = _stage_if_it_uses_tracers(match.hook.fn, held, lambda: Staged(run_now, *avals))
+    if staged:
+        return _hoisted_step(who, staged, layouts, residuals)
+    return Step(who, run_later, is_hoisted=False)
+
+
+def _hoisted_step(
+    who: str, staged: Staged, layouts: Sequence[Layout], residuals: list[Any]
+) -> Step:
+    """A step that evaluates a hook's jaxpr. The jaxpr's constants are moved to `residuals`."""
+    # A ref cannot be a residual. It has to outlive the backward pass anyway, so it stays here.
+    kept_refs = {i: x for i, x in enumerate(staged.consts) if isinstance(x, jax.Ref)}
+    if any(map(refs.is_of_outer_program, kept_refs.values())):
+        raise HookError(
+            f"{who} uses a ref that was made in the step, from inside a further jit, scan, cond or "
+            "remat, whose backward pass JAX cannot hand it to. Make the ref outside the step."
+        )
+    arrays = [x for i, x in enumerate(staged.consts) if i not in kept_refs]
+    const_count = len(staged.consts)
+    span = slice(len(residuals), len(residuals) + len(arrays))
+    residuals.extend(arrays)
+    staged.consts = ()  # Programs keep `staged`, so it must hold no other tracer.
+
+    def evaluate(residuals: list[Any], *grads: Grads) -> Grads | None:
+        saved = iter(residuals[span])
+        consts = [kept_refs[i] if i in kept_refs else next(saved) for i in range(const_count)]
+        # The hook was traced with an array for every gradient, so it cannot take None.
+        dense = map(Layout.zeros_for_none, layouts, grads)
+        return staged(*itertools.chain(*dense), consts=consts)
+
+    return Step(who, evaluate, is_hoisted=True)
+
+
+def _stage_if_it_uses_tracers(
+    hook: Run, held: list[Any], stage: Callable[[], Staged]
+) -> Staged | None:
+    """Traces a hook, which can reach the objects `held`, if that must be done in the forward pass.
+
+    A hook may hold tracers without using them, as in a list that a forward hook has filled. Only
+    tracing it can tell. If it then turns out to belong in the backward pass, what that trace did to
+    its variables is taken back.
+    """
+    tracers = closures.tracers_in(held)
+    if not any(map(traces.is_live, tracers.values())):
+        return None
+    undo_trace = undo.snapshot(held)
+    staged = stage()
+    # A hook that stores its gradient needs the real one, which exists only in the backward pass.
+    tracers_after = closures.tracers_in(closures.reachable(hook))
+    stores_gradient = not tracers_after.keys() <= tracers.keys()
+    uses_tracers = bool(closures.tracers_in(staged.consts))
+    if uses_tracers and not stores_gradient:
+        return staged
+    undo_trace()
+    return None
+
+
+def first_editing_hook(matches: Sequence[Match]) -> str | None:
+    """Names the first of `matches` that can change a gradient. A host hook cannot."""
+    return next((str(match) for match in matches if not match.hook.host), None)

@@ -1,0 +1,1 @@
+"""All that the kernel knows of a module library, such as Linen or NNX."""

@@ -1,0 +1,136 @@
+"""All that the rest of jhooks knows about a module library, such as Linen or NNX."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+
+from jhooks._core.registration.hook import Target
+from jhooks._core.selectors.selector import Selector
+from jhooks._jax import HookError, Patches
+from jhooks._jax.types import Args, Kwargs, PyTree, Run
+
+if TYPE_CHECKING:
+    from jhooks._core.modules.variable_tree import VariableTree
+
+T = TypeVar("T")
+Module: TypeAlias = Any  # An instance of a class that the library owns.
+# Names an array in a mutable object: its path, the id of the object, and which leaf it is there.
+ArrayKey: TypeAlias = tuple[str, int, int]
+
+
+class MutableObjects(Protocol):
+    """Objects that a function changes in place, although jhooks traces that function.
+
+    Attributes:
+        arrays: What the objects held when they were found.
+        members: The objects, and all those that they hold.
+        roots: The objects that were found.
+    """
+
+    arrays: PyTree
+    members: Sequence[object]
+    roots: Sequence[object]
+
+    def structure(self) -> list[object]:
+        """All that a trace could see of the objects, but for their arrays and their hooks."""
+
+    def current(self) -> PyTree:
+        """What the objects hold now in place of `self.arrays`."""
+
+    def write(self, arrays: PyTree) -> None:
+        """Puts other arrays in place of `self.arrays`."""
+
+    def holds(self, x: object) -> bool:
+        """Whether `x` is one of the objects."""
+
+    def read(self) -> dict[ArrayKey, Any]:
+        """The arrays that the objects hold now."""
+
+    def mutable_during(self, fn: Callable[[], T]) -> T:
+        """Calls `fn`, which may change the objects in the current trace."""
+
+    def take_changes(self) -> tuple[Callable[[PyTree], None], PyTree]:
+        """Takes the new tracers out of the objects. Returns a writer for their values, and them."""
+
+    def revert(self) -> None:
+        """Undoes every change, as after a trace that has failed."""
+
+    def unchanged_by(self, fn: Callable[[], T], arrays: PyTree, is_vmapped: bool = False) -> T:
+        """Calls `fn` with the objects holding `arrays`, and leaves them as they were.
+
+        `is_vmapped` says that the program of `fn` will be run under a vmap.
+        """
+
+
+class Library(Protocol):
+    """One kind of module. A subclass inherits defaults for all that a simple library lacks.
+
+    Attributes:
+        opaque_types: Those whose identity matters, so that jhooks never takes them apart.
+        call_patches: While these are held, the library passes each call of a module to `call`.
+        construction_patches: While these are held, it reports each member that a module gets.
+        parameter_patches: While these are held too, it reports each read of a parameter.
+        trial_patches: While these are held, the traces that it makes only in trial leave no mark.
+    """
+
+    opaque_types: tuple[type, ...]
+    call_patches: tuple[Patches, ...]
+    construction_patches: tuple[Patches, ...] = ()
+    parameter_patches: tuple[Patches, ...] = ()
+    trial_patches: tuple[Patches, ...] = ()
+
+    def owns(self, cls: type) -> bool:
+        """Whether `cls` is one of the library's module classes."""
+
+    def has_method(self, cls: type, name: str) -> bool:
+        """Whether calls of that method can be hooked."""
+
+    def named_modules(self, model: Module, args: Args, kwargs: Kwargs) -> list[tuple[str, Module]]:
+        """Each module with its path. The arguments are examples, for a model that has to run."""
+
+    def variables(self, model: Module, variables: PyTree, with_modules: bool) -> "VariableTree":
+        """The model's arrays. `variables` has them if the library keeps them outside the model.
+
+        Without `with_modules` no hook is listening, so a node need not know its module.
+        """
+
+    def declared_class(self, cls: type) -> type:
+        """The class that the user wrote, if a transform has derived `cls` from that."""
+        return cls
+
+    def is_bridge(self, cls: type) -> bool:
+        """Whether a module of that class wraps a model of another library; see bridges.py."""
+        return False
+
+    def with_hooks(self, fn: Run, args: Args) -> Run:
+        """`fn`, or if that is a method which was looked up before the patches, its patched form."""
+        return fn
+
+    def target(self, module: Module, at: Selector, method: str | None) -> Target:
+        """What a hook on `module` is registered on. A hook on a state dict has no `method`."""
+        return Target(
+            label=type(module).__name__,
+            why_unmatched="That object was not called.",
+            accepts=lambda subject: subject is module,
+            needs=self.call_patches,
+            given=lambda: module,
+        )
+
+    def is_target(self, module: Module, target: Target) -> bool:
+        """Whether a hook that has this `target` was registered on `module`."""
+        return target.given() is module
+
+    def parameter_target(self, target: Module | type, at: Selector) -> Target:
+        """What a parametrization of a module, or of a class, is registered on."""
+        raise HookError("The parameters of this kind of module cannot be hooked.")
+
+    def is_variable(self, x: object) -> bool:
+        """Whether `x` wraps the value of a parameter or other variable."""
+        return False
+
+    def unwrap(self, variable: Any) -> PyTree:
+        """The value in something that `is_variable`."""
+        return variable
+
+    def mutable_objects(self, candidates: Sequence[object]) -> MutableObjects | None:
+        """Those of the `candidates` that a function can change in place, if there are any."""
+        return None

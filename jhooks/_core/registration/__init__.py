@@ -1,0 +1,1 @@
+"""What a hook is, and which hooks are live."""

@@ -1,0 +1,1 @@
+"""Tells the user of a hook that does not fire."""

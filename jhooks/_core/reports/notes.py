@@ -1,0 +1,59 @@
+"""What has been noted of a hook, from which its warnings are drawn."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from jhooks._core.sites.site import Site
+
+
+@dataclasses.dataclass
+class Notes:
+    """What is known of one hook.
+
+    Attributes:
+        has_matched: Whether the hook has applied to any site.
+        classes: For each class of site, class of subject and method, the latest path matched.
+        hits: The indices of the selector's parts that have selected something. A part that names a
+            function counts as soon as a module is selected, whether or not that calls the function.
+        fired: The indices of the parts for which the hook has been due to run.
+        reached: The indices of the parts whose site has come, if they name one by its number.
+        choices: The paths that `at` could have named, once the whole model is known.
+        methods: For each module known so far, the methods by which it could be reached.
+        callers: For the path of a function that goes by number, the methods that have called it.
+        leading_into_bridges: The indices of the parts that may select something behind a bridge.
+        has_met_bridge: Whether such a bridge has been called.
+        warned: The topics of the warnings that have been given.
+        enabled_at: The count of activity when the hook was enabled, or None while it is not.
+        fixed_programs_at: The same for the count of calls of programs compiled ahead of time.
+        switched_by: The id of the thread that last enabled or disabled it.
+        had_a_chance: Whether anything ran while it was enabled.
+        met_fixed_program: Whether a program that was compiled ahead of time ran then.
+        is_compiled: Whether a program has been built while it was enabled.
+        has_clashed: Whether its mark has made one NNX module's structure differ from another's.
+        traced_calls: How often it has been called other than on the host.
+        has_acted: Whether it has returned a value, changed one, or left an effect in a program.
+        read: The variables that it could read when it was last traced; see `staleness`.
+    """
+
+    has_matched: bool = False
+    classes: dict[tuple[type[Site], type, str], str] = dataclasses.field(default_factory=dict)
+    hits: set[int] = dataclasses.field(default_factory=set)
+    fired: set[int] = dataclasses.field(default_factory=set)
+    reached: set[int] = dataclasses.field(default_factory=set)
+    choices: Sequence[str] = ()
+    leading_into_bridges: set[int] = dataclasses.field(default_factory=set)
+    has_met_bridge: bool = False
+    callers: dict[str, set[str]] = dataclasses.field(default_factory=dict)
+    methods: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    warned: set[str] = dataclasses.field(default_factory=set)
+    enabled_at: int | None = None
+    fixed_programs_at: int | None = None
+    switched_by: int = 0
+    had_a_chance: bool = False
+    met_fixed_program: bool = False
+    is_compiled: bool = False
+    has_clashed: bool = False
+    traced_calls: int = 0
+    has_acted: bool = False
+    read: Any = None

@@ -1,0 +1,1 @@
+"""The `at` argument, and dotted paths."""

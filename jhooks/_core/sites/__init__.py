@@ -1,0 +1,1 @@
+"""The places where hooks apply, and which of them are in progress."""

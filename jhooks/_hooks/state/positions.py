@@ -1,0 +1,149 @@
+"""Tells a site which layer of a stack, and which member of an ensemble, it is in.
+
+A state has an axis for each scan and vmap that gives the site other parameters each time. None of
+those is known while the site is traced. So `locate` binds a placeholder on the parameters, which
+state_passing.py replaces once the program is whole. Its result is an ordinary integer, which a
+backward pass gets as a residual.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from jhooks._jax.effects import coming_flags, emit, loops
+from jhooks._jax.effects.emit import Axis
+from jhooks._jax.errors import HookError
+
+
+class _StateEffect(jax.debug.DebugEffect):
+    """Keeps JAX from dropping an operation, and remat from repeating it."""
+
+
+state_effect = _StateEffect()
+
+
+@dataclasses.dataclass(eq=False)
+class Place:
+    """One `locate`, in all the programs that JAX derives from it.
+
+    Attributes:
+        who: Names the hook and the path in messages.
+        is_in_rule: Whether it was traced inside a function with a custom derivative, or its rule.
+        is_cut_off: Whether the site has parameters, but was traced where those are out of reach.
+        is_same_on_devices: Whether each device of a `shard_map` makes the same new state.
+        leading: The size of each axis that the state has here, once the placeholder is replaced.
+    """
+
+    who: str
+    is_in_rule: bool = False
+    is_cut_off: bool = False
+    is_same_on_devices: bool = False
+    leading: tuple[int, ...] = ()
+
+
+class Position(NamedTuple):
+    """Where a call finds its state: an index into the flattened leading axes of `place`."""
+
+    place: Place
+    index_in_state: Any
+
+
+# Operands: the parameters, then one index per loop. Parameters: the `place`; and `axes`, the loops
+# around it and the vmaps that map a parameter, innermost first.
+locate_p = core.Primitive("jhooks_locate")
+locate_p.multiple_results = True
+emit.indexed.add(locate_p)
+
+
+def locate(place: Place, parameters: Sequence[Any]) -> Position:
+    loops.intercept()
+    coming_flags.guard()
+    traced = [x for x in parameters if isinstance(x, jax.core.Tracer)]
+    (index,) = locate_p.bind(*traced, place=place, axes=())
+    return Position(place, index)
+
+
+def flat_index(axes: Sequence[tuple[int, Any]]) -> jax.Array:
+    """The result of `locate`, given the size and the index of each leading axis, outermost first.
+
+    The index of a vmap is None, and the result has an axis for it.
+    """
+    flat = jnp.int32(0)
+    for size, index in axes:
+        if index is None:
+            flat = flat[..., None] * size + jnp.arange(size, dtype=jnp.int32)
+        else:
+            flat = flat * size + index
+    return flat
+
+
+def _vmap_sizes(axes: Sequence[Axis]) -> tuple[int, ...]:
+    return tuple(axis.size for axis in reversed(axes) if axis.kind == "vmap")
+
+
+@locate_p.def_effectful_abstract_eval
+def _locate_type(*args: Any, place: Place, axes: Sequence[Axis]) -> Any:
+    return [jax.typeof(np.zeros(_vmap_sizes(axes), np.int32))], {state_effect}
+
+
+@locate_p.def_impl
+def _locate_eagerly(*args: Any, place: Place, axes: Sequence[Axis]) -> list[Any]:
+    place.leading = _vmap_sizes(axes)
+    return [np.arange(math.prod(place.leading), dtype=np.int32).reshape(place.leading)]
+
+
+def _locate_batch(
+    axis: Any, args: Sequence[Any], dims: Sequence[Any], *, place: Place, axes: Sequence[Axis]
+) -> Any:
+    parameter_dims, _ = emit.values_and_indices(dims, axes)
+    if all(dim is None for dim in parameter_dims):
+        return locate_p.bind(*args, place=place, axes=axes), [None]
+    return locate_p.bind(*args, place=place, axes=(*axes, Axis("vmap", axis.size))), [0]
+
+
+def define_shared_rules(primitive: core.Primitive) -> None:
+    """The rules of a primitive that has the state effect, and a `place` among its parameters."""
+
+    def jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+        outs = primitive.bind(*primals, **params)
+        return outs, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in outs]
+
+    def refuse_transposition(*args: Any, place: Place, **params: Any) -> Any:
+        raise HookError(
+            f"{place.who} has state, which it cannot update inside jax.linear_transpose: that "
+            "never computes the forward values. Use jax.vjp in its place."
+        )
+
+    def refuse_lowering(*args: Any, place: Place, **params: Any) -> Any:
+        raise refusal(place.who, "an operation that hides its effects, such as lax.composite")
+
+    def refuse_flag(eqn: core.JaxprEqn, flag: str) -> None:
+        raise coming_flags.refusal(eqn.params["place"].who, flag)
+
+    ad.primitive_jvps[primitive] = jvp
+    ad.primitive_transposes[primitive] = refuse_transposition
+    mlir.register_lowering(primitive, refuse_lowering, cacheable=False)
+    coming_flags.checks[primitive] = refuse_flag
+
+
+def refusal(who: str, where: str, fix: str = "Leave its modules out of `at`.") -> HookError:
+    return HookError(f"{who} has state, which cannot be kept inside {where}. {fix}")
+
+
+def two_layouts(who: str, how: str) -> HookError:
+    return HookError(
+        f"{who} has state, and is called {how}. A path has one state, with one set of axes for "
+        "layers and members of an ensemble. Register a hook for each way of calling the model, and "
+        "disable the one that is not in use."
+    )
+
+
+define_shared_rules(locate_p)
+batching.fancy_primitive_batchers[locate_p] = _locate_batch

@@ -1,0 +1,356 @@
+"""Passes the states of a program's folds in and out of it.
+
+Just before JAX lowers a program, it turns the refs that the program closes over into arguments and
+results. We add our states at the same step, when the program's loops and devices are all known.
+At each call, the executable is then given the arrays that the cells hold.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.extend.core.primitives import cond_p
+from jax.interpreters import batching
+
+from jhooks._hooks.state import folds, positions, stacking
+from jhooks._hooks.state.cells import Cell
+from jhooks._hooks.state.folds import Fold, fold_p
+from jhooks._hooks.state.positions import Place, locate_p, refusal, state_effect
+from jhooks._jax import compat, frames, meshes
+from jhooks._jax.effects import emit
+from jhooks._jax.patches import Patches, completely
+from jhooks._jax.programs import jaxprs, rewrite
+from jhooks._jax.programs.interpreter import bind
+from jhooks._jax.programs.rewrite import Result
+from jhooks._jax.types import Program, Run
+
+_Equations = tuple[core.JaxprEqn, ...]
+_PER_DEVICE = "Each device would have its own. Shard the arrays, and let jit divide the work."
+
+
+def refuse_in_shard_map(who: str) -> None:
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        raise refusal(who, "shard_map or pmap", _PER_DEVICE)
+
+
+def _uses_of_state(eqns: Sequence[core.JaxprEqn]) -> Iterator[tuple[core.JaxprEqn, _Equations]]:
+    """Each `locate` and fold, with the equations around it, innermost first."""
+    for eqn, around in jaxprs.walk(eqns):
+        if eqn.primitive in (locate_p, fold_p):
+            yield eqn, around
+
+
+def first_user(program: Program) -> str | None:
+    """Names the first hook that updates a state in `program`, if there is one."""
+    uses = (eqn for eqn, _ in _uses_of_state(program.eqns) if eqn.primitive is fold_p)
+    return next((eqn.params["place"].who for eqn in uses), None)
+
+
+def _check_can_enter(outer: core.JaxprEqn, place: Place) -> None:
+    name = outer.primitive.name
+    if name == "shard_map" and not place.is_same_on_devices:
+        raise refusal(place.who, "shard_map or pmap", _PER_DEVICE)
+    if not rewrite.can_carry_records_out(outer):
+        operation = compat.operation_name(outer.primitive, outer.params)
+        raise refusal(place.who, f"the JAX operation {operation!r}")
+    if name == "while" and rewrite.has_batched_condition(outer.params):
+        raise refusal(
+            place.who,
+            "a while_loop whose condition is batched by vmap",
+            "JAX keeps running the body on finished examples. Use lax.map in place of the vmap.",
+        )
+    if name == "while" and state_effect in outer.params["cond_jaxpr"].effects:
+        fix = "Call the module in the body, and carry its result."
+        raise refusal(place.who, "the condition of a while_loop", fix)
+    if name == "scan" and place.is_cut_off:
+        raise refusal(
+            place.who,
+            "a custom derivative's rule in a scan",
+            "JAX traces the rule apart from the module whose parameters tell the layers apart. "
+            "Hook a module that has parameters of its own.",
+        )
+
+
+class _Layout:
+    """The leading axes of each state in a program."""
+
+    def __init__(self) -> None:
+        self._stacked: dict[int, set[Place]] = {}  # By the id of a scan.
+
+    def is_stacked(self, place: Place, loop: core.JaxprEqn) -> bool:
+        if loop.primitive.name != "scan":
+            return False
+        if id(loop) not in self._stacked:
+            self._stacked[id(loop)] = stacking.stacked_places(loop)
+        return place in self._stacked[id(loop)]
+
+    def axes(
+        self, eqn: core.JaxprEqn, loops: Sequence[tuple[core.JaxprEqn, Any]]
+    ) -> list[tuple[int, Any]]:
+        """The size and index of each axis at a `locate`, outermost first. A vmap has no index.
+
+        `loops` has the equation and the index of each loop around it, innermost first.
+        """
+        remaining = iter(loops)
+        found: list[tuple[int, Any]] = []
+
+        def add(some_loops: Iterator[tuple[core.JaxprEqn, Any]]) -> None:
+            for loop, index in some_loops:
+                if self.is_stacked(eqn.params["place"], loop):
+                    found.append((loop.params["length"], index))
+
+        # The equation lists the loops too, which says how they nest among the vmaps.
+        for axis in eqn.params["axes"]:
+            if axis.kind == "vmap":
+                found.append((axis.size, None))
+            else:
+                add(itertools.islice(remaining, 1))
+        add(remaining)  # It has not been told of the loops around a custom derivative.
+        return found[::-1]
+
+
+def _settle_places(program: Program, layout: _Layout) -> None:
+    """Gives each place its leading axes. A cached trace may put one in a program many times."""
+    settled: dict[Place, tuple[int, ...]] = {}
+    for eqn, around in _uses_of_state(program.eqns):
+        place = eqn.params["place"]
+        for outer in around:
+            _check_can_enter(outer, place)
+        if eqn.primitive is locate_p:
+            loops = [(outer, 0) for outer in around if outer.primitive.name in ("scan", "while")]
+            axes = layout.axes(eqn, loops)
+            place.leading = tuple(size for size, _ in axes)
+            if settled.setdefault(place, place.leading) != place.leading:
+                how = f"with the leading axes {settled[place]} and also {place.leading}"
+                raise positions.two_layouts(place.who, how)
+            has_both_kinds = len({index is None for _, index in axes}) > 1
+            is_told_of_loops = emit.count_loops(eqn.params["axes"]) == len(loops)
+            if has_both_kinds and (place.is_in_rule or not is_told_of_loops):
+                raise refusal(
+                    place.who,
+                    "a custom derivative, in both a scan and a vmap over parameters",
+                    "JAX does not tell which of those is the outer one. Use lax.map for the vmap.",
+                )
+
+
+def _open_cells(program: Program) -> dict[Fold, Cell]:
+    """Each fold's place has been settled: in this program, or in that of the forward pass."""
+    found = [eqn.params for eqn, _ in _uses_of_state(program.eqns) if eqn.primitive is fold_p]
+    return {params["fold"]: params["fold"].open_cell(params["place"].leading) for params in found}
+
+
+def _scan(eqn: core.JaxprEqn, visitor: Any, args: list[Any]) -> Result:
+    indices = jnp.arange(eqn.params["length"], dtype=jnp.int32)
+    return rewrite.rescan(eqn.params, args, functools.partial(visitor.inside, eqn), indices)
+
+
+def _while(eqn: core.JaxprEqn, visitor: Any, args: list[Any]) -> Result:
+    return rewrite.RULES["while"](eqn, visitor.inside(eqn, None), args)
+
+
+def _shard_map(eqn: core.JaxprEqn, visitor: Any, args: list[Any]) -> Result:
+    """Its body cannot close over a ref, so the states are passed in and out, unsharded."""
+    params = eqn.params
+    used = [use.params["fold"] for use, _ in _uses_of_state([eqn])]
+    outer = {id(ref): ref for fold in used for ref in (visitor.refs or {}).get(fold, ())}
+
+    def body(states: dict[int, Any], *args: Any) -> Any:
+        inner = jax.tree.map(jax.new_ref, states)
+        refs = visitor.refs and {f: [inner[id(ref)] for ref in visitor.refs[f]] for f in used}
+        outs, _ = rewrite.evaluate(params["jaxpr"], dataclasses.replace(visitor, refs=refs), *args)
+        return tuple(outs), {key: jax.freeze(ref) for key, ref in inner.items()}
+
+    mapped = rewrite.shard_map_like(params, body, first_in=jax.P(), last_out=jax.P())
+    outs, states = mapped({key: ref[...] for key, ref in outer.items()}, *args)
+    for key, ref in outer.items():
+        ref[...] = states[key]
+    return list(outs), []
+
+
+_RULES: dict[str, rewrite.Rule] = {
+    **rewrite.RULES,
+    "scan": _scan,
+    "while": _while,
+    "shard_map": _shard_map,
+    # Nothing is differentiated any more, so a custom derivative is only a call.
+    "custom_jvp_call": rewrite.inline,
+    "custom_vjp_call": rewrite.inline,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Passer(rewrite.Visitor):
+    """Replaces each `locate` by its index, and given `refs`, each fold by a read and a write."""
+
+    layout: _Layout
+    refs: Mapping[Fold, list[Any]] | None
+    loops: tuple[tuple[core.JaxprEqn, Any], ...] = ()
+
+    def rule_for(self, eqn: core.JaxprEqn) -> rewrite.Rule | None:
+        return _RULES.get(eqn.primitive.name)
+
+    def inside(self, loop: core.JaxprEqn, index: Any) -> "_Passer":
+        return dataclasses.replace(self, loops=((loop, index), *self.loops))
+
+    def wants(self, eqn: core.JaxprEqn) -> bool:
+        return state_effect in eqn.effects
+
+    def visit(self, eqn: core.JaxprEqn, args: list[Any]) -> Result:
+        if eqn.primitive is locate_p:
+            return [positions.flat_index(self.layout.axes(eqn, self.loops))], []
+        fold = eqn.params["fold"]
+        if self.refs is None:
+            return bind(eqn, *args), []
+        refs = self.refs[fold]
+        rows, old = fold.apply([ref[...] for ref in refs], args)
+        for ref, new in zip(refs, rows, strict=True):
+            ref[...] = new
+        return old, []
+
+
+def with_positions(program: Program) -> Program:
+    """`program` with an index for each `locate`, as needed before its scans are taken apart."""
+    if state_effect not in program.effects:
+        return program
+    passer = _Passer(_Layout(), refs=None)
+    _settle_places(program, passer.layout)
+    return jax.make_jaxpr(lambda args: rewrite.evaluate(program, passer, *args)[0])(
+        program.in_avals
+    )
+
+
+def _with_states(program: Program) -> tuple[Program, list[Cell]]:
+    """`program` without folds. The arrays of the cells are its last arguments and results."""
+    layout = _Layout()
+    _settle_places(program, layout)
+    cell_of = _open_cells(program)
+    cells = list(dict.fromkeys(cell_of.values()))
+
+    def run(args: list[Any], states: list[list[Any]]) -> tuple[list[Any], list[list[Any]]]:
+        refs = {
+            cell: [jax.new_ref(rows) for rows in folds.as_rows(cell, arrays)]
+            for cell, arrays in zip(cells, states, strict=True)
+        }
+        passer = _Passer(layout, {fold: refs[cell] for fold, cell in cell_of.items()})
+        outs, _ = rewrite.evaluate(program, passer, *args)
+        return outs, [folds.from_rows(cell, list(map(jax.freeze, refs[cell]))) for cell in cells]
+
+    with jax.disable_jit(False):
+        return jax.make_jaxpr(run)(program.in_avals, [cell.types for cell in cells]), cells
+
+
+def _refuse_export(program: Program) -> None:
+    """JAX's own error, which would follow, speaks of too many leaves."""
+    who = frames.is_called_through(jax.export.export.__module__) and first_user(program)
+    if who:
+        raise refusal(who, "an exported function", "Disable it, or export a hook without state.")
+
+
+def _discharging_states(discharge_refs: Run) -> Run:
+    def discharge(
+        program: Program,
+        in_shardings: Sequence[Any],
+        in_layouts: Sequence[Any],
+        donated: Sequence[bool],
+        out_shardings: Sequence[Any],
+        out_layouts: Sequence[Any],
+    ) -> Any:
+        cells: list[Cell] = []
+        if state_effect in program.effects:
+            _refuse_export(program)
+            program, cells = _with_states(program)
+        # JAX lists the refs that it will pass to the executable. Our arrays come before those.
+        holders = [cell for cell in cells for _ in cell.types]
+        count = len(holders)
+        sharding = meshes.replicated_like([*in_shardings, *out_shardings])
+        shardings = [sharding or compat.unspecified_sharding()] * count if count else []
+        program, aliases, mutation, *rest = discharge_refs(
+            program,
+            (*in_shardings, *shardings),
+            (*in_layouts, *[None] * count),
+            (*donated, *[False] * count),
+            (*out_shardings, *shardings),
+            (*out_layouts, *[None] * count),
+        )
+        if holders:
+            refs, written = mutation or ([], [None] * len(program.out_avals))
+            mutation = compat.mutation_data.get()([*holders, *refs], written)
+        return program, aliases, mutation, *rest
+
+    return discharge
+
+
+class _CallWithStates:
+    """Runs an executable that takes states. Being of our class keeps it off JAX's path in C++."""
+
+    def __init__(self, execute: Any) -> None:
+        self._execute = execute
+        self._mutation = execute.mut
+        inputs = execute.mut.in_mut
+        self._cells = list(dict.fromkeys(x for x in inputs if isinstance(x, Cell)))
+        self._refs = [x for x in inputs if not isinstance(x, Cell)]
+        self._locks = sorted({cell.lock for cell in self._cells}, key=id)
+
+    def __call__(self, *args: Any) -> list[Any]:
+        with contextlib.ExitStack() as held:
+            for lock in self._locks:
+                held.enter_context(lock)
+            arrays = [x for cell in self._cells for x in cell.latest()]
+            self._execute.mut = self._mutation._replace(in_mut=[*arrays, *self._refs])
+            try:
+                outs = self._execute(*args)
+            finally:
+                self._execute.mut = self._mutation
+            first_state = len(outs) - len(arrays)
+            new_arrays = iter(outs[first_state:])
+            states = [list(itertools.islice(new_arrays, len(cell.types))) for cell in self._cells]
+
+            def store() -> None:
+                for cell, state in zip(self._cells, states, strict=True):
+                    cell.push(state)
+
+            completely(store)
+        return outs[:first_state]
+
+
+def _passing_states(build_call: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def build(executable: Any) -> Any:
+        execute = build_call(executable)
+        has_states = execute.mut and any(isinstance(x, Cell) for x in execute.mut.in_mut)
+        return _CallWithStates(execute) if has_states else execute
+
+    return build
+
+
+def _batch_cond(batch: Run, axis: Any, args: Any, dims: Any, **params: Any) -> Any:
+    """If each example has its own predicate, JAX runs every branch, and no `cond` is left."""
+    if dims[0] is not None:
+        for eqn, _ in _uses_of_state(jaxprs.inside(params)):
+            raise refusal(
+                eqn.params["place"].who,
+                "a cond whose predicate is batched by vmap",
+                "JAX runs every branch on every example. Use lax.map in place of the vmap.",
+            )
+    return batch(axis, args, dims, **params)
+
+
+def _install(patches: Patches) -> None:
+    compat.discharge_refs.patch(patches, _discharging_states)
+    compat.build_call.patch(patches, _passing_states)
+    batchers = batching.fancy_primitive_batchers
+    batchers[cond_p] = functools.partial(_batch_cond, batchers[cond_p])
+
+
+_patches = Patches(_install)
+
+
+def intercept() -> None:
+    """This is never undone, because JAX may compile a trace after its hook is removed."""
+    compat.STATE.require()
+    _patches.hold(intercept)

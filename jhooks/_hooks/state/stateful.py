@@ -1,0 +1,193 @@
+"""Runs a hook that has state."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from jhooks._core.registration.matches import Match
+from jhooks._core.selectors.paths import with_call_number
+from jhooks._core.sites import numbering, stack
+from jhooks._core.sites.site import Call, Site, StoppedCall
+from jhooks._hooks.state import folds, positions, state_passing, states
+from jhooks._hooks.state.cells import Cell
+from jhooks._hooks.state.positions import Place, Position
+from jhooks._hooks.state.states import Template
+from jhooks._jax import HookError, compat, frames, meshes, traces, trees
+from jhooks._jax.effects import emit, loops
+from jhooks._jax.programs import slices
+from jhooks._jax.programs.slices import Slice
+from jhooks._jax.types import Args, PyTree
+
+
+def locate(found: Match, parameters: Sequence[Any] | None = None) -> Position | None:
+    """In the forward pass, where the hook finds its state. It is None for a hook without any.
+
+    The `parameters` tell one layer from the next. By default they are those of the nearest module.
+    """
+    hook = found.hook
+    if hook.states is None:
+        return None
+    site = stack.innermost(Site)
+    if isinstance(site, StoppedCall) and traces.current() is None:
+        return _position_at(site, found)
+    place = Place(str(found), frames.is_in_rule())
+    state_passing.refuse_in_shard_map(place.who)
+    if frames.is_in_unrolled_loop():
+        raise HookError(
+            f"{found} has state, and under jax.disable_jit() cannot tell a scan over layers from "
+            "another loop. Leave jit on."
+        )
+    if emit.discarding.value or traces.current() is None:
+        return Position(place, 0)
+    if parameters is not None:
+        return positions.locate(place, parameters)
+
+    calls = [entry for entry in stack.thread.entries if isinstance(entry, Call)]
+    for call in calls:
+        if parameters := call.parameters():
+            hook.states.with_parameters.add(found.path)
+            return _locate_in(call, found, place, parameters)
+    if calls:
+        # The next caller of a jitted helper around this site may have parameters.
+        numbering.keep_counting(hook)
+    place.is_cut_off = found.path in hook.states.with_parameters and place.is_in_rule
+    return positions.locate(place, [])
+
+
+def _position_at(stop: StoppedCall, found: Match) -> Position:
+    if stop.position is None:
+        raise HookError(
+            f"{found} has state, but was registered during a call of an eager function. Register "
+            "it before the call, so that the layers can be told apart."
+        )
+    return stop.position
+
+
+def _locate_in(call: Call, found: Match, place: Place, parameters: Sequence[Any]) -> Position:
+    """A transform may lie between `call` and the site, and is given only the integer.
+
+    It would differentiate the parameters too if it closed over those, which a `custom_vjp` refuses.
+    """
+    if call.trace() is not core.find_top_trace(()):
+        numbering.keep_counting(found.hook)  # A trace that closes over a tracer is good only once.
+    with core.set_current_trace(call.trace()):
+        return positions.locate(place, parameters)
+
+
+def run(found: Match, position: Position, *args: Any) -> Any:
+    """Calls the hook with its state, stores the new one, and returns its result."""
+    assert found.hook.states
+    template = _template(found, args)
+    open_cell = functools.partial(found.hook.states.open, str(found), _key(found), template)
+    if emit.discarding.value:
+        result, _ = _call(found, args, jax.tree.map(jnp.zeros_like, template.like))
+        return result
+    if traces.current() is None:
+        return _run_eagerly(found, args, template, open_cell(position.place.leading), position)
+    return _run_traced(found, args, template, open_cell, position)
+
+
+def _key(found: Match) -> str:
+    """The calls of a module share a state, unless `at` numbers them. Those of a function do not."""
+    key = found.path
+    if found.call is not None:
+        key = with_call_number(key, found.call, is_function=found.function_call is not None)
+    is_numbered = any(part.number is not None for part in found.selecting)
+    return f"{key}#{found.function_call}" if found.function_call or is_numbered else key
+
+
+def _run_eagerly(
+    found: Match, args: Args, template: Template, cell: Cell, position: Position
+) -> Any:
+    index = jnp.unravel_index(position.index_in_state, cell.leading) if cell.leading else ()
+    with cell.lock:
+        arrays = meshes.beside(cell.latest(), jax.tree.leaves(args))
+        old = [x[index] for x in arrays] if index else arrays
+        result, new = _call(found, args, jax.tree.unflatten(jax.tree.structure(template.like), old))
+        if index:
+            new = [x.at[index].set(row) for x, row in zip(arrays, new, strict=True)]
+        # The new state may be an argument itself, which the caller is free to donate.
+        cell.push([meshes.copy(jax.lax.stop_gradient(x)) for x in new])
+    return result
+
+
+def _run_traced(
+    found: Match,
+    args: Args,
+    template: Template,
+    open_cell: Callable[[tuple[int, ...]], Cell],
+    position: Position,
+) -> Any:
+    skeletons = []
+
+    def on_state(state: PyTree) -> list[Any]:
+        result, new = _call(found, args, state)
+        traced, skeleton = trees.split(result, lambda x: isinstance(x, jax.core.Tracer))
+        skeletons.append(skeleton)
+        return [*new, *traced]
+
+    program = jax.make_jaxpr(on_state)(template.like)
+    arguments, _ = trees.split(args)
+    return skeletons[0].fill(folds.run(program, position, arguments, open_cell))
+
+
+def _call(found: Match, args: Args, state: PyTree) -> tuple[Any, list[Any]]:
+    """The hook's result, and the arrays of its new state, which have the types of the old."""
+    like = states.types_of(state)  # Taken first, since the hook may change a dict in place.
+    returned = found.hook.fn(*args, state)
+    if not (type(returned) is tuple and len(returned) == 2):
+        raise HookError(
+            f"{found} has state, so it must return a pair (result, new_state), but it returned "
+            f"{states.show(returned)}. To keep the value as it is, return (None, new_state)."
+        )
+    result, new_state = returned
+    structure: object
+    arrays, structure = jax.tree.flatten(new_state)
+    types, old_structure = jax.tree.flatten(like)
+    is_alike = structure == old_structure and all(
+        states.is_of_dtype(x, want.dtype) and jnp.shape(x) == want.shape
+        for x, want in zip(arrays, types, strict=True)
+    )
+    if not is_alike:
+        raise HookError(
+            f"{found} returned the new state {states.show(new_state)}, but its state is "
+            f"{states.show(like)}. Return (result, new_state) with the same structure, shapes and "
+            "dtypes, or start from another `state`: a function can take shapes from the arguments."
+        )
+    pairs = zip(arrays, types, strict=True)
+    return result, [meshes.whole(jnp.asarray(x, want.dtype)) for x, want in pairs]
+
+
+def _template(found: Match, args: Args) -> Template:
+    assert found.hook.states
+    initial = found.hook.states.initial
+    if isinstance(initial, Template):
+        return initial
+    arrays, skeleton = trees.split(args)
+
+    def make(arrays: list[Any]) -> PyTree:
+        state = initial(*skeleton.fill(arrays))
+        return jax.tree.map(lambda x: states.as_array(x, str(found)), state)
+
+    reads_values = HookError(
+        f"{found} has a `state` function that reads values, but the initial state is made before "
+        "any step runs. Use only shapes and dtypes, as in jnp.zeros(x.shape[-1]), and let the hook "
+        "fill in the values."
+    )
+    try:
+        with meshes.no_mesh():
+            program, like = jax.make_jaxpr(make, return_shape=True)(states.types_of(arrays))
+    except jax.errors.JAXTypeError as error:  # As from `float(x)` or `if x > 0`.
+        raise reads_values from error
+
+    jaxpr, consts = compat.open_jaxpr(program)
+    needed = Slice.of(slices.needed_for(jaxpr.eqns, jaxpr.outvars), jaxpr.outvars)
+    pairs = zip(jaxpr.constvars, consts, strict=True)
+    known = {var: x for var, x in pairs if not isinstance(x, jax.core.Tracer | jax.Ref)}
+    if not known.keys() >= set(needed.invars) or loops.is_asked_in(needed.eqns):
+        raise reads_values
+    return Template(states.types_of(like), functools.partial(needed.on, known))

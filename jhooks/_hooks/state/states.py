@@ -1,0 +1,232 @@
+"""The states of one hook, by path: making, reading and assigning them."""
+
+import re
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jhooks._hooks.state import positions
+from jhooks._hooks.state.cells import Cell
+from jhooks._jax import HookError, completely, meshes, trees
+from jhooks._jax.types import PyTree
+
+
+class Template(NamedTuple):
+    """One state, without the axes of layers.
+
+    Attributes:
+        like: The state, with a `jax.ShapeDtypeStruct` for each array.
+        make: Gives the arrays of the initial state.
+    """
+
+    like: PyTree
+    make: Callable[[], Sequence[Any]]
+
+    @classmethod
+    def of(cls, state: PyTree, who: str) -> "Template":
+        """The template of a state that is given as it is. It keeps a copy."""
+        with meshes.no_mesh():
+            state = jax.tree.map(lambda x: meshes.copy(as_array(x, who)), state)
+        return cls(types_of(state), lambda: jax.tree.leaves(state))
+
+
+class _Entry(NamedTuple):
+    like: PyTree  # With the axes of layers.
+    cell: Cell
+
+
+def types_of(state: PyTree, leading: tuple[int, ...] = ()) -> PyTree:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((*leading, *x.shape), x.dtype), state)
+
+
+def show(state: PyTree) -> str:
+    """The types of a state, as in `{'mean': float32[3]}`."""
+
+    class Text(str):
+        __repr__ = str.__str__
+
+    def describe(x: Any) -> Text:
+        if trees.is_shaped(x):
+            return Text(f"{x.dtype}[{','.join(map(str, x.shape))}]")
+        return Text(type(x).__name__)
+
+    return repr(jax.tree.map(describe, state))
+
+
+def as_array(x: Any, who: str) -> jax.Array:
+    """A leaf of an initial state. A Python number gets a fixed dtype, which the state keeps."""
+    if not trees.is_number(x):
+        raise HookError(
+            f"{who} needs a `state` of arrays and numbers, but it holds a {type(x).__name__}. Use "
+            "dicts, tuples or other pytrees of arrays."
+        )
+    if isinstance(x, jax.Array) and trees.is_key(x):
+        return x
+    return jnp.asarray(x, jax.typeof(x).dtype)
+
+
+def is_of_dtype(x: Any, dtype: Any) -> bool:
+    """Whether `x` has that dtype, or is a Python number that takes it on."""
+    if not trees.is_number(x):
+        return False
+    aval = jax.typeof(x)
+    if aval.weak_type and not jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        return jnp.result_type(x, dtype) == dtype
+    return aval.dtype == dtype
+
+
+def _by_name(state: PyTree) -> dict[tuple[str, ...], Any]:
+    """A checkpoint may give a dict for a named tuple and a list for a tuple, but the same names."""
+    leaves = jax.tree.leaves_with_path(state)
+    return {tuple(trees.dotted([key]) for key in keys): leaf for keys, leaf in leaves}
+
+
+class States:
+    """What a hook that was given `state=` remembers.
+
+    A path gets its cell when a program that uses it is compiled, or at an eager call. What is
+    assigned before then waits, since only the program tells whether it has the right shape.
+
+    Attributes:
+        initial: The function that makes the initial state, or else the template of that.
+        with_parameters: The paths that have been traced inside a module that has parameters.
+    """
+
+    def __init__(self, state: PyTree, who: str) -> None:
+        self.initial = state if callable(state) else Template.of(state, who)
+        self.with_parameters: set[str] = set()
+        self._who = who
+        self._lock = threading.RLock()
+        self._entries: dict[str, _Entry] = {}
+        self._waiting: dict[str, PyTree] = {}
+        self._holders = {"hook", "handle"}
+        self._numbered: set[str] = set()  # The functions that have been named with a number.
+
+    def _stored(self, key: str) -> str:
+        """A function's first call is stored without its `#0`, since no other may come."""
+        numbered = re.fullmatch(r"(.*:[\w.]+)#(\d+)", key)
+        if numbered is None:
+            return key
+        self._numbered.add(numbered[1])
+        return key.removesuffix("#0")
+
+    def _shown(self, stored: str) -> str:
+        return f"{stored}#0" if stored in self._numbered else stored
+
+    def open(self, who: str, path: str, template: Template, leading: tuple[int, ...]) -> Cell:
+        """The cell of `path`, for a call at which its state has those `leading` axes."""
+        like = types_of(template.like, leading)
+        with self._lock:
+            path = self._stored(path)
+            if path not in self._entries:
+                self._add(who, path, template, leading)
+            entry = self._entries[path]
+        if entry.cell.leading != leading:
+            how = f"with the leading axes {entry.cell.leading} and also {leading}"
+            raise positions.two_layouts(who, how)
+        if jax.tree.flatten(entry.like) != jax.tree.flatten(like):
+            raise HookError(
+                f"{who} has the state {show(entry.like)}, but for this call `state` makes "
+                f"{show(like)}. Give it a type that suits every call, such as one without the "
+                "batch axis."
+            )
+        return entry.cell
+
+    def _add(self, who: str, path: str, template: Template, leading: tuple[int, ...]) -> None:
+        def make_initial() -> list[Any]:
+            with jax.core.eval_context(), meshes.no_mesh():
+                return [jnp.broadcast_to(x, (*leading, *jnp.shape(x))) for x in template.make()]
+
+        like = types_of(template.like, leading)
+        cell = Cell(who, leading, jax.tree.leaves(like), make_initial, self._lock)
+        if path in self._waiting:
+            cell.set(self._arrays(path, self._waiting[path], like))
+        if not self._holders:
+            cell.close()
+
+        def add() -> None:
+            self._entries[path] = _Entry(like, cell)
+            self._waiting.pop(path, None)
+
+        completely(add)
+
+    def _arrays(
+        self, path: str, state: PyTree, like: PyTree, may_have_layers: bool = False
+    ) -> list[Any]:
+        """The arrays of an assigned state, which must have the types `like`."""
+        given = _by_name(state)
+        wanted = _by_name(like)
+
+        def fits(x: Any, want: Any) -> bool:
+            shape = np.shape(x)
+            if may_have_layers:
+                shape = shape[max(len(shape) - want.ndim, 0) :]
+            return shape == want.shape and is_of_dtype(x, want.dtype)
+
+        if given.keys() != wanted.keys() or not all(fits(given[k], wanted[k]) for k in wanted):
+            raise HookError(
+                f"{self._who} was assigned the state {show(state)} for {path!r}, but has "
+                f"{show(like)} there. Assign arrays like those that `handle.state` gives."
+            )
+        arrays = [(given[name], want.dtype) for name, want in wanted.items()]
+        with jax.core.eval_context(), meshes.no_mesh():
+            return [jnp.asarray(x, dtype) if jax.typeof(x).weak_type else x for x, dtype in arrays]
+
+    def read(self) -> dict[str, PyTree]:
+        with self._lock:
+            found = {
+                path: jax.tree.unflatten(jax.tree.structure(like), cell.latest(wait=True))
+                for path, (like, cell) in self._entries.items()
+            }
+            found.update(self._waiting)
+        with meshes.no_mesh():
+            return {self._shown(key): jax.tree.map(meshes.copy, x) for key, x in found.items()}
+
+    def assign(self, states: Mapping[str, PyTree]) -> None:
+        """Replaces every state. If one is refused, none is changed."""
+        if not (isinstance(states, Mapping) and all(isinstance(path, str) for path in states)):
+            raise HookError(
+                f"{self._who} has a state for each path, so assign a dict from path to state, as "
+                f"`handle.state` gives. Got {show(states)}."
+            )
+        for path, state in states.items():
+            if not all(map(trees.is_number, jax.tree.leaves(state))):
+                problem = f"was assigned the state {show(state)} for {path!r}"
+                raise HookError(f"{self._who} {problem}. It must hold only arrays and numbers.")
+        with meshes.no_mesh():
+            copies = {path: jax.tree.map(meshes.copy, state) for path, state in states.items()}
+
+        with self._lock:
+            arrays = {}
+            waiting = {}
+            for key, state in copies.items():
+                path = self._stored(key)
+                if path in self._entries:
+                    arrays[path] = self._arrays(path, state, self._entries[path].like)
+                    continue
+                waiting[path] = state
+                if isinstance(self.initial, Template):
+                    self._arrays(path, state, self.initial.like, may_have_layers=True)
+
+            def replace() -> None:
+                self._waiting = waiting
+                for path, entry in self._entries.items():
+                    entry.cell.set(arrays.get(path))
+
+            completely(replace)
+
+    def paths(self) -> tuple[list[str], list[str]]:
+        """Those that the hook has run at, and those that have only been assigned."""
+        with self._lock:
+            return list(map(self._shown, self._entries)), list(map(self._shown, self._waiting))
+
+    def release(self, holder: str) -> None:
+        """Once the "hook" is removed and the "handle" is gone, no one can read the states."""
+        self._holders.discard(holder)
+        if not self._holders:
+            for entry in list(self._entries.values()):
+                entry.cell.close()

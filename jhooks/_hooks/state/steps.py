@@ -1,0 +1,54 @@
+"""Counts steps on the device. A step is one run of the outermost module."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jhooks._core import Hook, Kind, Match, Target
+from jhooks._core.sites import numbering, outermost
+from jhooks._core.sites.outermost import Outermost
+from jhooks._hooks.state import stateful
+from jhooks._hooks.state.positions import Place, Position
+from jhooks._jax import HookError, traces
+from jhooks._jax.effects import emit
+
+
+def _count(number: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return number, number + 1
+
+
+class Steps:
+    """The count of one tool. It is the state of a hook that is never registered.
+
+    Only the runs in which the tool asks for the number are counted, so other models are left alone.
+    """
+
+    def __init__(self, kind: Kind, tool: str) -> None:
+        if traces.current() is not None:
+            raise HookError(
+                f"{tool} is called inside a transform such as jit, and would end with that trace. "
+                "Call it outside, around the loop."
+            )
+        counter = Hook(kind, _count, Target("steps", why_unmatched=None))
+        self._match = Match(counter.with_state(np.int32(0)), path="", relative="")
+
+    def call_in_progress(self, hook: Hook) -> Outermost | None:
+        """The step that a site of `hook` belongs to, or None if that cannot be told."""
+        call = outermost.current()
+        if call is None or call.is_in_rule or emit.discarding.value:
+            return None
+        # An inner trace closes over the step's number, so it is good for no other step.
+        numbering.keep_counting(hook)
+        return call
+
+    def number(self, call: Outermost) -> Any:
+        """The number of that step: a tracer, or outside compiled code a NumPy integer."""
+        if self not in call.notes:
+            call.notes[self] = call.at_top(self._next)
+        return call.notes[self]
+
+    def _next(self) -> Any:
+        place = Place(self._match.hook.name, is_same_on_devices=True)
+        number = stateful.run(self._match, Position(place, 0))
+        return number if isinstance(number, jax.core.Tracer) else np.int32(number)

@@ -1,0 +1,1 @@
+"""Operations that must run once for each call of a module, under every transform."""

@@ -1,0 +1,120 @@
+"""Keeps a hook from being lost or repeated where JAX splits an operation in two.
+
+Partial evaluation splits a program into what can be computed now and what comes later. `grad` does
+so twice: to part the values from their tangents, and to hoist out of a scan what is the same in
+each iteration. Some of JAX's rules for that take no account of effects:
+
+- The later part of a `remat` or `cond` is dropped unless one of its results is used.
+- The later part of a `while_loop` is the whole loop again, with all its effects.
+"""
+
+import functools
+import types
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+from jax.extend import core
+from jax.extend.core.primitives import cond_p, remat_p, while_p
+from jax.interpreters import mlir, partial_eval
+
+from jhooks._jax.effects import emit
+from jhooks._jax.errors import HookError
+from jhooks._jax.programs import jaxprs, rewrite
+from jhooks._jax.programs.rewrite import Result
+from jhooks._jax.types import Kwargs, Program, Run
+
+
+def patch() -> None:
+    """Wraps those rules. An operation that has nothing of ours in it is passed on."""
+    rules = partial_eval.custom_partial_eval_rules
+    for primitive in (remat_p, cond_p, while_p):
+        rules[primitive] = functools.partial(_split, primitive, rules[primitive])
+    for_remat = partial_eval.partial_eval_jaxpr_custom_rules
+    for_remat[while_p] = functools.partial(_split_while_for_remat, for_remat[while_p])
+
+
+def _ours(eqns: Sequence[core.JaxprEqn]) -> list[core.JaxprEqn]:
+    """Those that must run once for each call of a module, at any depth."""
+    return [eqn for eqn, _ in jaxprs.walk(eqns) if eqn.primitive in emit.indexed]
+
+
+def _split(primitive: core.Primitive, rule: Run, trace: Any, *args: Any, **params: Any) -> Any:
+    later = [x for x in args if not x.is_known()]
+    # A tangent is never an integer. So if the index of a loop comes later, this is hoisting.
+    is_hoisting = any(getattr(x.aval, "dtype", None) == np.int32 for x in later)
+    is_at_risk = is_hoisting or (later and primitive is while_p)
+    if not (is_at_risk and _ours(jaxprs.inside(params))):
+        return rule(trace, *args, **params)
+    if is_hoisting:
+        return trace.default_process_primitive(primitive, args, params)
+
+    # The rule runs the known part of the loop at once, and hands the later part to the trace.
+    def stage(primitive: core.Primitive, args: Sequence[Any], params: Kwargs) -> Any:
+        return trace.default_process_primitive(primitive, args, _silenced(params))
+
+    return rule(types.SimpleNamespace(default_process_primitive=stage), *args, **params)
+
+
+def _split_while_for_remat(
+    rule: Run, policy: Any, unknown: Sequence[bool], recomputed: Any, eqn: core.JaxprEqn
+) -> Any:
+    ours = _ours([eqn])
+    if not ours:
+        return rule(policy, unknown, recomputed, eqn)
+    if not any(unknown):  # Its results are saved, as are those of any operation with an effect.
+        none = [False] * len(eqn.outvars)
+        return eqn, None, none, none, []
+
+    if any(inner.primitive is not emit.emit_p for inner in ours):
+        _refuse()  # JAX's rule would have to save what they return in each iteration.
+
+    known, later, *rest = rule(policy, unknown, recomputed, eqn)
+    if known is not None:
+        our_effects = {effect for inner in ours for effect in inner.effects}
+        later = later.replace(params=_silenced(later.params), effects=later.effects - our_effects)
+    return known, later, *rest
+
+
+def _silenced(params: Kwargs) -> Kwargs:
+    """The parameters of a `while_loop`, without the hooks' effects."""
+
+    def silenced(program: Program) -> Program:
+        def run(*args: Any) -> list[Any]:
+            outs, _ = rewrite.evaluate(program, _Silencer(), *args)
+            return outs
+
+        return jax.make_jaxpr(run)(*program.in_avals)
+
+    return {**params, **{name: silenced(params[name]) for name in ("cond_jaxpr", "body_jaxpr")}}
+
+
+@jax.tree_util.register_static
+class _Silencer(rewrite.Visitor):
+    def wants(self, eqn: core.JaxprEqn) -> bool:
+        return bool(_ours([eqn]))
+
+    def visit(self, eqn: core.JaxprEqn, args: list[Any]) -> Result:
+        if eqn.primitive is emit.emit_p:
+            return [], []
+        return _refusal_p.bind(avals=tuple(var.aval for var in eqn.outvars)), []
+
+
+# Stands for what a hook with state, or an eager one, gave the first time. It raises only if it is
+# needed: `grad` drops the later part of a loop whose results end in `stop_gradient`.
+_refusal_p = core.Primitive("jhooks_repeated")
+_refusal_p.multiple_results = True
+_refusal_p.def_abstract_eval(lambda *, avals: avals)
+
+
+def _refuse(*args: Any, **params: Any) -> NoReturn:
+    raise HookError(
+        "A hook with state, a count of steps or an eager hook cannot be in a while_loop that JAX "
+        "runs again for its tangents, as under linearize or remat. Put stop_gradient on the loop's "
+        "inputs, or use lax.scan."
+    )
+
+
+_refusal_p.def_impl(_refuse)
+mlir.register_lowering(_refusal_p, _refuse)

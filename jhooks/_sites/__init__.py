@@ -1,1 +1,0 @@
-"""Sites that need no module library: points, parameters, optimizers and function calls."""

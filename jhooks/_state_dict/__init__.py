@@ -1,1 +1,0 @@
-"""State dicts and their keys."""

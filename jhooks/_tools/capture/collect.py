@@ -1,0 +1,131 @@
+"""Turns a program's emits into outputs."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from jhooks._jax import compat, traces, trees
+from jhooks._jax.effects.emit import Axis, collected, emit_p, values_and_indices
+from jhooks._jax.errors import HookError
+from jhooks._jax.programs import jaxprs
+from jhooks._jax.programs.records import Record
+from jhooks._jax.programs.rewrite import Result, Visitor, can_carry_records_out
+from jhooks._jax.programs.staging import Staged
+from jhooks._jax.types import Program, PyTree
+
+_KINDS = ("scan", "while", "vmap")
+
+
+def find(program: Program, owns: Callable[[Any], bool]) -> list[Any]:
+    """The notes of the emits in `program` that `owns` accepts.
+
+    Raises a `HookError` if one of those emits is inside an operation that no value can leave.
+    """
+    notes = []
+    # Some operations, such as `lax.composite`, hide the effects of their programs. So every
+    # equation is searched, whatever its `effects` say.
+    for eqn, enclosing in jaxprs.walk(program.eqns):
+        if eqn.primitive is not emit_p:
+            continue
+        sink = eqn.params["sink"]
+        if not owns(sink.note):
+            continue
+        for outer in enclosing:
+            if not can_carry_records_out(outer):
+                raise HookError(
+                    f"{sink.who} cannot get a value out of the JAX operation "
+                    f"{compat.operation_name(outer.primitive, outer.params)!r}. Put the capture "
+                    "inside that operation or leave its modules out of `at`."
+                )
+        notes.append(sink.note)
+    return notes
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class Collector(Visitor):
+    """Removes the emits whose note it `owns`, and records the values of those it `keeps`."""
+
+    owns: Callable[[Any], bool]
+    keeps: Callable[[Any], bool]
+    reduce: Callable[[Any, jax.Array], PyTree] | None  # It takes a note and one emitted array.
+    cache: MutableMapping[Program, Staged] | None = None
+    max_iterations: int | None = None
+    is_for_types: bool = False
+
+    def wants(self, eqn: core.JaxprEqn) -> bool:
+        if not eqn.effects:  # `find` has refused every emit that this could hide.
+            return False
+        if eqn.primitive is emit_p:
+            return self.owns(eqn.params["sink"].note)
+        return any(map(self.wants, jaxprs.inside(eqn.params)))
+
+    def visit(self, eqn: core.JaxprEqn, args: list[Any]) -> Result:
+        sink = eqn.params["sink"]
+        axes = eqn.params["axes"]
+        collected.add(sink)
+        values: list[Any] = []
+        if self.keeps(sink.note):
+            values, _ = values_and_indices(args, axes)
+        vmap_sizes = tuple(axis.size for axis in reversed(axes) if axis.kind == "vmap")
+
+        # The program has been differentiated already, so a reduction that is applied here needs no
+        # derivative and saves no residual.
+        if self.reduce:
+            reduce: Callable[[jax.Array], PyTree] = functools.partial(self.reduce, sink.note)
+            for _ in vmap_sizes:
+                reduce = jax.vmap(reduce)
+            values = [
+                x if trees.is_key(x) else reduce(trees.summed(jnp.asarray(x))) for x in values
+            ]
+
+        if traces.staging():
+            values = jax.tree.map(jnp.asarray, values)
+        else:  # These are real buffers, which a later call might donate, so they are copied.
+            values = jax.tree.map(jnp.array, values)
+        record = Record(
+            values=values,
+            runs=None,
+            dropped=None,
+            note=sink.note,
+            leading=vmap_sizes,
+            axes=axes,
+            differentiated=eqn.params["differentiated"],
+        )
+        return [], [record]
+
+
+def outermost_first(record: Record, like: Sequence[Axis]) -> tuple[Record, list[Axis]]:
+    """Orders the leading axes of `record` as its transforms nest, and also returns those axes.
+
+    A vmap that encloses a scan in the forward pass is applied inside that scan in the backward
+    pass. So the nesting is read from `like`, the axes of the forward call.
+    """
+    nested = record.axes[::-1]
+    # The arrays have the axes of all loops first, and then those of the vmaps.
+    stored = sorted(nested, key=lambda axis: axis.kind == "vmap")
+    unplaced = {kind: [i for i, axis in enumerate(stored) if axis.kind == kind] for kind in _KINDS}
+
+    # The axes that the forward call has too are matched by kind, from the innermost outwards.
+    inner = []
+    for axis in like:
+        if unplaced[axis.kind]:
+            inner.append(unplaced[axis.kind].pop())
+    # Any others belong to transforms around the backward pass alone, and go in front.
+    outer = []
+    for axis in nested:
+        if unplaced[axis.kind]:
+            outer.append(unplaced[axis.kind].pop(0))
+    order = outer + inner[::-1]
+
+    def transpose(x: jax.Array) -> jax.Array:
+        return jnp.transpose(x, (*order, *range(len(order), x.ndim)))
+
+    if order != sorted(order):
+        record = jax.tree.map(transpose, record)
+    return record, [stored[i] for i in order]

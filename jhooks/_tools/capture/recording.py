@@ -1,0 +1,296 @@
+"""Runs a function and records the calls made in it. `capture` and the tools are built on this."""
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import jax
+
+from jhooks._core import At, Hook, Kind, Match, Site, diagnostics, new_id
+from jhooks._core.dispatch import run_reduce
+from jhooks._core.modules import libraries
+from jhooks._core.modules.mutable_objects import AllMutableObjects
+from jhooks._core.recorder import Recorder
+from jhooks._core.registration import registry, targets
+from jhooks._core.registration.targets import Method
+from jhooks._core.selectors.parts import Part
+from jhooks._core.sites import stack
+from jhooks._jax import HookError, closures, describe, trees
+from jhooks._jax.programs import jaxprs, rewrite
+from jhooks._jax.types import Args, Kwargs, Program, PyTree, Run
+from jhooks._tools.capture import collect
+from jhooks._tools.capture.details import is_worth_listing
+from jhooks._tools.capture.events import GRADIENTS, Event, name_events
+from jhooks._tools.capture.seeds import with_backward_pass
+from jhooks._tools.capture.traced_calls import Note, traced
+
+
+class Miss(Exception):
+    """A part of `at` has selected nothing. `site_list.run` makes a helpful error of it.
+
+    Attributes:
+        has_run: Whether the target was seen to run. If not, the fault may lie with the target.
+    """
+
+    def __init__(self, hook: Hook, part: Part, has_run: bool = True) -> None:
+        self.hook = hook
+        self.part = part
+        self.has_run = has_run
+
+
+class Recorded(NamedTuple):
+    """The function's result, its values in order, the hook that met the modules, and the trace."""
+
+    result: PyTree
+    events: list[Event]
+    hook: Hook
+    program: Program
+
+
+class _Traced(NamedTuple):
+    """A function as a program without arguments, and what turns its outputs into the result."""
+
+    program: Program
+    finish: Callable[[list[Any]], PyTree]
+
+
+class Recording:
+    """The hooks and caches of one capture.
+
+    An NNX model is recognised by the marks on it. If a transform copies the model before capture
+    sees it, the copy has none. So such a target gets a second hook, on its class, which is used
+    if the first meets nothing, or if the marks get in the function's way.
+
+    A recording that `is_listing` is never run. It gives only types, with the details of each site.
+    """
+
+    def __init__(
+        self,
+        fn: Run,
+        target: object,
+        at: At,
+        method: Method,
+        kinds: Collection[str],
+        reduce: Callable[[Any], Any] | None,
+        grad: bool = False,
+        has_aux: bool = False,
+        max_iterations: int | None = None,
+        is_listing: bool = False,
+    ) -> None:
+        if not callable(fn):
+            raise HookError(f"Expected the function to run first, but got {type(fn).__name__}.")
+        self.fn = fn
+        self.target = target
+        self.kinds = kinds
+        self.reduce = reduce
+        self.grad = grad
+        self.has_aux = has_aux
+        self.max_iterations = max_iterations
+        self.is_listing = is_listing
+        selector, self.method = targets.with_method(targets.selector(at), method)
+        selector = dataclasses.replace(selector, is_lenient=is_listing)
+        # By the id of each hook. Diagnostics go by selector, so each hook has a copy of its own.
+        self._selectors = {new_id(): dataclasses.replace(selector) for _ in range(2)}
+        self._caches = {i: weakref.WeakKeyDictionary[Any, Any]() for i in self._selectors}
+        self._can_mark = True
+        self.hooks()  # To refuse a bad target now.
+
+    def path_of(self, match: Match) -> str:
+        """Paths count from the target if that is an instance, else from the outermost module."""
+        return match.path if isinstance(self.target, type) else match.relative
+
+    def hooks(self) -> list[Hook]:
+        """Built for each run, since an NNX model may have changed. Their ids stay the same."""
+
+        def recorder(match: Match, site: Site) -> Recorder:
+            if self.is_listing and not is_worth_listing(match, site):
+                return Recorder()
+            return traced(match, site, self.path_of(match), self.kinds, self.grad, self.is_listing)
+
+        first_selector, _ = self._selectors.values()
+        found = [targets.resolve_or_any(self.target, first_selector, self.method)]
+        is_known_by_marks = found[0].accepts is None
+        if is_known_by_marks:
+            found.append(targets.of_class(type(self.target), outermost=True))
+        return [
+            Hook(Kind.CAPTURE, recorder, where, selector, self.method, id=i)
+            for where, (i, selector) in zip(found, self._selectors.items(), strict=False)
+        ]
+
+    def run(self, args: Args, kwargs: Kwargs, needs_gradients: bool = False) -> Recorded:
+        hooks = self.hooks()
+        if self._can_mark:
+            notes = diagnostics[hooks[0].selector]
+            notes.has_clashed = False
+            try:
+                return self._run(hooks, args, kwargs, needs_gradients)
+            except (TypeError, ValueError):
+                if not notes.has_clashed:
+                    raise
+        # The function maps over the marked model together with an unmarked copy, as Optax does,
+        # and JAX has found that their structures differ. The hook on the class marks nothing.
+        recorded = self._run(hooks[1:], args, kwargs, needs_gradients)
+        self._can_mark = False
+        return recorded
+
+    @jax.disable_jit(False)  # Else scans would be unrolled, and their values lose an axis.
+    def _run(
+        self, hooks: list[Hook], args: Args, kwargs: Kwargs, needs_gradients: bool
+    ) -> Recorded:
+        objects = AllMutableObjects(self.fn, (args, kwargs, self.target))
+        try:
+            program, finish = self._trace(hooks, objects, args, kwargs)
+            hook = self._hook_that_met_the_modules(program, hooks)
+            if self.grad:
+                owners = frozenset(self._selectors)
+                program = registry.using(
+                    hooks, functools.partial(with_backward_pass, program, owners)
+                )
+            if needs_gradients:
+                self._require_gradients(program, hook)
+            outputs, events = self._evaluate(program, hook)
+        except BaseException:
+            objects.revert()
+            raise
+        return Recorded(finish(outputs), events, hook, program)
+
+    def _trace(
+        self, hooks: list[Hook], objects: AllMutableObjects, args: Args, kwargs: Kwargs
+    ) -> _Traced:
+        # What the trace leaves behind that is no array, and so cannot be one of its outputs.
+        statics = []
+
+        def body() -> tuple[list[Any], PyTree]:
+            result = registry.using(hooks, lambda: libraries.run(self.fn, args, kwargs))
+            if self.grad:
+                self._require_scalar(result)
+            arrays, skeleton = trees.split(result, is_leaf=objects.holds)
+            problem = closures.blind_spot(skeleton.rest, "its result")
+            if problem:
+                raise HookError(f"The capture of {describe(self.fn)} {problem}")
+            write_changes, changes = objects.take_changes()
+            statics.append((skeleton, write_changes))
+            return arrays, changes
+
+        program, shapes = jax.make_jaxpr(lambda: objects.mutable_during(body), return_shape=True)()
+
+        def finish(outputs: list[Any]) -> PyTree:
+            skeleton, write_changes = statics[-1]
+            arrays, changes = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+            write_changes(changes)
+            return skeleton.fill(arrays)
+
+        return _Traced(program, finish)
+
+    def _owns(self, note: object) -> bool:
+        return isinstance(note, Note) and note.call.hook_id in self._selectors
+
+    def _hook_that_met_the_modules(self, program: Program, hooks: list[Hook]) -> Hook:
+        """The first of `hooks` that did. Raises if it has not found all that `at` names."""
+        calls = [note.call for note in collect.find(program, self._owns)]
+        # A point belongs to no module, so every hook meets it.
+        met = {call.hook_id for call in calls if call.site != "point"}
+        hook = next((hook for hook in hooks if hook.id in met), hooks[0])
+        has_values = any(call.hook_id == hook.id and call.site != "scope" for call in calls)
+        selector = hook.selector
+        misses = diagnostics.misses(selector) or diagnostics.uncalled(selector)
+        if misses and not selector.is_lenient:
+            seen = diagnostics[selector]
+            raise Miss(hook, misses[0], has_run=bool(has_values or seen.choices or seen.hits))
+        if not has_values:
+            raise self.nothing_reached(hook)
+        return hook
+
+    def nothing_reached(self, hook: Hook) -> HookError:
+        where = "" if hook.selector.is_lenient else f" at {hook.selector}"
+        return HookError(
+            f"Cannot capture from {describe(self.fn)}: it calls no module of "
+            f"{hook.target.label}{where}, and reaches no such point. Check the target, `at` and "
+            "`method`; in Linen's `init` nothing is captured."
+        )
+
+    def _evaluate(self, program: Program, hook: Hook) -> tuple[list[Any], list[Event]]:
+        """Runs `program`, with the values that `hook` has emitted turned into outputs."""
+
+        def keeps(note: Note) -> bool:
+            return note.call.hook_id == hook.id and note.kind in self.kinds
+
+        def reduce(note: Note, x: jax.Array) -> PyTree:
+            assert self.reduce
+            found = Match(hook, note.call.full_path, "")
+            result = run_reduce(found, self.reduce, x, f"the {note.kind}")
+            for leaf in jax.tree.leaves(result):
+                if not trees.is_number(leaf):
+                    raise HookError(f"{found} needs arrays from `reduce`, but got {leaf!r}.")
+            return result
+
+        # Under `debug_nans` the fillers are not NaN, so those programs are kept out of the cache.
+        cache = {} if jax.debug_nans.value else self._caches[hook.id]
+        collector = collect.Collector(
+            self._owns,
+            keeps,
+            reduce if self.reduce else None,
+            cache,
+            self.max_iterations,
+            self.is_listing,
+        )
+        # A module may run this capture. The empty site keeps the functions that are called here
+        # from counting as that module's calls.
+        outputs, records = stack.within(Site(""), rewrite.evaluate, program, collector)
+        events = stack.within(Site(""), name_events, records, hook.id)
+        if hook.selector.has_call_numbers:
+            events = _with_wanted_numbers(hook, events)
+        return outputs, [event for event in events if event.kind in self.kinds]
+
+    def _require_scalar(self, result: Any) -> None:
+        is_pair = isinstance(result, tuple | list) and len(result) == 2
+        if self.has_aux and not is_pair:
+            raise HookError(
+                f"With has_aux=True, {describe(self.fn)} must return a pair (scalar, aux), but it "
+                f"returned {_show(result)}."
+            )
+        loss = result[0] if self.has_aux else result
+        if trees.is_float(loss) and loss.shape == ():
+            return
+        fix = " For a pair (scalar, aux), pass has_aux=True." if is_pair and loss is result else ""
+        raise HookError(
+            f"With grad=True, {describe(self.fn)} must return the floating-point scalar to "
+            f"differentiate, but it returned {_show(loss)}.{fix}"
+        )
+
+    def _require_gradients(self, program: Program, hook: Hook) -> None:
+        notes = collect.find(program, self._owns)
+        if any(note.call.hook_id == hook.id and note.kind in GRADIENTS for note in notes):
+            return
+        if self.grad:
+            problem = "its result does not depend on the selected sites. Select others"
+        elif any(rewrite.is_backward(eqn) for eqn, _ in jaxprs.walk(program.eqns)):
+            problem = (
+                "its gradient does not pass through the selected modules: they are frozen, or do "
+                "not lead to the loss. Have it return the loss, and pass grad=True"
+            )
+        else:
+            problem = (
+                "it takes none. Pass grad=True, or put the gradient inside the capture, as in "
+                "capture(jax.grad(loss), ...)"
+            )
+        raise HookError(
+            f"Cannot capture from {describe(self.fn)}: gradients are asked for, but {problem}, or "
+            "ask only for forward values."
+        )
+
+
+def _show(x: object) -> str:
+    return jax.typeof(x).str_short() if trees.is_array(x) else type(x).__name__
+
+
+def _with_wanted_numbers(hook: Hook, events: list[Event]) -> list[Event]:
+    """Every call was recorded, since only the whole program shows which has what number."""
+    shadowed = diagnostics.shadowed(hook.selector)
+    reached = {i for event in events for i in event.parts} - shadowed
+    for part in hook.selector.misses(reached):
+        if part.call is not None:
+            raise Miss(hook, part)
+    return [event for event in events if event.parts - shadowed]

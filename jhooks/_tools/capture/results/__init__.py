@@ -1,0 +1,1 @@
+"""What `capture` returns, and how that is shown and compared."""

@@ -1,0 +1,156 @@
+"""Records the values of each call while the captured function is traced.
+
+Each value is emitted into the program with a `Note` that says which call it belongs to. The calls
+cannot be numbered yet, because JAX may reuse one trace for several of them. `events.py` does that
+afterwards, from the finished program.
+"""
+
+import dataclasses
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any, Literal, cast
+
+import jax
+
+from jhooks._core import Call, Match, Site
+from jhooks._core.functions.function_sites import FunctionCall, Scope
+from jhooks._core.recorder import Recorder
+from jhooks._core.registration import registry
+from jhooks._jax import closures, trees, warn
+from jhooks._jax.effects import emit, loops
+from jhooks._jax.types import PyTree
+from jhooks._tools.capture import seeds
+from jhooks._tools.capture.details import Details, details_of
+
+START = "start"  # The kind of an emit without values, by which a summary knows where a call begins.
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class TracedCall(Recorder):
+    """The recorder of a site. If JAX caches the trace, one of these stands for several calls."""
+
+    hook_id: int
+    path: str
+    kinds: Collection[str]  # The kinds of value that the user asked for.
+    site: Literal["module", "point", "function", "scope"]
+    full_path: str  # The path from the outermost module.
+    is_seeded: bool  # Whether the capture takes the gradient itself, as with `grad=True`.
+    relative: str  # The path from the target.
+    # For each part of `at` that selects it, the number of the module's call that the part names.
+    wanted_calls: Mapping[int, int | None]
+    details: Details | None  # For a summary.
+
+    @property
+    def label(self) -> str:
+        """Its key, but for the number of the module's call."""
+        return self.path
+
+    @property
+    def wants_gradients(self) -> bool:
+        if "grad_output" in self.kinds:
+            return True
+        has_inputs = self.site != "point"
+        return has_inputs and "grad_input" in self.kinds
+
+    def seed(self, kind: str, floats: list[jax.Array]) -> list[jax.Array]:
+        """With `grad=True`, makes the capture's backward pass reach these arrays."""
+        if self.is_seeded and f"grad_{kind}" in self.kinds:
+            return seeds.plant(floats, self.hook_id)
+        return floats
+
+    def record(self, kind: str, value: PyTree) -> None:
+        if kind == "input" and self.details:
+            kind = START
+            value = ()
+        is_asked_for = kind in self.kinds
+        # Calls are counted by their outputs, so an output is emitted even if nobody asked for it.
+        if not is_asked_for and kind not in ("output", START):
+            return
+        # A backward pass may be traced after the capture has ended, when nothing collects emits.
+        if self.hook_id not in registry.local().internal:
+            return
+
+        arrays, skeleton = trees.split(value)
+        who = f"The capture of {self.path!r}"
+        # An array inside an object that is not a pytree can be neither captured nor differentiated.
+        problem = closures.blind_spot(skeleton.rest, f"its {kind}", constants_too=is_asked_for)
+        if problem and (is_asked_for or self.wants_gradients):
+            warn(f"{who} {problem}")
+
+        loops.intercept()
+        # The note outlives the trace, so it keeps no leaf that might hold a tracer.
+        note = Note(self, kind, skeleton.blank(keep=closures.is_constant))
+        emit.emit(arrays, emit.Sink(who, note))
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class TracedScope(TracedCall):
+    """A module call whose function calls are captured.
+
+    It has no values of its own. It is recorded so that the key of a function call can say which
+    call of the module made it, as in `block#1:relu`.
+    """
+
+    method: str
+    totals: Mapping[Hashable, int]  # How often it called each function, by its serial number.
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class TracedFunction(TracedCall):
+    """A call of a function, such as `relu`, in a module's own code."""
+
+    scope: TracedScope
+    function_serial: int
+    number: int  # How many calls of this function the scope had made before.
+
+    @property
+    def label(self) -> str:
+        is_repeated = self.scope.totals[self.function_serial] > 1
+        return f"{self.path}#{self.number}" if is_repeated else self.path
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Note:
+    """What an emit carries besides its arrays: whose value they are, and how to rebuild it."""
+
+    call: TracedCall
+    kind: str
+    skeleton: trees.Skeleton
+
+
+def traced(
+    match: Match, site: Site, path: str, kinds: Collection[str], grad: bool, with_details: bool
+) -> TracedCall:
+    """The recorder for a site that a capture's hook has matched."""
+    hook = match.hook
+    common: dict[str, Any] = {
+        "hook_id": hook.id,
+        "full_path": match.path,
+        "relative": match.relative,
+        "is_seeded": grad,
+    }
+    if isinstance(site, Scope):
+        return TracedScope(
+            path=f"{path}:",
+            kinds=(),
+            site="scope",
+            wanted_calls={},
+            details=None,
+            method=site.owner.method,
+            totals=site.totals,
+            **common,
+        )
+    common["wanted_calls"] = {i: hook.selector.parts[i].call for i in match.parts}
+    common["details"] = details_of(match, site) if with_details else None
+    if isinstance(site, FunctionCall):
+        part, scope = site.naming(match)
+        return TracedFunction(
+            path=path,
+            kinds=kinds,
+            site="function",
+            scope=cast(TracedScope, scope.recorders[hook.id, part.method]),
+            function_serial=site.function.serial,
+            number=site.number_in(scope),
+            **common,
+        )
+    kind: Literal["module", "point"] = "module" if isinstance(site, Call) else "point"
+    return TracedCall(path=path, kinds=kinds, site=kind, **common)

@@ -1,0 +1,363 @@
+"""Runs a program as compiled pieces, with Python at the pauses between them.
+
+A loop or `cond` that has pauses is prepared in both ways. It runs in Python if one of its sites is
+of interest just then, and otherwise compiled, whole. But a short scan, such as one over layers,
+always runs in Python, as its unrolled form would. To compile it twice would double the first call.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Sequence, Set
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from jhooks._jax import compat, meshes
+from jhooks._jax.effects.emit import Loops
+from jhooks._jax.programs import jaxprs, rewrite, slices
+from jhooks._jax.programs.interpreter import bind
+from jhooks._jax.programs.slices import Slice
+from jhooks._jax.types import Program
+from jhooks._tools.eager import pauses, pieces
+from jhooks._tools.eager.flattening import Flat
+from jhooks._tools.eager.pieces import Piece
+
+
+class Listener(Protocol):
+    """The Python that runs between the pieces."""
+
+    def wants(self, sites: Set[Any]) -> bool:
+        """Whether it has anything to do at one of `sites`."""
+
+    def stop(self, eqn: core.JaxprEqn, operands: list[Any], loops: Loops) -> list[Any]:
+        """The results of a pause, or of its derivative, at a site that it wants."""
+
+    def refuse(self, sites: Set[Any], where: str) -> None:
+        """Raises, because one of those sites is wanted but lies where Python cannot run."""
+
+
+class _Deaf(Listener):
+    def wants(self, sites: Set[Any]) -> bool:
+        return False
+
+    def stop(self, eqn: core.JaxprEqn, operands: list[Any], loops: Loops) -> list[Any]:
+        raise AssertionError("It wants no site.")
+
+    def refuse(self, sites: Set[Any], where: str) -> None:
+        raise AssertionError("It wants no site.")
+
+
+_Run = Callable[[list[Any], Listener, Loops], Sequence[Any]]
+
+
+# Finds an array that is at hand during a whole run, given the inputs of the outermost program. It
+# is None for one that is computed, or sliced from a stack.
+_Origin = Callable[[Sequence[Any]], Any] | None
+
+
+class _Step(NamedTuple):
+    run: _Run
+    inputs: Sequence[core.Var]
+    outputs: Sequence[core.Var]
+    last_uses: list[core.Var]  # The variables that no later step reads.
+
+
+@dataclasses.dataclass
+class Plan:
+    """What all the schedules of one program share.
+
+    Attributes:
+        is_cut: Whether to stop at a pause or its derivative, rather than compile it.
+        parameters: For each module that has been noted, the origin of each of its arrays.
+        moving_parameters: The modules with a parameter that is differentiated.
+        constants: The ids of the arrays that the schedules keep from one run to the next.
+    """
+
+    is_cut: Callable[[core.JaxprEqn], bool]
+    parameters: dict[Any, list[_Origin]] = dataclasses.field(default_factory=dict)
+    moving_parameters: set[Any] = dataclasses.field(default_factory=set)
+    constants: set[int] = dataclasses.field(default_factory=set)
+
+    def note_parameters(self, eqn: core.JaxprEqn, origins: list[_Origin]) -> None:
+        module = eqn.params["module"]
+        pairs = zip(origins, self.parameters.get(module, origins), strict=True)
+        self.parameters[module] = [new if new is old else None for new, old in pairs]
+        if eqn.params["is_moving"]:
+            self.moving_parameters.add(module)
+
+    def parameters_of(self, module: Any, inputs: Sequence[Any]) -> list[Any]:
+        """Its arrays in a run on `inputs`, with None for each that is not at hand."""
+        return [origin and origin(inputs) for origin in self.parameters.get(module, ())]
+
+    def cut_sites(self, eqn: core.JaxprEqn) -> frozenset[Any]:
+        inside = (inner for inner, _ in jaxprs.walk([eqn]) if pauses.site_of(inner))
+        return frozenset(map(pauses.site_of, filter(self.is_cut, inside)))
+
+
+class Schedule:
+    """A program, as a list of steps.
+
+    `origins` has those of the first inputs. The last inputs, of the types `scanned`, are given
+    as whole stacks, and are followed by the index of a slice.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        plan: Plan,
+        origins: Sequence[_Origin],
+        scanned: Sequence[Any] = (),
+    ) -> None:
+        self._plan = plan
+        flat = Flat(plan.is_cut)
+        jaxpr, _ = compat.open_jaxpr(program)
+        whole = [core.Var(var.aval) for var in jaxpr.invars[: len(jaxpr.invars) - len(scanned)]]
+        stacks = [core.Var(aval) for aval in scanned]
+        index = core.Var(jax.typeof(np.int32(0)))
+        self._inputs = [*whole, *stacks, index] if stacks else whole
+        self._origins = dict(zip(whole, origins, strict=False))
+        sliced = flat.add_function(_slices_at, [index, *stacks]) if stacks else []
+        self._outputs = list(map(flat.variable, flat.add(program, [*whole, *sliced])))
+
+        for var, value in flat.constants.items():
+            self._origins[var] = functools.partial(_constant, value)
+        eqns = []
+        for eqn in flat.eqns:
+            if eqn.primitive is pauses.parameters_p:
+                plan.note_parameters(eqn, [self._origins.get(flat.variable(x)) for x in eqn.invars])
+            else:
+                eqns.append(eqn)
+        stops = {eqn for eqn in eqns if _makes_ref(eqn) or plan.cut_sites(eqn)}
+        # A forward derivative has no effect, but a later one may need the tangents that it sees.
+        roots = [var for eqn in stops for var in eqn.outvars]
+        eqns = slices.needed_for(eqns, [*self._outputs, *roots], with_effects=True)
+        parts = pieces.divide(eqns, self._outputs, stops.__contains__)
+        self._steps = self._make_steps(parts, flat)
+        with meshes.no_mesh():
+            self._constants = {var: _on_device(x, var.aval) for var, x in flat.constants.items()}
+        plan.constants.update(map(id, self._constants.values()))
+
+    @classmethod
+    def of(cls, program: Program, plan: Plan) -> "Schedule":
+        """The schedule of an outermost program."""
+        return cls(program, plan, [operator.itemgetter(i) for i in range(len(program.in_avals))])
+
+    @property
+    def length(self) -> int:
+        """How many steps Python takes to run it, if no site is wanted."""
+        return sum(step.run.length if isinstance(step.run, _Nested) else 1 for step in self._steps)
+
+    def _make_steps(self, parts: list[Any], flat: Flat) -> list[_Step]:
+        """It goes backwards, so that it knows which results of each part are read later."""
+        steps = []
+        read_later = set(self._outputs)
+        for part in reversed(parts):
+            if isinstance(part, list):
+                outputs = [var for eqn in part for var in eqn.outvars if var in read_later]
+                piece = Slice.of(part, outputs)
+                run: _Run = functools.partial(_run_piece, pieces.compiled(piece))
+                inputs = piece.invars
+            else:
+                outputs = part.outvars
+                inputs = list(map(flat.variable, part.invars))
+                run = self._make_stop(part, inputs)
+            last_uses = [var for var in {*inputs, *outputs} if var not in read_later]
+            read_later.update(inputs)
+            steps.append(_Step(run, inputs, outputs, last_uses))
+        return steps[::-1]
+
+    def _make_stop(self, eqn: core.JaxprEqn, inputs: list[core.Var]) -> _Run:
+        if _makes_ref(eqn):
+            return lambda operands, listener, loops: bind(eqn, *operands)
+        if site := pauses.site_of(eqn):
+            pause = eqn.params.get("pause")
+            ticket = pause and pauses.no_ticket(pause)
+            return functools.partial(_run_pause, eqn, frozenset([site]), ticket)
+        kind = _CONTROL_FLOW.get(eqn.primitive.name, _Nested)
+        return kind(eqn, self._plan, [self._origins.get(var) for var in inputs])
+
+    def __call__(self, args: Sequence[Any], listener: Listener, loops: Loops) -> list[Any]:
+        values = dict(self._constants)
+        values.update(zip(self._inputs, args, strict=True))
+        for run, inputs, outputs, last_uses in self._steps:
+            # The operands and results get no local names, which would keep their buffers alive.
+            values.update(
+                zip(outputs, run([values[var] for var in inputs], listener, loops), strict=True)
+            )
+            for var in last_uses:
+                del values[var]
+        return [values[var] for var in self._outputs]
+
+
+def _slices_at(index: jax.Array, *stacks: jax.Array) -> list[jax.Array]:
+    options = {"keepdims": False, "allow_negative_indices": False}
+    return [jax.lax.dynamic_index_in_dim(stack, index, 0, **options) for stack in stacks]
+
+
+def _constant(value: Any, inputs: Sequence[Any]) -> jax.Array:
+    return jnp.asarray(value)
+
+
+def _on_device(constant: Any, aval: Any) -> Any:
+    if isinstance(constant, jax.Array | jax.Ref) or aval.dtype == jax.dtypes.float0:
+        return constant
+    return meshes.copy(constant)
+
+
+def _makes_ref(eqn: core.JaxprEqn) -> bool:
+    """A compiled function can take a ref, but can neither return nor freeze one."""
+    return eqn.primitive.name in ("new_ref", "empty_ref", "freeze", "free_ref")
+
+
+def _run_piece(piece: Piece, operands: list[Any], listener: Listener, loops: Loops) -> Any:
+    return piece(*operands)
+
+
+def _run_pause(
+    eqn: core.JaxprEqn,
+    sites: Set[Any],
+    ticket: Any,
+    operands: list[Any],
+    listener: Listener,
+    loops: Loops,
+) -> list[Any]:
+    if listener.wants(sites):
+        return listener.stop(eqn, operands, loops)
+    return pauses.passing(eqn, operands, ticket)
+
+
+class _Nested:
+    """An operation with pauses in its programs. This base class can only run it whole."""
+
+    length = 1  # How many steps Python takes to run it, if none of its sites is wanted.
+
+    def __init__(self, eqn: core.JaxprEqn, plan: Plan, origins: list[_Origin]) -> None:
+        self.params = eqn.params
+        self.sites = plan.cut_sites(eqn)
+        self._where = f"the JAX operation {compat.operation_name(eqn.primitive, eqn.params)!r}"
+        self._whole = Piece(functools.partial(bind, eqn))
+        self._is_rehearsed = False
+        self._can_rehearse = pauses.has_no_other_effect(eqn)
+
+    def __call__(self, operands: list[Any], listener: Listener, loops: Loops) -> Sequence[Any]:
+        if self.length > 1 or listener.wants(self.sites):
+            return self.in_python(operands, listener, loops)
+        if self._can_rehearse and not self._is_rehearsed:
+            self.rehearse(operands)
+            self._is_rehearsed = True
+        return self._whole(*operands)
+
+    def in_python(self, operands: list[Any], listener: Listener, loops: Loops) -> Sequence[Any]:
+        listener.refuse(self.sites, self._where)
+        return self._whole(*operands)
+
+    def rehearse(self, operands: list[Any]) -> None:
+        """Runs its pieces once and drops the results, so that a first hook compiles nothing."""
+
+
+@Piece
+def _stack(rows: list[list[Any]]) -> list[jax.Array]:
+    return [jnp.stack(column) for column in zip(*rows, strict=True)]
+
+
+_STEPS_OF_SHORT_SCAN = 5000  # That is about 150 layers of a transformer.
+
+
+class _Scan(_Nested):
+    def __init__(self, eqn: core.JaxprEqn, plan: Plan, origins: list[_Origin]) -> None:
+        super().__init__(eqn, plan, origins)
+        self._num_consts, self._num_carry = compat.scan_counts(eqn.params)
+        scanned = [var.aval for var in eqn.invars[self._num_consts + self._num_carry :]]
+        self._body = Schedule(eqn.params["jaxpr"], plan, origins[: self._num_consts], scanned)
+        unrolled = eqn.params["length"] * self._body.length
+        if unrolled <= _STEPS_OF_SHORT_SCAN:
+            self.length = unrolled
+
+    def _iterate(
+        self, operands: list[Any], indices: Sequence[int], listener: Listener, loops: Loops
+    ) -> tuple[list[Any], list[list[Any]]]:
+        consts = operands[: self._num_consts]
+        carry = operands[self._num_consts : self._num_consts + self._num_carry]
+        stacks = operands[self._num_consts + self._num_carry :]
+        rows = []
+        for index in indices:
+            scanned = [*stacks, np.int32(index)] if stacks else []
+            outs = self._body([*consts, *carry, *scanned], listener, [("scan", index), *loops])
+            carry = outs[: self._num_carry]
+            rows.append(outs[self._num_carry :])
+        return carry, rows
+
+    def _order(self) -> slice:
+        return slice(None, None, -1 if self.params["reverse"] else 1)
+
+    def in_python(self, operands: list[Any], listener: Listener, loops: Loops) -> Sequence[Any]:
+        if not self.params["length"]:
+            return self._whole(*operands)
+        indices = range(self.params["length"])[self._order()]
+        carry, rows = self._iterate(operands, indices, listener, loops)
+        return [*carry, *_stacked(rows[self._order()])]
+
+    def rehearse(self, operands: list[Any]) -> None:
+        # The second iteration may differ from the first in where its carry is placed.
+        indices = range(self.params["length"])[self._order()]
+        self._iterate(operands, indices[:2], _Deaf(), [])
+
+
+_ROWS_AT_ONCE = 64  # XLA takes long to compile an operation with thousands of operands.
+
+
+def _stacked(rows: list[list[Any]]) -> list[jax.Array]:
+    if not rows[0]:
+        return []
+    parts = [_stack(rows[i : i + _ROWS_AT_ONCE]) for i in range(0, len(rows), _ROWS_AT_ONCE)]
+    return parts[0] if len(parts) == 1 else list(map(jnp.concatenate, zip(*parts, strict=True)))
+
+
+class _While(_Nested):
+    def __init__(self, eqn: core.JaxprEqn, plan: Plan, origins: list[_Origin]) -> None:
+        super().__init__(eqn, plan, origins)
+        of_cond, of_body, _ = rewrite.while_operands(eqn.params, origins)
+        self._cond = Schedule(eqn.params["cond_jaxpr"], plan, of_cond)
+        self._body = Schedule(eqn.params["body_jaxpr"], plan, of_body)
+
+    def _iterate(
+        self, operands: list[Any], listener: Listener, loops: Loops, limit: int | None = None
+    ) -> list[Any]:
+        cond_consts, body_consts, carry = rewrite.while_operands(self.params, operands)
+        index = 0
+        while index != limit:
+            inner = [("while", index), *loops]
+            if not self._cond([*cond_consts, *carry], listener, inner)[0]:
+                break
+            carry = self._body([*body_consts, *carry], listener, inner)
+            index += 1
+        return carry
+
+    def in_python(self, operands: list[Any], listener: Listener, loops: Loops) -> Sequence[Any]:
+        if rewrite.has_batched_condition(self.params):
+            listener.refuse(self.sites, "a while_loop whose condition is batched by vmap")
+        return self._iterate(operands, listener, loops)
+
+    def rehearse(self, operands: list[Any]) -> None:
+        if not rewrite.has_batched_condition(self.params):
+            self._iterate(operands, _Deaf(), [], limit=2)
+
+
+class _Cond(_Nested):
+    def __init__(self, eqn: core.JaxprEqn, plan: Plan, origins: list[_Origin]) -> None:
+        super().__init__(eqn, plan, origins)
+        self._branches = [Schedule(branch, plan, origins[1:]) for branch in eqn.params["branches"]]
+
+    def in_python(self, operands: list[Any], listener: Listener, loops: Loops) -> Sequence[Any]:
+        index, *args = operands
+        return self._branches[int(index)](args, listener, loops)
+
+    def rehearse(self, operands: list[Any]) -> None:
+        self.in_python(operands, _Deaf(), [])
+
+
+_CONTROL_FLOW: dict[str, type[_Nested]] = {"scan": _Scan, "while": _While, "cond": _Cond}

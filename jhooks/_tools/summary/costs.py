@@ -1,0 +1,195 @@
+"""Counts the arithmetic that a program does between pairs of its emits.
+
+XLA's cost analysis is asked about one operation at a time, since for a whole program it counts the
+body of a loop once. Products have formulas here: XLA leaves out the padding of a convolution, which
+PyTorch and published figures count, and on a CPU it makes a ragged product dense.
+"""
+
+import collections
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from jhooks._jax import compat, meshes
+from jhooks._jax.effects.emit import emit_p
+from jhooks._jax.programs import rewrite, slices
+from jhooks._jax.programs.interpreter import bind
+from jhooks._jax.types import Program
+
+# These move or label arrays, and cannot be lowered away from their mesh.
+_PLACEMENTS = frozenset(
+    {"sharding_constraint", "reshard", "device_put", "mesh_cast", "pvary", "layout_constraint"}
+)
+
+
+class Cost(NamedTuple):
+    flops: int = 0
+    equations: int = 0
+
+
+class Span(NamedTuple):
+    """What lies between two emits, with all the iterations of the scans around them."""
+
+    cost: Cost
+    is_outermost: bool
+
+
+class Mark(NamedTuple):
+    """What an emit stands for: the start or the end of the span with that key."""
+
+    key: Hashable
+    is_start: bool
+
+
+class Costs:
+    """The costs in one program. `mark_of` is given the note of each emit.
+
+    Attributes:
+        total: The cost of all that lies in some span.
+        spans: For each key, its spans in the order of the program.
+        uncounted: The operations inside a span whose cost is not known.
+        has_while_loop: Whether a span has or lies in one, of which one iteration is counted.
+    """
+
+    def __init__(self, program: Program, mark_of: Callable[[Any], Mark | None]) -> None:
+        self.spans = collections.defaultdict[Hashable, list[Span]](list)
+        self.uncounted: set[str] = set()
+        self.has_while_loop = False
+        self._mark_of = mark_of
+        self.total = Cost()
+        self._open: dict[Hashable, Cost] = {}  # The total at the start of each span in progress.
+        self._by_xla: dict[Hashable, int | None] = {}
+        self._add_program(program, times=1)
+
+    def _add_program(self, program: Program, times: int) -> None:
+        jaxpr, _ = compat.open_jaxpr(program)
+        # XLA would drop what is unused, such as the initialisers that `ToLinen` runs at each call.
+        for eqn in slices.needed_for(jaxpr.eqns, jaxpr.outvars, with_effects=True):
+            self._add_equation(eqn, times)
+
+    def _add_equation(self, eqn: core.JaxprEqn, times: int) -> None:
+        name = eqn.primitive.name
+        params = eqn.params
+        if eqn.primitive is emit_p:
+            self._note(self._mark_of(params["sink"].note))
+        elif name in rewrite.CALLS:
+            self._add_program(rewrite.called(eqn), times)
+        elif name == "scan":
+            self._add_program(params["jaxpr"], times * params["length"])
+        elif name == "shard_map":
+            sizes = [params["mesh"].shape[axis] for axis in params["newly_manual_axes"]]
+            self._add_program(params["jaxpr"], times * math.prod(sizes))
+        elif name == "while":
+            self._add_while_loop(params["cond_jaxpr"], params["body_jaxpr"], times)
+        elif name == "cond":
+            self._add_dearest(params["branches"], times)
+        elif self._open and not name.startswith("jhooks_"):
+            flops = self.total.flops + times * self._flops(eqn)
+            self.total = Cost(flops, self.total.equations + 1)
+
+    def _add_while_loop(self, condition: Program, body: Program, times: int) -> None:
+        before = self.total
+        self._add_program(condition, times)
+        self._add_program(body, times)
+        self.has_while_loop |= self.total != before
+
+    def _add_dearest(self, branches: tuple[Program, ...], times: int) -> None:
+        before = self.total
+        totals = []
+        for branch in branches:
+            self.total = before
+            self._add_program(branch, times)
+            totals.append(self.total)
+        self.total = max(totals)
+
+    def _note(self, mark: Mark | None) -> None:
+        if mark is None:
+            return
+        if mark.is_start:
+            self._open[mark.key] = self.total
+            return
+        start = self._open.get(mark.key, self.total)
+        # A call that raised, and whose caller went on, has no end of its own.
+        while mark.key in self._open:
+            self._open.popitem()
+        cost = Cost(self.total.flops - start.flops, self.total.equations - start.equations)
+        self.spans[mark.key].append(Span(cost, is_outermost=not self._open))
+
+    def _flops(self, eqn: core.JaxprEqn) -> int:
+        name = eqn.primitive.name
+        if name in _FORMULAS:
+            return _FORMULAS[name](eqn)
+        has_floats = any(_is_float(var.aval) for var in (*eqn.invars, *eqn.outvars))
+        if eqn.effects or name in _PLACEMENTS or not has_floats:
+            return 0
+        types = tuple(jax.ShapeDtypeStruct(*_shape_and_dtype(var)) for var in eqn.invars)
+        key = eqn.primitive, types, str(eqn.params)
+        if key not in self._by_xla:
+            self._by_xla[key] = _ask_xla(eqn, types)
+        if self._by_xla[key] is None:
+            self.uncounted.add(name)
+        return self._by_xla[key] or 0
+
+
+def _is_float(aval: Any) -> bool:
+    return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+def _shape_and_dtype(var: Any) -> tuple[tuple[int, ...], Any]:
+    return var.aval.shape, var.aval.dtype
+
+
+def _shape(var: Any) -> tuple[int, ...]:
+    return var.aval.shape
+
+
+def _ask_xla(eqn: core.JaxprEqn, types: tuple[jax.ShapeDtypeStruct, ...]) -> int | None:
+    """The operation is lowered for one CPU, so that every machine gets the same number."""
+    unsharded = {k: None for k, value in eqn.params.items() if isinstance(value, jax.NamedSharding)}
+    alone = jax.jit(lambda *args: bind(eqn, *args, **unsharded))
+    try:
+        with meshes.no_mesh(), jax.default_device(jax.devices("cpu")[0]):
+            analysis = alone.lower(*types).cost_analysis()
+    except Exception:  # A kernel for another device may raise anything.
+        return None
+    if analysis is None or analysis.get("flops", 0) < 0:  # XLA cannot see into a custom call.
+        return None
+    return int(analysis.get("flops", 0) + analysis.get("transcendentals", 0))
+
+
+def _product(eqn: core.JaxprEqn, dimensions: Any, groups: tuple[int, ...] = ()) -> int:
+    """Each entry on the left is multiplied, and added, once for each column on the right."""
+    (_, contracted), (_, batch) = dimensions
+    left, right = map(_shape, eqn.invars[:2])
+    columns = [size for i, size in enumerate(right) if i not in (*contracted, *batch, *groups)]
+    return 2 * math.prod(left) * math.prod(columns)
+
+
+def _dot(eqn: core.JaxprEqn) -> int:
+    return _product(eqn, eqn.params["dimension_numbers"])
+
+
+def _ragged_dot(eqn: core.JaxprEqn) -> int:
+    numbers = eqn.params["ragged_dot_dimension_numbers"]
+    return _product(eqn, numbers.dot_dimension_numbers, numbers.rhs_group_dimensions)
+
+
+def _convolution(eqn: core.JaxprEqn) -> int:
+    """The whole kernel is applied at each position of the output, or if transposed of the input."""
+    numbers = eqn.params["dimension_numbers"]
+    is_transposed = any(step > 1 for step in eqn.params["lhs_dilation"])
+    shape = _shape(eqn.invars[0] if is_transposed else eqn.outvars[0])
+    _, features, *_ = numbers.lhs_spec if is_transposed else numbers.out_spec
+    positions = [size for i, size in enumerate(shape) if i != features]
+    return 2 * math.prod(positions) * math.prod(_shape(eqn.invars[1]))
+
+
+_FORMULAS = {
+    "dot_general": _dot,
+    "ragged_dot_general": _ragged_dot,
+    "conv_general_dilated": _convolution,
+}
