@@ -1,6 +1,5 @@
 """Every private JAX name that jhooks uses, and every difference between JAX versions."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -149,13 +148,6 @@ def without_fast_path(output: Any) -> tuple[Any, ...]:
     return output, None, False
 
 
-@functools.cache
-def unspecified_sharding() -> object:
-    """What a jit equation has in place of a sharding that the user did not give."""
-    (eqn,) = jax.make_jaxpr(jax.jit(lambda x: -x))(0.0).eqns
-    return eqn.params["in_shardings"][0]
-
-
 def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
     """The equations and constants of a jaxpr. Only older JAX keeps the two apart."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
@@ -170,14 +162,6 @@ def without_consts(closed: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
         debug_info=jaxpr.debug_info.with_unknown_names(),
     )
     return opened, consts
-
-
-def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many are its carry."""
-    if "num_consts" in params:
-        return params["num_consts"], params["num_carry"]
-    consts, carry, _ = params["ft_in"].unpack()
-    return len(consts), len(carry)
 
 
 def can_define_linearization() -> bool:
@@ -200,10 +184,3 @@ def define_linearization(primitive: core.Primitive, rule: Callable[..., Any]) ->
 def is_on(flag: str) -> bool:
     """Whether a flag of JAX's is on. One that this version lacks is off."""
     return getattr(jax.config, flag, False)
-
-
-def operation_name(primitive: core.Primitive, params: dict[str, Any]) -> str:
-    """Newer JAX has one primitive for many operations, and tells them apart by a parameter."""
-    if "_prim" in params:
-        return type(params["_prim"]).__name__
-    return primitive.name

@@ -93,6 +93,11 @@ def vary(tree: PyTree, axes: frozenset[Any]) -> Any:
     return jax.tree.map(cast, tree) if axes else tree
 
 
+def static(**options: Any) -> Any:
+    """A dataclass field that is part of the pytree's structure, and not a leaf."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
 def dotted(keypath: Iterable[Any]) -> str:
     return jax.tree_util.keystr(tuple(keypath), simple=True, separator=".")
 

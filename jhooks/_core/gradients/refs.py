@@ -15,7 +15,8 @@ from jax.extend.core.primitives import cond_p
 from jhooks._jax import compat, traces
 from jhooks._jax.effects import scans
 from jhooks._jax.programs import rewrite
-from jhooks._jax.types import Kwargs, Program, Run
+from jhooks._jax.programs.operations import CondOp, ScanOp
+from jhooks._jax.types import Program, Run
 
 
 def any_in(objects: Iterable[Any]) -> bool:
@@ -33,21 +34,21 @@ def _has_ref_constant(program: Program) -> bool:
     return any_in(consts)
 
 
-def _check_scan(params: Kwargs) -> scans.Rescan | None:
-    if not _has_ref_constant(params["jaxpr"]):
+def _check_scan(scan: ScanOp) -> scans.Rescan | None:
+    if not _has_ref_constant(scan.body):
         return None
     return scans.Rescan(lambda _: rewrite.Visitor())
 
 
 def _bind_cond(bind: Run, index: Any, *args: Any, **params: Any) -> Any:
-    if not any(map(_has_ref_constant, params["branches"])):
+    cond = CondOp(cond_p, params)
+    if not any(map(_has_ref_constant, cond.branches)):
         return bind(index, *args, **params)
     branches = [
         functools.partial(rewrite.evaluate, branch, rewrite.Visitor(), *args)
-        for branch in params["branches"]
+        for branch in cond.branches
     ]
-    outs, _ = jax.lax.switch(index, branches)
-    return outs
+    return jax.lax.switch(index, branches)
 
 
 @functools.cache

@@ -10,7 +10,8 @@ from jax.extend import core
 from jhooks._hooks.state.positions import Place, locate_p, two_layouts
 from jhooks._jax import compat
 from jhooks._jax.effects import emit
-from jhooks._jax.programs import rewrite
+from jhooks._jax.programs import operations
+from jhooks._jax.programs.operations import CallOp, CondOp, ScanOp, WhileOp
 from jhooks._jax.types import Program
 
 
@@ -25,19 +26,19 @@ class _Source(enum.IntEnum):
 _ONE_FOR_ONE = ("optimization_barrier", "device_put")
 
 
-def stacked_places(scan: core.JaxprEqn) -> set[Place]:
-    body, _ = compat.open_jaxpr(scan.params["jaxpr"])
-    num_consts, num_carry = compat.scan_counts(scan.params)
-    sources = [_Source.CONSTANT] * num_consts
+def stacked_places(scan: ScanOp) -> set[Place]:
+    body, _ = compat.open_jaxpr(scan.body)
+    consts, carry, scanned = scan.split(body.invars)
+    sources = [_Source.CONSTANT] * len(consts)
     passed_on = _passed_on(body)
-    for i, var in enumerate(body.invars[num_consts : num_consts + num_carry]):
+    for i, var in enumerate(carry):
         if passed_on[i] is var:  # NNX carries a whole module, though its parameters never change.
             sources.append(_Source.CONSTANT)
         elif _is_counter(body, var, body.outvars[i]):  # As in `fori_loop`, for `stack[i]`.
             sources.append(_Source.SCANNED)
         else:
             sources.append(_Source.CARRIED)
-    sources += [_Source.SCANNED] * (len(body.invars) - len(sources))
+    sources += [_Source.SCANNED] * len(scanned)
     flow = _Flow()
     flow.through_program(body, sources)
 
@@ -56,8 +57,9 @@ def _passed_on(jaxpr: core.Jaxpr) -> list[Any]:
         return atom if isinstance(atom, core.Literal) else same.get(atom, atom)
 
     for eqn in jaxpr.eqns:
-        if eqn.primitive.name in rewrite.CALLS:
-            inner, _ = compat.open_jaxpr(rewrite.called(eqn))
+        operation = operations.of(eqn)
+        if isinstance(operation, CallOp):
+            inner, _ = compat.open_jaxpr(operation.body)
             operands = dict(zip(inner.invars, eqn.invars, strict=True))
             for var, source in zip(eqn.outvars, _passed_on(inner), strict=True):
                 if not isinstance(source, core.Literal) and source in operands:
@@ -100,26 +102,26 @@ class _Flow:
         return list(map(read, jaxpr.outvars))
 
     def _through_equation(self, eqn: core.JaxprEqn, inputs: list[_Source]) -> list[_Source]:
-        name = eqn.primitive.name
-        params = eqn.params
         if eqn.primitive is locate_p:
-            parameters, _ = emit.values_and_indices(inputs, params["axes"])
-            self.is_stacked[params["place"], self._around] = _Source.SCANNED in parameters
-        elif name in _ONE_FOR_ONE:
+            parameters, _ = emit.values_and_indices(inputs, eqn.params["axes"])
+            self.is_stacked[eqn.params["place"], self._around] = _Source.SCANNED in parameters
+        if eqn.primitive.name in _ONE_FOR_ONE:
             return inputs
+
         # NNX's transforms pass a module's parameters in and out, beside its activations. So each
         # output of a nested program has to be followed on its own.
-        elif name == "scan":
-            num_consts, num_carry = compat.scan_counts(params)
-            return self._through_loop(params["jaxpr"], inputs, num_consts, num_carry)
-        elif name == "while":
-            _, consts, carry = rewrite.while_operands(params, inputs)
-            return self._through_loop(params["body_jaxpr"], consts + carry, len(consts), len(carry))
-        elif name == "cond":
-            branches = [self.through_program(branch, inputs[1:]) for branch in params["branches"]]
-            return [max(sources) for sources in zip(*branches, strict=True)]
-        elif name in rewrite.CALLS:
-            return self.through_program(rewrite.called(eqn), inputs)
+        match operation := operations.of(eqn):
+            case ScanOp():
+                consts, carry, _ = operation.split(inputs)
+                return self._through_loop(operation.body, inputs, len(consts), len(carry))
+            case WhileOp():
+                _, consts, carry = operation.split(inputs)
+                return self._through_loop(operation.body, consts + carry, len(consts), len(carry))
+            case CondOp():
+                branches = [self.through_program(x, inputs[1:]) for x in operation.branches]
+                return [max(sources) for sources in zip(*branches, strict=True)]
+            case CallOp():
+                return self.through_program(operation.body, inputs)
         return [max(inputs, default=_Source.CONSTANT)] * len(eqn.outvars)
 
     def _through_loop(

@@ -25,9 +25,9 @@ from jhooks._hooks.state.positions import Place, locate_p, refusal, state_effect
 from jhooks._jax import compat, frames, meshes
 from jhooks._jax.effects import emit
 from jhooks._jax.patches import Patches, completely
-from jhooks._jax.programs import jaxprs, rewrite
+from jhooks._jax.programs import jaxprs, operations, rewrite
 from jhooks._jax.programs.interpreter import bind
-from jhooks._jax.programs.rewrite import Result
+from jhooks._jax.programs.operations import CustomDerivativeOp, ScanOp, ShardMapOp, WhileOp
 from jhooks._jax.types import Program, Run
 
 _Equations = tuple[core.JaxprEqn, ...]
@@ -53,22 +53,22 @@ def first_user(program: Program) -> str | None:
 
 
 def _check_can_enter(outer: core.JaxprEqn, place: Place) -> None:
-    name = outer.primitive.name
-    if name == "shard_map" and not place.is_same_on_devices:
+    operation = operations.of(outer)
+    if isinstance(operation, ShardMapOp) and not place.is_same_on_devices:
         raise refusal(place.who, "shard_map or pmap", _PER_DEVICE)
-    if not rewrite.can_carry_records_out(outer):
-        operation = compat.operation_name(outer.primitive, outer.params)
-        raise refusal(place.who, f"the JAX operation {operation!r}")
-    if name == "while" and rewrite.has_batched_condition(outer.params):
+    if not operations.shows_effects(outer):
+        name = operations.name_of(outer.primitive, outer.params)
+        raise refusal(place.who, f"the JAX operation {name!r}")
+    if isinstance(operation, WhileOp) and operation.has_batched_condition:
         raise refusal(
             place.who,
             "a while_loop whose condition is batched by vmap",
             "JAX keeps running the body on finished examples. Use lax.map in place of the vmap.",
         )
-    if name == "while" and state_effect in outer.params["cond_jaxpr"].effects:
+    if isinstance(operation, WhileOp) and state_effect in operation.condition.effects:
         fix = "Call the module in the body, and carry its result."
         raise refusal(place.who, "the condition of a while_loop", fix)
-    if name == "scan" and place.is_cut_off:
+    if isinstance(operation, ScanOp) and place.is_cut_off:
         raise refusal(
             place.who,
             "a custom derivative's rule in a scan",
@@ -83,12 +83,14 @@ class _Layout:
     def __init__(self) -> None:
         self._stacked: dict[int, set[Place]] = {}  # By the id of a scan.
 
-    def is_stacked(self, place: Place, loop: core.JaxprEqn) -> bool:
-        if loop.primitive.name != "scan":
-            return False
+    def layers(self, place: Place, loop: core.JaxprEqn) -> int | None:
+        """The length of `loop`, if it is a scan over layers for that place."""
+        scan = operations.of(loop)
+        if not isinstance(scan, ScanOp):
+            return None
         if id(loop) not in self._stacked:
-            self._stacked[id(loop)] = stacking.stacked_places(loop)
-        return place in self._stacked[id(loop)]
+            self._stacked[id(loop)] = stacking.stacked_places(scan)
+        return scan.length if place in self._stacked[id(loop)] else None
 
     def axes(
         self, eqn: core.JaxprEqn, loops: Sequence[tuple[core.JaxprEqn, Any]]
@@ -102,8 +104,9 @@ class _Layout:
 
         def add(some_loops: Iterator[tuple[core.JaxprEqn, Any]]) -> None:
             for loop, index in some_loops:
-                if self.is_stacked(eqn.params["place"], loop):
-                    found.append((loop.params["length"], index))
+                layers = self.layers(eqn.params["place"], loop)
+                if layers is not None:
+                    found.append((layers, index))
 
         # The equation lists the loops too, which says how they nest among the vmaps.
         for axis in eqn.params["axes"]:
@@ -123,7 +126,7 @@ def _settle_places(program: Program, layout: _Layout) -> None:
         for outer in around:
             _check_can_enter(outer, place)
         if eqn.primitive is locate_p:
-            loops = [(outer, 0) for outer in around if outer.primitive.name in ("scan", "while")]
+            loops = [(outer, 0) for outer in around if operations.is_loop(outer)]
             axes = layout.axes(eqn, loops)
             place.leading = tuple(size for size, _ in axes)
             if settled.setdefault(place, place.leading) != place.leading:
@@ -145,45 +148,6 @@ def _open_cells(program: Program) -> dict[Fold, Cell]:
     return {params["fold"]: params["fold"].open_cell(params["place"].leading) for params in found}
 
 
-def _scan(eqn: core.JaxprEqn, visitor: Any, args: list[Any]) -> Result:
-    indices = jnp.arange(eqn.params["length"], dtype=jnp.int32)
-    return rewrite.rescan(eqn.params, args, functools.partial(visitor.inside, eqn), indices)
-
-
-def _while(eqn: core.JaxprEqn, visitor: Any, args: list[Any]) -> Result:
-    return rewrite.RULES["while"](eqn, visitor.inside(eqn, None), args)
-
-
-def _shard_map(eqn: core.JaxprEqn, visitor: Any, args: list[Any]) -> Result:
-    """Its body cannot close over a ref, so the states are passed in and out, unsharded."""
-    params = eqn.params
-    used = [use.params["fold"] for use, _ in _uses_of_state([eqn])]
-    outer = {id(ref): ref for fold in used for ref in (visitor.refs or {}).get(fold, ())}
-
-    def body(states: dict[int, Any], *args: Any) -> Any:
-        inner = jax.tree.map(jax.new_ref, states)
-        refs = visitor.refs and {f: [inner[id(ref)] for ref in visitor.refs[f]] for f in used}
-        outs, _ = rewrite.evaluate(params["jaxpr"], dataclasses.replace(visitor, refs=refs), *args)
-        return tuple(outs), {key: jax.freeze(ref) for key, ref in inner.items()}
-
-    mapped = rewrite.shard_map_like(params, body, first_in=jax.P(), last_out=jax.P())
-    outs, states = mapped({key: ref[...] for key, ref in outer.items()}, *args)
-    for key, ref in outer.items():
-        ref[...] = states[key]
-    return list(outs), []
-
-
-_RULES: dict[str, rewrite.Rule] = {
-    **rewrite.RULES,
-    "scan": _scan,
-    "while": _while,
-    "shard_map": _shard_map,
-    # Nothing is differentiated any more, so a custom derivative is only a call.
-    "custom_jvp_call": rewrite.inline,
-    "custom_vjp_call": rewrite.inline,
-}
-
-
 @dataclasses.dataclass(frozen=True)
 class _Passer(rewrite.Visitor):
     """Replaces each `locate` by its index, and given `refs`, each fold by a read and a write."""
@@ -192,8 +156,37 @@ class _Passer(rewrite.Visitor):
     refs: Mapping[Fold, list[Any]] | None
     loops: tuple[tuple[core.JaxprEqn, Any], ...] = ()
 
-    def rule_for(self, eqn: core.JaxprEqn) -> rewrite.Rule | None:
-        return _RULES.get(eqn.primitive.name)
+    def enter(self, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
+        match operation := operations.of(eqn):
+            case ScanOp():
+                indices = jnp.arange(operation.length, dtype=jnp.int32)
+                return rewrite.rescan(operation, args, functools.partial(self.inside, eqn), indices)
+            case WhileOp():
+                return rewrite.Visitor.enter(self.inside(eqn, None), eqn, args)
+            case ShardMapOp():
+                return self._enter_shard_map(eqn, operation, args)
+            case CustomDerivativeOp():  # Nothing is differentiated any more, so it is only a call.
+                return rewrite.evaluate(operation.body, self, *args)
+        return super().enter(eqn, args)
+
+    def _enter_shard_map(
+        self, eqn: core.JaxprEqn, operation: ShardMapOp, args: list[Any]
+    ) -> list[Any]:
+        """Its body cannot close over a ref, so the states are passed in and out, unsharded."""
+        used = [use.params["fold"] for use, _ in _uses_of_state([eqn])]
+        outer = {id(ref): ref for fold in used for ref in (self.refs or {}).get(fold, ())}
+
+        def body(states: dict[int, Any], *args: Any) -> Any:
+            inner = jax.tree.map(jax.new_ref, states)
+            refs = self.refs and {f: [inner[id(ref)] for ref in self.refs[f]] for f in used}
+            outs = rewrite.evaluate(operation.body, dataclasses.replace(self, refs=refs), *args)
+            return tuple(outs), {key: jax.freeze(ref) for key, ref in inner.items()}
+
+        mapped = operation.like(body, first_in=jax.P(), last_out=jax.P())
+        outs, states = mapped({key: ref[...] for key, ref in outer.items()}, *args)
+        for key, ref in outer.items():
+            ref[...] = states[key]
+        return list(outs)
 
     def inside(self, loop: core.JaxprEqn, index: Any) -> "_Passer":
         return dataclasses.replace(self, loops=((loop, index), *self.loops))
@@ -201,17 +194,17 @@ class _Passer(rewrite.Visitor):
     def wants(self, eqn: core.JaxprEqn) -> bool:
         return state_effect in eqn.effects
 
-    def visit(self, eqn: core.JaxprEqn, args: list[Any]) -> Result:
+    def visit(self, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
         if eqn.primitive is locate_p:
-            return [positions.flat_index(self.layout.axes(eqn, self.loops))], []
+            return [positions.flat_index(self.layout.axes(eqn, self.loops))]
         fold = eqn.params["fold"]
         if self.refs is None:
-            return bind(eqn, *args), []
+            return bind(eqn, *args)
         refs = self.refs[fold]
         rows, old = fold.apply([ref[...] for ref in refs], args)
         for ref, new in zip(refs, rows, strict=True):
             ref[...] = new
-        return old, []
+        return old
 
 
 def with_positions(program: Program) -> Program:
@@ -220,9 +213,7 @@ def with_positions(program: Program) -> Program:
         return program
     passer = _Passer(_Layout(), refs=None)
     _settle_places(program, passer.layout)
-    return jax.make_jaxpr(lambda args: rewrite.evaluate(program, passer, *args)[0])(
-        program.in_avals
-    )
+    return rewrite.rewritten(program, passer)
 
 
 def _with_states(program: Program) -> tuple[Program, list[Cell]]:
@@ -238,7 +229,7 @@ def _with_states(program: Program) -> tuple[Program, list[Cell]]:
             for cell, arrays in zip(cells, states, strict=True)
         }
         passer = _Passer(layout, {fold: refs[cell] for fold, cell in cell_of.items()})
-        outs, _ = rewrite.evaluate(program, passer, *args)
+        outs = rewrite.evaluate(program, passer, *args)
         return outs, [folds.from_rows(cell, list(map(jax.freeze, refs[cell]))) for cell in cells]
 
     with jax.disable_jit(False):
@@ -269,7 +260,7 @@ def _discharging_states(discharge_refs: Run) -> Run:
         holders = [cell for cell in cells for _ in cell.types]
         count = len(holders)
         sharding = meshes.replicated_like([*in_shardings, *out_shardings])
-        shardings = [sharding or compat.unspecified_sharding()] * count if count else []
+        shardings = [sharding or operations.unspecified_sharding()] * count if count else []
         program, aliases, mutation, *rest = discharge_refs(
             program,
             (*in_shardings, *shardings),

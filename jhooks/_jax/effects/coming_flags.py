@@ -13,7 +13,7 @@ from jax.extend import core
 
 from jhooks._jax import compat
 from jhooks._jax.errors import HookError
-from jhooks._jax.programs import jaxprs
+from jhooks._jax.programs import jaxprs, operations
 
 REMAT = "jax_remat3"
 SCAN = "jax_scan3"
@@ -43,7 +43,7 @@ def _check_each_operation(primitive: core.Primitive) -> None:
     bind = primitive.bind
 
     def check_and_bind(*args: Any, **params: Any) -> Any:
-        flag = _FLAG_OF_OPERATION.get(compat.operation_name(primitive, params))
+        flag = _FLAG_OF_OPERATION.get(operations.name_of(primitive, params))
         if flag is not None:
             for eqn, _ in jaxprs.walk(jaxprs.inside(params)):
                 if eqn.primitive in checks:

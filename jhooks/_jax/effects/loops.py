@@ -17,17 +17,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
-from jax.extend.core.primitives import scan_p, while_p
+from jax.extend.core.primitives import while_p
 from jax.interpreters import mlir
 
 from jhooks._jax import compat
 from jhooks._jax.effects import coming_flags, scans, splits
 from jhooks._jax.effects.emit import Axis, Loops, count_loops, discarding, indexed, pending_effect
 from jhooks._jax.errors import HookError
-from jhooks._jax.programs import jaxprs, rewrite
-from jhooks._jax.programs.records import static
-from jhooks._jax.programs.rewrite import Result
-from jhooks._jax.types import Kwargs, Program, PyTree, Run
+from jhooks._jax.programs import jaxprs, operations, rewrite
+from jhooks._jax.programs.operations import ScanOp, WhileOp
+from jhooks._jax.trees import static
+from jhooks._jax.types import Program, PyTree, Run
 
 NO_LOOP = -1
 _ASKER = "A hook that calls scan_index(), loop_index() or site_key()"
@@ -142,15 +142,14 @@ def _open_questions(eqns: list[core.JaxprEqn], depth: int) -> set[Question]:
         elif eqn.primitive in indexed and count_loops(eqn.params["axes"]) < depth:
             found.add(_EMIT)
 
-        is_loop = eqn.primitive in (scan_p, while_p)
-        inner_depth = depth + 1 if is_loop else depth
+        inner_depth = depth + 1 if operations.is_loop(eqn) else depth
         for program in jaxprs.subprograms(eqn.params):
             inner = _open_questions(program.eqns, inner_depth)
             if inner and rewrite.can_enter(eqn):
                 found |= inner
             elif any(not question.is_strict for question in inner - {_EMIT}):
                 # A strict question raises its own error later. This one would silently get NO_LOOP.
-                name = compat.operation_name(eqn.primitive, eqn.params)
+                name = operations.name_of(eqn.primitive, eqn.params)
                 raise HookError(
                     f"A hook inside {name!r} cannot be told the iteration of "
                     "the loop around it, which site_key() and loop_index() need. Narrow `at`."
@@ -178,14 +177,14 @@ class _Indexer(rewrite.Visitor):
     def wants(self, eqn: core.JaxprEqn) -> bool:
         return bool(_open_questions([eqn], self.depth))
 
-    def visit(self, eqn: core.JaxprEqn, args: list[Any]) -> Result:
+    def visit(self, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
         if eqn.primitive in indexed:
             params = {**eqn.params, "axes": (*eqn.params["axes"], self.axis)}
-            return eqn.primitive.bind(*args, self.index, **params), []
+            return eqn.primitive.bind(*args, self.index, **params)
         question = eqn.params["question"]
         if question.kind == "all" and self.axis.kind != "batches":
-            return [_combine(self.outer[question], self.index)], []
-        return [self.outer.get(question, self.index)], []
+            return [_combine(self.outer[question], self.index)]
+        return [self.outer.get(question, self.index)]
 
     def inside_loop(self) -> "_Indexer":
         return dataclasses.replace(self, depth=self.depth + 1)
@@ -212,9 +211,9 @@ def _indexer_factory(axis: Axis, *programs: Program) -> Callable[[jax.Array], _I
     return lambda index: _Indexer(index, outer, axis)
 
 
-def _check_scan(params: Kwargs) -> scans.Rescan | None:
-    axis = Axis("scan", params["length"], params["reverse"])
-    make_indexer = _indexer_factory(axis, params["jaxpr"])
+def _check_scan(scan: ScanOp) -> scans.Rescan | None:
+    axis = Axis("scan", scan.length, scan.is_reversed)
+    make_indexer = _indexer_factory(axis, scan.body)
     if make_indexer is None:
         return None
     return scans.Rescan(make_indexer, extra_xs=jnp.arange(axis.size, dtype=jnp.int32))
@@ -230,32 +229,30 @@ def map_unseen(fn: Callable[[jax.Array], PyTree], xs: jax.Array) -> PyTree:
     def body(index_and_x: tuple[jax.Array, jax.Array]) -> list[Any]:
         index, x = index_and_x
         visitor = make_indexer(index) if make_indexer else rewrite.Visitor()
-        outs, _ = rewrite.evaluate(program, visitor, x)
-        return outs
+        return rewrite.evaluate(program, visitor, x)
 
     outs = jax.lax.map(body, (jnp.arange(len(xs), dtype=jnp.int32), xs))
     return jax.tree.unflatten(jax.tree.structure(shapes), outs)
 
 
 def _bind_while(bind: Run, *args: Any, **params: Any) -> Any:
-    if rewrite.has_batched_condition(params):
+    loop = WhileOp(while_p, params)
+    if loop.has_batched_condition:
         return bind(*args, **params)
-    cond = params["cond_jaxpr"]
-    body = params["body_jaxpr"]
-    make_indexer = _indexer_factory(Axis("while", 0), cond, body)
+    make_indexer = _indexer_factory(Axis("while", 0), loop.condition, loop.body)
     if make_indexer is None:
         return bind(*args, **params)
-    cond_consts, body_consts, init = rewrite.while_operands(params, args)
+    cond_consts, body_consts, init = loop.split(args)
 
     def should_continue(state: tuple[jax.Array, list[Any]]) -> jax.Array:
         index, carry = state
-        outs, _ = rewrite.evaluate(cond, make_indexer(index), *cond_consts, *carry)
+        outs = rewrite.evaluate(loop.condition, make_indexer(index), *cond_consts, *carry)
         return outs[0]
 
     def step(state: tuple[jax.Array, list[Any]]) -> tuple[jax.Array, list[Any]]:
         index, carry = state
         next_index = index + 1
-        carry, _ = rewrite.evaluate(body, make_indexer(index), *body_consts, *carry)
+        carry = rewrite.evaluate(loop.body, make_indexer(index), *body_consts, *carry)
         return next_index, carry
 
     _, outs = jax.lax.while_loop(should_continue, step, (jnp.int32(0), init))

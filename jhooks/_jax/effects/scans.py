@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from jax.extend.core.primitives import scan_p
 
 from jhooks._jax.programs import rewrite
-from jhooks._jax.types import Kwargs, PyTree, Run
+from jhooks._jax.programs.operations import ScanOp
+from jhooks._jax.types import PyTree, Run
 
 
 class Rescan(NamedTuple):
@@ -20,8 +21,8 @@ class Rescan(NamedTuple):
     extra_xs: PyTree = None
 
 
-# Given the parameters of a scan, a check says how to rewrite it, or returns None to let it pass.
-Check = Callable[[Kwargs], Rescan | None]
+# Given a scan, a check says how to rewrite it, or returns None to let it pass.
+Check = Callable[[ScanOp], Rescan | None]
 _checks: tuple[Check, ...] = ()
 
 
@@ -38,10 +39,10 @@ def _wrap_bind() -> None:
 
 
 def _bind_scan(bind: Run, *args: Any, **params: Any) -> Any:
+    scan = ScanOp(scan_p, params)
     for check in _checks:
-        rescan = check(params)
+        rescan = check(scan)
         if rescan is not None:
             # The new scan is bound through this wrapper too, so the other checks still see it.
-            outs, _ = rewrite.rescan(params, args, rescan.make_visitor, rescan.extra_xs)
-            return outs
+            return rewrite.rescan(scan, args, rescan.make_visitor, rescan.extra_xs)
     return bind(*args, **params)

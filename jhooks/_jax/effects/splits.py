@@ -22,8 +22,8 @@ from jax.interpreters import mlir, partial_eval
 from jhooks._jax.effects import emit
 from jhooks._jax.errors import HookError
 from jhooks._jax.programs import jaxprs, rewrite
-from jhooks._jax.programs.rewrite import Result
-from jhooks._jax.types import Kwargs, Program, Run
+from jhooks._jax.programs.operations import WhileOp
+from jhooks._jax.types import Kwargs, Run
 
 
 def patch() -> None:
@@ -79,15 +79,9 @@ def _split_while_for_remat(
 
 def _silenced(params: Kwargs) -> Kwargs:
     """The parameters of a `while_loop`, without the hooks' effects."""
-
-    def silenced(program: Program) -> Program:
-        def run(*args: Any) -> list[Any]:
-            outs, _ = rewrite.evaluate(program, _Silencer(), *args)
-            return outs
-
-        return jax.make_jaxpr(run)(*program.in_avals)
-
-    return {**params, **{name: silenced(params[name]) for name in ("cond_jaxpr", "body_jaxpr")}}
+    loop = WhileOp(while_p, params)
+    condition = rewrite.rewritten(loop.condition, _Silencer())
+    return loop.params_with(condition, rewrite.rewritten(loop.body, _Silencer()))
 
 
 @jax.tree_util.register_static
@@ -95,10 +89,10 @@ class _Silencer(rewrite.Visitor):
     def wants(self, eqn: core.JaxprEqn) -> bool:
         return bool(_ours([eqn]))
 
-    def visit(self, eqn: core.JaxprEqn, args: list[Any]) -> Result:
+    def visit(self, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
         if eqn.primitive is emit.emit_p:
-            return [], []
-        return _refusal_p.bind(avals=tuple(var.aval for var in eqn.outvars)), []
+            return []
+        return _refusal_p.bind(avals=tuple(var.aval for var in eqn.outvars))
 
 
 # Stands for what a hook with state, or an eager one, gave the first time. It raises only if it is

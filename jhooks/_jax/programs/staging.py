@@ -7,7 +7,7 @@ import jax
 from jax.extend import core
 
 from jhooks._jax import compat
-from jhooks._jax.types import Run
+from jhooks._jax.types import Program, Run
 
 
 class Staged:
@@ -23,3 +23,9 @@ class Staged:
     def __call__(self, *args: Any, consts: Sequence[Any] | None = None) -> Any:
         consts = self.consts if consts is None else consts
         return self.tree.unflatten(jax.core.eval_jaxpr(self.jaxpr, (), *consts, *args))
+
+    @classmethod
+    def in_place_of(cls, program: Program, fn: Run) -> "Staged":
+        """`fn`, traced on the inputs of `program`."""
+        jaxpr, _ = compat.open_jaxpr(program)
+        return cls(fn, *(var.aval for var in jaxpr.invars))

@@ -9,14 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from jhooks._jax import compat, traces, trees
+from jhooks._jax import traces, trees
 from jhooks._jax.effects.emit import Axis, collected, emit_p, values_and_indices
 from jhooks._jax.errors import HookError
-from jhooks._jax.programs import jaxprs
-from jhooks._jax.programs.records import Record
-from jhooks._jax.programs.rewrite import Result, Visitor, can_carry_records_out
+from jhooks._jax.programs import jaxprs, operations
 from jhooks._jax.programs.staging import Staged
 from jhooks._jax.types import Program, PyTree
+from jhooks._tools.capture.records import Record
 
 _KINDS = ("scan", "while", "vmap")
 
@@ -36,27 +35,26 @@ def find(program: Program, owns: Callable[[Any], bool]) -> list[Any]:
         if not owns(sink.note):
             continue
         for outer in enclosing:
-            if not can_carry_records_out(outer):
+            if not operations.shows_effects(outer):
                 raise HookError(
                     f"{sink.who} cannot get a value out of the JAX operation "
-                    f"{compat.operation_name(outer.primitive, outer.params)!r}. Put the capture "
+                    f"{operations.name_of(outer.primitive, outer.params)!r}. Put the capture "
                     "inside that operation or leave its modules out of `at`."
                 )
         notes.append(sink.note)
     return notes
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False)
-class Collector(Visitor):
-    """Removes the emits whose note it `owns`, and records the values of those it `keeps`."""
+class Collector:
+    """A `RecordMaker` for the emits whose note it `owns`, with the values of those it `keeps`."""
 
     owns: Callable[[Any], bool]
     keeps: Callable[[Any], bool]
     reduce: Callable[[Any, jax.Array], PyTree] | None  # It takes a note and one emitted array.
-    cache: MutableMapping[Program, Staged] | None = None
-    max_iterations: int | None = None
-    is_for_types: bool = False
+    cache: MutableMapping[Program, Staged]
+    max_iterations: int | None
+    is_for_types: bool
 
     def wants(self, eqn: core.JaxprEqn) -> bool:
         if not eqn.effects:  # `find` has refused every emit that this could hide.
@@ -65,7 +63,7 @@ class Collector(Visitor):
             return self.owns(eqn.params["sink"].note)
         return any(map(self.wants, jaxprs.inside(eqn.params)))
 
-    def visit(self, eqn: core.JaxprEqn, args: list[Any]) -> Result:
+    def record(self, eqn: core.JaxprEqn, args: list[Any]) -> Record:
         sink = eqn.params["sink"]
         axes = eqn.params["axes"]
         collected.add(sink)
@@ -88,7 +86,7 @@ class Collector(Visitor):
             values = jax.tree.map(jnp.asarray, values)
         else:  # These are real buffers, which a later call might donate, so they are copied.
             values = jax.tree.map(jnp.array, values)
-        record = Record(
+        return Record(
             values=values,
             runs=None,
             dropped=None,
@@ -97,7 +95,6 @@ class Collector(Visitor):
             axes=axes,
             differentiated=eqn.params["differentiated"],
         )
-        return [], [record]
 
 
 def outermost_first(record: Record, like: Sequence[Axis]) -> tuple[Record, list[Axis]]:

@@ -16,7 +16,7 @@ from jhooks._core.modules.mutable_objects import AllMutableObjects
 from jhooks._core.sites import numbering
 from jhooks._hooks.reuse import executables
 from jhooks._jax import compat, trees
-from jhooks._jax.programs import jaxprs, rewrite
+from jhooks._jax.programs import jaxprs, operations, rewrite
 from jhooks._jax.types import Args, Kwargs, Program, PyTree, Run
 
 T = TypeVar("T")
@@ -59,7 +59,8 @@ class _ConstantHoister(rewrite.Visitor):
     def wants(self, eqn: core.JaxprEqn) -> bool:
         if not rewrite.can_enter(eqn):
             return False
-        has_constants = eqn.primitive.name == "jit" and bool(eqn.params["jaxpr"].consts)
+        operation = operations.of(eqn)
+        has_constants = isinstance(operation, operations.JitOp) and bool(operation.body.consts)
         return has_constants or any(map(self.wants, jaxprs.inside(eqn.params)))
 
 
@@ -67,9 +68,7 @@ def _with_constants_on_top(program: Program) -> Program:
     hoister = _ConstantHoister()
     if not any(map(hoister.wants, program.eqns)):
         return program
-    return jax.make_jaxpr(lambda *args: rewrite.evaluate(program, hoister, *args)[0])(
-        *program.in_avals
-    )
+    return rewrite.rewritten(program, hoister)
 
 
 def _have_conflicting_devices(values: Sequence[Any]) -> bool:

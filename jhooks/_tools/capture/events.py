@@ -16,8 +16,8 @@ from typing import NamedTuple, TypeAlias
 from jhooks._core.selectors.paths import with_call_number
 from jhooks._jax import HookError, trees
 from jhooks._jax.effects import emit
-from jhooks._jax.programs.rewrite import Record
 from jhooks._tools.capture import collect
+from jhooks._tools.capture.records import Record
 from jhooks._tools.capture.traced_calls import START, TracedCall, TracedFunction
 
 FORWARD = ("input", "kwargs", "output")

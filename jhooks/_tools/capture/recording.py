@@ -18,9 +18,9 @@ from jhooks._core.registration.targets import Method
 from jhooks._core.selectors.parts import Part
 from jhooks._core.sites import stack
 from jhooks._jax import HookError, closures, describe, trees
-from jhooks._jax.programs import jaxprs, rewrite
+from jhooks._jax.programs import interpreter, jaxprs
 from jhooks._jax.types import Args, Kwargs, Program, PyTree, Run
-from jhooks._tools.capture import collect
+from jhooks._tools.capture import carrying, collect
 from jhooks._tools.capture.details import is_worth_listing
 from jhooks._tools.capture.events import GRADIENTS, Event, name_events
 from jhooks._tools.capture.seeds import with_backward_pass
@@ -238,7 +238,7 @@ class Recording:
         )
         # A module may run this capture. The empty site keeps the functions that are called here
         # from counting as that module's calls.
-        outputs, records = stack.within(Site(""), rewrite.evaluate, program, collector)
+        outputs, records = stack.within(Site(""), carrying.evaluate, program, collector)
         events = stack.within(Site(""), name_events, records, hook.id)
         if hook.selector.has_call_numbers:
             events = _with_wanted_numbers(hook, events)
@@ -266,7 +266,7 @@ class Recording:
             return
         if self.grad:
             problem = "its result does not depend on the selected sites. Select others"
-        elif any(rewrite.is_backward(eqn) for eqn, _ in jaxprs.walk(program.eqns)):
+        elif any(interpreter.is_backward(eqn) for eqn, _ in jaxprs.walk(program.eqns)):
             problem = (
                 "its gradient does not pass through the selected modules: they are frozen, or do "
                 "not lead to the loss. Have it return the loss, and pass grad=True"

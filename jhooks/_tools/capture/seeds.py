@@ -11,12 +11,10 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jhooks._jax import compat
 from jhooks._jax.effects.emit import discarding, pending_effect
 from jhooks._jax.errors import HookError
-from jhooks._jax.programs import jaxprs, rewrite
-from jhooks._jax.programs.records import static
-from jhooks._jax.programs.rewrite import Result
+from jhooks._jax.programs import jaxprs, operations, rewrite
+from jhooks._jax.trees import static
 from jhooks._jax.types import Program
 
 _ZERO = -0.0  # Adding +0.0 would turn -0.0 into +0.0. Adding -0.0 changes no number.
@@ -50,23 +48,23 @@ class _Seeder(rewrite.Visitor):
         if not any(map(self.wants, jaxprs.inside(eqn.params))):
             return False
         # JAX has no backward pass for a `while_loop`.
-        if eqn.primitive.name == "while" or not rewrite.can_enter(eqn):
-            name = compat.operation_name(eqn.primitive, eqn.params)
+        if isinstance(operations.of(eqn), operations.WhileOp) or not rewrite.can_enter(eqn):
+            name = operations.name_of(eqn.primitive, eqn.params)
             raise HookError(
                 f"Cannot differentiate for a value inside {name!r}. Leave "
                 "that operation's modules out of `at`, or capture without grad=True."
             )
         return True
 
-    def visit(self, eqn: core.JaxprEqn, args: list[Any]) -> Result:
-        return [self.zero], []
+    def visit(self, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
+        return [self.zero]
 
 
 def with_backward_pass(program: Program, owners: frozenset[int]) -> Program:
     """`program`, followed by the backward pass from its first result to the seeds of `owners`."""
 
     def run(zero: jax.Array) -> tuple[jax.Array, list[Any]]:
-        outs, _ = rewrite.evaluate(program, _Seeder(zero, owners))
+        outs = rewrite.evaluate(program, _Seeder(zero, owners))
         return outs[0], outs
 
     def forward_and_backward() -> list[Any]:

@@ -8,7 +8,8 @@ from jax.extend import core
 
 from jhooks._core.gradients import taps
 from jhooks._jax import compat
-from jhooks._jax.programs import rewrite
+from jhooks._jax.programs import operations
+from jhooks._jax.programs.operations import CallOp
 from jhooks._jax.types import Program
 from jhooks._tools.eager import pauses
 
@@ -58,8 +59,9 @@ class Flat:
         return self.add(jax.make_jaxpr(fn)(*(atom.aval for atom in inputs)), inputs)
 
     def _add_equation(self, eqn: core.JaxprEqn, inputs: list[Any]) -> list[Any]:
-        if eqn.primitive.name in rewrite.CALLS:
-            return self.add(rewrite.called(eqn), inputs)
+        operation = operations.of(eqn)
+        if isinstance(operation, CallOp):
+            return self.add(operation.body, inputs)
         if taps.is_identity(eqn):
             return eqn.params["tap"](*inputs)
         if pauses.site_of(eqn) and not self._is_cut(eqn):

@@ -18,8 +18,9 @@ from jax.extend import core
 
 from jhooks._jax import compat, meshes
 from jhooks._jax.effects.emit import Loops
-from jhooks._jax.programs import jaxprs, rewrite, slices
+from jhooks._jax.programs import jaxprs, operations, slices
 from jhooks._jax.programs.interpreter import bind
+from jhooks._jax.programs.operations import CondOp, ScanOp, WhileOp
 from jhooks._jax.programs.slices import Slice
 from jhooks._jax.types import Program
 from jhooks._tools.eager import pauses, pieces
@@ -177,8 +178,15 @@ class Schedule:
             pause = eqn.params.get("pause")
             ticket = pause and pauses.no_ticket(pause)
             return functools.partial(_run_pause, eqn, frozenset([site]), ticket)
-        kind = _CONTROL_FLOW.get(eqn.primitive.name, _Nested)
-        return kind(eqn, self._plan, [self._origins.get(var) for var in inputs])
+        origins = [self._origins.get(var) for var in inputs]
+        match operation := operations.of(eqn):
+            case ScanOp():
+                return _NestedScan(eqn, self._plan, operation, origins)
+            case WhileOp():
+                return _NestedWhile(eqn, self._plan, operation, origins)
+            case CondOp():
+                return _NestedCond(eqn, self._plan, operation, origins)
+        return _Nested(eqn, self._plan)
 
     def __call__(self, args: Sequence[Any], listener: Listener, loops: Loops) -> list[Any]:
         values = dict(self._constants)
@@ -235,10 +243,9 @@ class _Nested:
 
     length = 1  # How many steps Python takes to run it, if none of its sites is wanted.
 
-    def __init__(self, eqn: core.JaxprEqn, plan: Plan, origins: list[_Origin]) -> None:
-        self.params = eqn.params
+    def __init__(self, eqn: core.JaxprEqn, plan: Plan) -> None:
         self.sites = plan.cut_sites(eqn)
-        self._where = f"the JAX operation {compat.operation_name(eqn.primitive, eqn.params)!r}"
+        self._where = f"the JAX operation {operations.name_of(eqn.primitive, eqn.params)!r}"
         self._whole = Piece(functools.partial(bind, eqn))
         self._is_rehearsed = False
         self._can_rehearse = pauses.has_no_other_effect(eqn)
@@ -267,43 +274,45 @@ def _stack(rows: list[list[Any]]) -> list[jax.Array]:
 _STEPS_OF_SHORT_SCAN = 5000  # That is about 150 layers of a transformer.
 
 
-class _Scan(_Nested):
-    def __init__(self, eqn: core.JaxprEqn, plan: Plan, origins: list[_Origin]) -> None:
-        super().__init__(eqn, plan, origins)
-        self._num_consts, self._num_carry = compat.scan_counts(eqn.params)
-        scanned = [var.aval for var in eqn.invars[self._num_consts + self._num_carry :]]
-        self._body = Schedule(eqn.params["jaxpr"], plan, origins[: self._num_consts], scanned)
-        unrolled = eqn.params["length"] * self._body.length
+class _NestedScan(_Nested):
+    def __init__(
+        self, eqn: core.JaxprEqn, plan: Plan, scan: ScanOp, origins: list[_Origin]
+    ) -> None:
+        super().__init__(eqn, plan)
+        self._scan = scan
+        of_consts, _, _ = scan.split(origins)
+        _, _, scanned = scan.split([var.aval for var in eqn.invars])
+        self._body = Schedule(scan.body, plan, of_consts, scanned)
+        unrolled = scan.length * self._body.length
         if unrolled <= _STEPS_OF_SHORT_SCAN:
             self.length = unrolled
 
     def _iterate(
         self, operands: list[Any], indices: Sequence[int], listener: Listener, loops: Loops
     ) -> tuple[list[Any], list[list[Any]]]:
-        consts = operands[: self._num_consts]
-        carry = operands[self._num_consts : self._num_consts + self._num_carry]
-        stacks = operands[self._num_consts + self._num_carry :]
+        consts, carry, stacks = self._scan.split(operands)
+        num_carry = len(carry)
         rows = []
         for index in indices:
             scanned = [*stacks, np.int32(index)] if stacks else []
             outs = self._body([*consts, *carry, *scanned], listener, [("scan", index), *loops])
-            carry = outs[: self._num_carry]
-            rows.append(outs[self._num_carry :])
+            carry = outs[:num_carry]
+            rows.append(outs[num_carry:])
         return carry, rows
 
     def _order(self) -> slice:
-        return slice(None, None, -1 if self.params["reverse"] else 1)
+        return slice(None, None, -1 if self._scan.is_reversed else 1)
 
     def in_python(self, operands: list[Any], listener: Listener, loops: Loops) -> Sequence[Any]:
-        if not self.params["length"]:
+        if not self._scan.length:
             return self._whole(*operands)
-        indices = range(self.params["length"])[self._order()]
+        indices = range(self._scan.length)[self._order()]
         carry, rows = self._iterate(operands, indices, listener, loops)
         return [*carry, *_stacked(rows[self._order()])]
 
     def rehearse(self, operands: list[Any]) -> None:
         # The second iteration may differ from the first in where its carry is placed.
-        indices = range(self.params["length"])[self._order()]
+        indices = range(self._scan.length)[self._order()]
         self._iterate(operands, indices[:2], _Deaf(), [])
 
 
@@ -317,17 +326,20 @@ def _stacked(rows: list[list[Any]]) -> list[jax.Array]:
     return parts[0] if len(parts) == 1 else list(map(jnp.concatenate, zip(*parts, strict=True)))
 
 
-class _While(_Nested):
-    def __init__(self, eqn: core.JaxprEqn, plan: Plan, origins: list[_Origin]) -> None:
-        super().__init__(eqn, plan, origins)
-        of_cond, of_body, _ = rewrite.while_operands(eqn.params, origins)
-        self._cond = Schedule(eqn.params["cond_jaxpr"], plan, of_cond)
-        self._body = Schedule(eqn.params["body_jaxpr"], plan, of_body)
+class _NestedWhile(_Nested):
+    def __init__(
+        self, eqn: core.JaxprEqn, plan: Plan, loop: WhileOp, origins: list[_Origin]
+    ) -> None:
+        super().__init__(eqn, plan)
+        self._loop = loop
+        of_cond, of_body, _ = loop.split(origins)
+        self._cond = Schedule(loop.condition, plan, of_cond)
+        self._body = Schedule(loop.body, plan, of_body)
 
     def _iterate(
         self, operands: list[Any], listener: Listener, loops: Loops, limit: int | None = None
     ) -> list[Any]:
-        cond_consts, body_consts, carry = rewrite.while_operands(self.params, operands)
+        cond_consts, body_consts, carry = self._loop.split(operands)
         index = 0
         while index != limit:
             inner = [("while", index), *loops]
@@ -338,19 +350,21 @@ class _While(_Nested):
         return carry
 
     def in_python(self, operands: list[Any], listener: Listener, loops: Loops) -> Sequence[Any]:
-        if rewrite.has_batched_condition(self.params):
+        if self._loop.has_batched_condition:
             listener.refuse(self.sites, "a while_loop whose condition is batched by vmap")
         return self._iterate(operands, listener, loops)
 
     def rehearse(self, operands: list[Any]) -> None:
-        if not rewrite.has_batched_condition(self.params):
+        if not self._loop.has_batched_condition:
             self._iterate(operands, _Deaf(), [], limit=2)
 
 
-class _Cond(_Nested):
-    def __init__(self, eqn: core.JaxprEqn, plan: Plan, origins: list[_Origin]) -> None:
-        super().__init__(eqn, plan, origins)
-        self._branches = [Schedule(branch, plan, origins[1:]) for branch in eqn.params["branches"]]
+class _NestedCond(_Nested):
+    def __init__(
+        self, eqn: core.JaxprEqn, plan: Plan, cond: CondOp, origins: list[_Origin]
+    ) -> None:
+        super().__init__(eqn, plan)
+        self._branches = [Schedule(branch, plan, origins[1:]) for branch in cond.branches]
 
     def in_python(self, operands: list[Any], listener: Listener, loops: Loops) -> Sequence[Any]:
         index, *args = operands
@@ -358,6 +372,3 @@ class _Cond(_Nested):
 
     def rehearse(self, operands: list[Any]) -> None:
         self.in_python(operands, _Deaf(), [])
-
-
-_CONTROL_FLOW: dict[str, type[_Nested]] = {"scan": _Scan, "while": _While, "cond": _Cond}

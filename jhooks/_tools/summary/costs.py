@@ -16,8 +16,9 @@ from jax.extend import core
 
 from jhooks._jax import compat, meshes
 from jhooks._jax.effects.emit import emit_p
-from jhooks._jax.programs import rewrite, slices
+from jhooks._jax.programs import operations, slices
 from jhooks._jax.programs.interpreter import bind
+from jhooks._jax.programs.operations import CallOp, CondOp, ScanOp, ShardMapOp, WhileOp
 from jhooks._jax.types import Program
 
 # These move or label arrays, and cannot be lowered away from their mesh.
@@ -72,24 +73,22 @@ class Costs:
             self._add_equation(eqn, times)
 
     def _add_equation(self, eqn: core.JaxprEqn, times: int) -> None:
-        name = eqn.primitive.name
-        params = eqn.params
-        if eqn.primitive is emit_p:
-            self._note(self._mark_of(params["sink"].note))
-        elif name in rewrite.CALLS:
-            self._add_program(rewrite.called(eqn), times)
-        elif name == "scan":
-            self._add_program(params["jaxpr"], times * params["length"])
-        elif name == "shard_map":
-            sizes = [params["mesh"].shape[axis] for axis in params["newly_manual_axes"]]
-            self._add_program(params["jaxpr"], times * math.prod(sizes))
-        elif name == "while":
-            self._add_while_loop(params["cond_jaxpr"], params["body_jaxpr"], times)
-        elif name == "cond":
-            self._add_dearest(params["branches"], times)
-        elif self._open and not name.startswith("jhooks_"):
-            flops = self.total.flops + times * self._flops(eqn)
-            self.total = Cost(flops, self.total.equations + 1)
+        match operation := operations.of(eqn):
+            case CallOp():
+                self._add_program(operation.body, times)
+            case ScanOp():
+                self._add_program(operation.body, times * operation.length)
+            case ShardMapOp():
+                self._add_program(operation.body, times * operation.size)
+            case WhileOp():
+                self._add_while_loop(operation.condition, operation.body, times)
+            case CondOp():
+                self._add_dearest(operation.branches, times)
+            case _ if eqn.primitive is emit_p:
+                self._note(self._mark_of(eqn.params["sink"].note))
+            case _ if self._open and not eqn.primitive.name.startswith("jhooks_"):
+                flops = self.total.flops + times * self._flops(eqn)
+                self.total = Cost(flops, self.total.equations + 1)
 
     def _add_while_loop(self, condition: Program, body: Program, times: int) -> None:
         before = self.total

@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend import core
 
 from jhooks._jax import compat
-from jhooks._jax.programs import interpreter
+from jhooks._jax.programs import interpreter, operations, slices
 from jhooks._jax.types import Program, PyTree
 
 CLEAN = -1  # The number of the clean run.
@@ -48,21 +48,12 @@ def _inline_jits(program: Program, *args: Any) -> list[Any]:
     """Runs can join only between equations, so this evaluates `program` with its jits inlined."""
 
     def rule(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
-        if eqn.primitive.name == "jit" and not _has_shardings(eqn):
-            return _inline_jits(eqn.params["jaxpr"], *args)
+        operation = operations.of(eqn)
+        if isinstance(operation, operations.JitOp) and not operation.has_shardings:
+            return _inline_jits(operation.body, *args)
         return interpreter.bind(eqn, *args)
 
     return interpreter.interpret(program, rule, *args)
-
-
-def _has_shardings(jit: core.JaxprEqn) -> bool:
-    """Whether the user gave this jit a sharding, which inlining would lose."""
-    shardings = (*jit.params["in_shardings"], *jit.params["out_shardings"])
-    return any(sharding is not compat.unspecified_sharding() for sharding in shardings)
-
-
-def _variables(atoms: Sequence[Any]) -> list[core.Var]:
-    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
 
 
 def _first_and_last_uses(jaxpr: core.Jaxpr) -> tuple[dict[core.Var, int], dict[core.Var, int]]:
@@ -71,7 +62,7 @@ def _first_and_last_uses(jaxpr: core.Jaxpr) -> tuple[dict[core.Var, int], dict[c
     last_use: dict[core.Var, int] = {}
     reads = [eqn.invars for eqn in jaxpr.eqns] + [jaxpr.outvars]
     for position, atoms in enumerate(reads):
-        for var in _variables(atoms):
+        for var in slices.variables(atoms):
             first_use.setdefault(var, position)
             last_use[var] = position
     return first_use, last_use
@@ -104,7 +95,7 @@ def _grow(program: Program, groups: Sequence[np.ndarray]) -> list[Any]:
         differing = dict.fromkeys(batched)
         of_each_run = []
         for eqn in jaxpr.eqns[start:stop]:
-            if any(var in differing for var in _variables(eqn.invars)):
+            if any(var in differing for var in slices.variables(eqn.invars)):
                 differing.update(dict.fromkeys(eqn.outvars))
                 of_each_run.append(eqn)
             else:

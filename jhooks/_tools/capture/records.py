@@ -9,12 +9,8 @@ import jax.numpy as jnp
 
 from jhooks._jax import trees
 from jhooks._jax.effects.emit import Axis, count_loops
+from jhooks._jax.trees import static
 from jhooks._jax.types import PyTree
-
-
-def static(**options: Any) -> Any:
-    """A dataclass field that is part of the pytree's structure, and not a leaf."""
-    return dataclasses.field(metadata={"static": True}, **options)
 
 
 @jax.tree_util.register_dataclass
