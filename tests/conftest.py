@@ -12,6 +12,7 @@ from jax._src.interpreters import mlir
 from jax.experimental.compilation_cache import compilation_cache
 
 import jhooks
+from jhooks._jax import LastingPatches
 from tests.nets import REMOVABLE_TOOLS, Net, chain, scale
 from tests.tiers import quick_cases
 
@@ -107,6 +108,10 @@ def no_persistent_cache():
 def no_hooks_left():
     yield
     jhooks.remove_all_hooks()
+    # Some patches last for a whole process. One that an earlier test had left would hide that a
+    # feature forgets to install it. Two may wrap the same function, so the newest goes first.
+    for patches in LastingPatches.installed[::-1]:
+        patches.uninstall()
 
 
 @pytest.fixture(params=["linen", "nnx"])

@@ -9,7 +9,7 @@ import numpy as np
 
 import jhooks
 from jhooks._check.trials import TRIALS, Sample, Trial
-from jhooks._jax import compat, features
+from jhooks._jax import features
 
 _SAMPLES = {"Linen": "jhooks._linen.sample", "NNX": "jhooks._nnx.sample"}
 
@@ -47,17 +47,6 @@ def _try_library(sample_module: str) -> list[bool]:
     return [_report(trial.feature, _problem(trial, sample)) for trial in TRIALS]
 
 
-def _extras() -> dict[features.Feature, bool]:
-    """No trial shows these. Without them jhooks is slower, warns less, or refuses the flags."""
-    return {
-        compat.REUSE: compat.REUSE.is_available,
-        compat.FAST_TRACING: compat.can_define_linearization(),
-        compat.LAUNCHING_THREAD: compat.LAUNCHING_THREAD.is_available,
-        compat.HOOK_EFFECTS: compat.HOOK_EFFECTS.is_available,
-        compat.COMING_FLAGS: compat.COMING_FLAGS.is_available,
-    }
-
-
 def main() -> int:
     """Returns the exit status, which is 0 if every trial gave the right result."""
     print(f"Python {platform.python_version()}, {features.installed_versions()}")
@@ -68,7 +57,8 @@ def main() -> int:
         print(f"\n{library}")
         results += _try_library(sample_module)
     print("\nExtras")
-    for extra, is_on in _extras().items():
-        print(f"  {'on ' if is_on else 'OFF'}    {extra.title}")
+    for feature in features.Feature.instances:
+        if feature.is_extra:
+            print(f"  {'on ' if feature.is_available else 'OFF'}    {feature.title}")
     print(f"\n{sum(results)} of {len(results)} checks passed.")
     return 0 if all(results) else 1

@@ -21,7 +21,8 @@ from jhooks._hooks.state import stateful
 from jhooks._hooks.state.positions import Position
 from jhooks._jax import HookError, closures, traces, trees
 from jhooks._jax.effects import callbacks, ref_writes
-from jhooks._jax.effects.emit import Loops
+from jhooks._jax.effects.axes import Loops, without_vmaps
+from jhooks._jax.effects.emit import ToHost
 from jhooks._jax.types import Args, PyTree
 
 
@@ -161,9 +162,9 @@ def _send_to_host(found: Match, module: Sequence[Any], args: Args) -> None:
 
     def receive(arrays: list[Any], loops: Loops) -> None:
         if always_runs or hook not in registry.muted:
-            _run_on_host(found, module, skeleton, arrays, loops)
+            _run_on_host(found, module, skeleton, arrays, without_vmaps(loops))
 
-    callbacks.send(str(found), arrays, receive)
+    callbacks.send(arrays, ToHost(str(found), receive))
 
 
 def run_reduce(found: Match, reduce: Callable[[jax.Array], PyTree], x: Any, what: str) -> PyTree:

@@ -1,4 +1,8 @@
-"""Every private JAX name that jhooks uses, and every difference between JAX versions."""
+"""The private JAX names that the kernel uses, and the differences between JAX versions.
+
+A feature keeps its own in its `compat.py`. The parameters of JAX's control flow are read in
+`programs/operations.py`.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,21 +34,12 @@ callback_sharding = HOST_HOOKS.needs("jax._src.callback:_callback_op_sharding")
 use_mesh = HOST_HOOKS.needs("jax._src.sharding_impls:_internal_use_concrete_mesh")
 
 # A callback is not told which thread launched its program. Without this, any thread may raise.
-LAUNCHING_THREAD = Feature("the choice of the thread that raises a host hook's exception")
+LAUNCHING_THREAD = Feature(
+    "the choice of the thread that raises a host hook's exception", is_extra=True
+)
 token_set = LAUNCHING_THREAD.needs("jax._src.dispatch:RuntimeTokenSet")
 LAUNCHING_THREAD.needs("jax._src.dispatch:RuntimeTokenSet.get_token_input")
 LAUNCHING_THREAD.needs("jax._src.dispatch:RuntimeTokenSet.set_token_result")
-
-# JAX has no public step between the last transform of a program and its lowering, and no way to
-# give an executable arguments that its caller does not know of, other than refs.
-STATE = Feature("hooks with state")
-discharge_refs = STATE.needs("jax._src.interpreters.pxla:_discharge_refs_jaxpr")
-mutation_data = STATE.needs("jax._src.interpreters.pxla:MutationData")
-build_call = STATE.needs("jax._src.interpreters.pxla:UnloadedMeshExecutable.build_unsafe_call")
-STATE.needs(use_mesh.path)  # An initial state is made outside any mesh.
-
-EAGER = Feature("eager")
-EAGER.needs("jaxlib._jax:ArrayImpl.clone")
 
 FUNCTION_SITES = Feature("hooks on the calls of functions, and summary")
 # Transposition rules call the same functions as a model. This frame tells their calls apart.
@@ -53,35 +48,21 @@ backward_pass = FUNCTION_SITES.needs("jax._src.interpreters.ad:backward_pass3")
 FUNCTION_SITES.needs("jaxlib._jax:PjitFunction._cache_miss")
 
 # Under those flags, `checkpoint` and `scan` are both bound as this one primitive.
-COMING_FLAGS = Feature("hooks under jax_remat3 and jax_scan3")
+COMING_FLAGS = Feature("hooks under jax_remat3 and jax_scan3", is_extra=True)
 hijax_primitive = COMING_FLAGS.needs("jax._src.hijax:call_hi_primitive_p")
 
 # Only the trace knows which effects a hook has staged, such as a print or a write to a ref.
-HOOK_EFFECTS = Feature("the warnings about a hook that changes nothing, or writes a ref twice")
+HOOK_EFFECTS = Feature(
+    "the warnings about a hook that changes nothing, or writes a ref twice", is_extra=True
+)
 HOOK_EFFECTS.needs("jax._src.interpreters.partial_eval:JaxprStackFrame.tracing_eqns")
 
-# JAX has no cache of executables in memory that goes by a program's text.
-REUSE = Feature("the reuse of compiled programs")
-compile_module = REUSE.needs("jax._src.interpreters.pxla:_cached_compilation")
-persistent_key = REUSE.needs("jax._src.cache_key:get")
-
 # Without a rule of ours, JAX derives one from the JVP rule, which takes several times as long.
-FAST_TRACING = Feature("fast tracing of gradient hooks")
-_linearizations = FAST_TRACING.needs("jax._src.interpreters.ad:primitive_linearizations")
-
-FEATURES = (
-    EVERY_HOOK,
-    LOCAL_HOOKS,
-    HOST_HOOKS,
-    LAUNCHING_THREAD,
-    STATE,
-    EAGER,
-    FUNCTION_SITES,
-    COMING_FLAGS,
-    HOOK_EFFECTS,
-    REUSE,
-    FAST_TRACING,
+# The form of such a rule changes between versions, and is known only for these.
+FAST_TRACING = Feature(
+    "fast tracing of gradient hooks", is_extra=True, jax_versions=[(0, 10, 2), (0, 12, 1)]
 )
+_linearizations = FAST_TRACING.needs("jax._src.interpreters.ad:primitive_linearizations")
 
 # The module that calls each function whose operations are being staged into a program.
 STAGING_MODULE = partial_eval.trace_to_jaxpr_dynamic.__module__
@@ -114,11 +95,6 @@ def trace_of(tracer: Any) -> jax.core.Trace:
 def staged_equations(trace: Any) -> Sequence[Any]:
     """A live list of the equations that a trace has staged so far."""
     return trace.frame.tracing_eqns
-
-
-def alias(x: Any) -> Any:
-    """Another array object for the buffers of `x`. JAX does not document `clone`."""
-    return x.clone()
 
 
 def is_ready(token: Any) -> bool:
@@ -164,11 +140,6 @@ def without_consts(closed: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
     return opened, consts
 
 
-def can_define_linearization() -> bool:
-    """The form of such a rule changes between versions, and is known only for these."""
-    return FAST_TRACING.is_available and jax.__version_info__ in [(0, 10, 2), (0, 12, 1)]
-
-
 def define_linearization(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
     """Gives `primitive` a linearization rule, where that can be done."""
 
@@ -176,7 +147,7 @@ def define_linearization(primitive: core.Primitive, rule: Callable[..., Any]) ->
         *results, on_tangents = rule(*args, **params)
         return *results, None, lambda residuals, _, *tangents: on_tangents(residuals, *tangents)
 
-    if can_define_linearization():
+    if FAST_TRACING.is_available:
         is_newer = jax.__version_info__ >= (0, 12)
         _linearizations.get()[primitive] = in_form_of_0_12 if is_newer else rule
 

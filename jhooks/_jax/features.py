@@ -7,8 +7,10 @@ the rest of jhooks goes on working.
 import functools
 import importlib.metadata
 import pkgutil
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, ClassVar
+
+import jax
 
 from jhooks._jax.errors import HookError
 from jhooks._jax.patches import Patches
@@ -34,10 +36,21 @@ class Feature:
 
     A feature that only buys speed, or a warning, asks `is_available` and does without. Any other
     calls `require` before it changes anything.
+
+    Attributes:
+        instances: Those of all the packages that have been imported.
+        is_extra: Whether no check of `python -m jhooks` would miss it, so that it is listed there.
     """
 
-    def __init__(self, title: str) -> None:
+    instances: ClassVar[list["Feature"]] = []
+
+    def __init__(
+        self, title: str, is_extra: bool = False, jax_versions: Collection[object] | None = None
+    ) -> None:
+        self.instances.append(self)
         self.title = title
+        self.is_extra = is_extra
+        self._fits_jax = jax_versions is None or jax.__version_info__ in jax_versions
         self.names: list[PrivateName] = []
 
     def needs(self, path: str) -> "PrivateName":
@@ -48,7 +61,7 @@ class Feature:
 
     @property
     def is_available(self) -> bool:
-        return all(look_up(name.path) is not _MISSING for name in self.names)
+        return self._fits_jax and all(look_up(name.path) is not _MISSING for name in self.names)
 
     def require(self) -> None:
         for name in self.names:

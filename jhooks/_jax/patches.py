@@ -6,7 +6,7 @@ safe to repeat, and an interrupted step is run again before the `KeyboardInterru
 
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 T = TypeVar("T")
 _ABSENT = object()
@@ -37,16 +37,25 @@ def bracket(enter: Callable[[], object], body: Callable[[], T], leave: Callable[
         raise
 
 
-def _own_attribute(owner: Any, name: str) -> Any:
+def _own_attribute(owner: Any, name: Any) -> Any:
     """The attribute as `owner` itself stores it, ignoring inheritance and descriptors."""
+    if isinstance(owner, dict):
+        return owner.get(name, _ABSENT)
     if name == "__code__":  # A function does not keep its code in its `__dict__`.
         return owner.__code__
     return vars(owner).get(name, _ABSENT)
 
 
+def _assign(owner: Any, name: Any, value: Any) -> None:
+    if isinstance(owner, dict):  # JAX keeps the rules of its transforms in dicts.
+        owner[name] = value
+    else:
+        setattr(owner, name, value)
+
+
 class _Assignment(NamedTuple):
     owner: Any
-    name: str
+    name: Any
     old: Any
     new: Any
 
@@ -61,13 +70,16 @@ class Patches:
         self._undo: list[_Assignment] = []
         self._lock = threading.RLock()
 
-    def set(self, owner: Any, name: str, value: Any) -> None:
-        """Assigns an attribute until the last holder is gone. With no holder it does nothing."""
+    def set(self, owner: Any, name: Any, value: Any) -> None:
+        """Assigns an attribute, or an item of a dict, until the last holder is gone.
+
+        With no holder it does nothing.
+        """
         with self._lock:
             if self._holders:
                 old = _own_attribute(owner, name)
                 self._undo.append(_Assignment(owner, name, old, value))
-                setattr(owner, name, value)
+                _assign(owner, name, value)
 
     def hold(self, holder: object) -> None:
         with self._lock:
@@ -96,5 +108,28 @@ class Patches:
                     delattr(owner, name)
                 else:
                     # A notebook's autoreload may have put a newer function beneath our wrapper.
-                    setattr(owner, name, getattr(new, "__wrapped__", old))
+                    _assign(owner, name, getattr(new, "__wrapped__", old))
             self._undo.pop()
+
+
+class LastingPatches(Patches):
+    """Patches that stay once they are installed.
+
+    JAX may bind a cached body, or lower and run a program, after the hook in it has gone. Since
+    every later program meets these patches, each must pass on `*args, **kwargs` at once unless the
+    program has something of ours in it.
+
+    Attributes:
+        installed: Those that are in place, oldest first, so that a test can undo them.
+    """
+
+    installed: ClassVar[list["LastingPatches"]] = []
+
+    def install(self) -> None:
+        if not self.is_installed:
+            self.installed.append(self)
+            completely(lambda: self.hold(self))
+
+    def uninstall(self) -> None:
+        self.release(self)
+        self.installed.remove(self)

@@ -35,6 +35,11 @@ with jax.core.eval_context():
     _StagingTrace = _staging_trace_type()
 
 
+# True during a trial: a trace whose program is thrown away, in which hooks must leave no mark. A
+# user context is part of JAX's cache key, so such a trace is never reused for a real call.
+in_trial = jax.make_user_context(False)
+
+
 def evaluating() -> contextlib.AbstractContextManager[Any]:
     """A context in which operations are evaluated, as they are outside every transform."""
     return core.set_current_trace(_evaluation)

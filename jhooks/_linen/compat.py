@@ -25,8 +25,6 @@ WRAPPERS = Feature("wrappers on Linen modules")
 WRAPPERS.needs("flax.linen.module:_ModuleInternalState.in_compact_method")
 WRAPPERS.needs("flax.linen.module:_uninitialized_module_internal_state.autoname_cursor")
 
-FEATURES = LINEN, WRAPPERS
-
 
 def module_stack() -> list[Any]:
     """The modules that are running on this thread. The last one adopts any that is built."""

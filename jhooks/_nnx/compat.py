@@ -30,7 +30,6 @@ MUTATION.needs("flax.nnx.pytreelib:PytreeState._trace_state")  # Held as `_pytre
 PARAMETRIZATIONS = Feature("parametrizations on NNX models")
 PARAMETRIZATIONS.needs("flax.nnx:Variable._var_metadata")
 
-FEATURES = NNX, MUTATION, PARAMETRIZATIONS
 
 NodeTable: Any = type(getattr(nnx.Module, "_pytree__nodes", {}))
 Node: TypeAlias = Any  # An `nnx.Pytree`, such as a module, or an `nnx.Variable`.

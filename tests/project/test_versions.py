@@ -1,6 +1,5 @@
 """What happens on a JAX or Flax in which a private name has moved, and the command that tells."""
 
-import importlib
 import pathlib
 import pkgutil
 import subprocess
@@ -13,15 +12,13 @@ import pytest
 from packaging.requirements import Requirement
 
 import jhooks
+from jhooks._core.modules import libraries
 from jhooks._jax import features
 from tests.nets import Net, chain, scale, warm
 
 ROOT = pathlib.Path(__file__).parents[2]
-COMPATS = [
-    importlib.import_module(f"jhooks.{path.parent.name}.compat")
-    for path in sorted(ROOT.glob("jhooks/*/compat.py"))
-]
-NAMES = {name.path: f for compat in COMPATS for f in compat.FEATURES for name in f.names}
+libraries.importable()  # Each declares its private names as it is loaded.
+NAMES = {name.path: f for f in reversed(features.Feature.instances) for name in f.names}
 
 
 def add_one(module, args, out):
@@ -84,15 +81,15 @@ def test_every_private_name_is_there():
 def test_a_missing_name_disables_its_own_feature_and_no_other(library, name, hide):
     net, title = Net(library, chain(a=scale())), NAMES[name].title
     step = warm(jax.value_and_grad(net), 1.0)
-    libraries, use = next((USES[key] for key in USES if title.startswith(key)), ((), None))
+    concerned, use = next((USES[key] for key in USES if title.startswith(key)), ((), None))
     hide(name)
-    if library in libraries:
+    if library in concerned:
         with pytest.raises(jhooks.HookError) as refusal:
             use(net)
         for part in (title, name.replace(":", "."), jax.__version__, features.TESTED_VERSIONS):
             assert part in str(refusal.value)
         assert jhooks.list_hooks() == []
-    if library in libraries and use is forward_hook:
+    if library in concerned and use is forward_hook:
         assert step() == (3, 3)
     else:
         with net.on("forward", add_one, at="a"):

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 
 from jhooks._core import check_observer
+from jhooks._core.gradients import pass_signals
 from jhooks._core.sites.stack import current_path
-from jhooks._jax.effects import callbacks
-from jhooks._jax.effects.emit import Sink
+from jhooks._jax.effects.emit import ToHost
 from jhooks._jax.types import PyTree
 
 
@@ -30,10 +30,11 @@ class MultiGrad:
         self._backward_count = 0
         self._is_in_backward = False
 
-    def watch(self, values: Sequence[jax.Array]) -> None:
+    def add_signals(self, values: Sequence[jax.Array]) -> None:
         """Adds the two signals for a point that has these `values` to the program."""
-        on_backward = Sink(self._who, host=self._on_backward)
-        callbacks.send(self._who, values, self._on_forward, returned=on_backward)
+        forward = ToHost(self._who, self._on_forward)
+        backward = ToHost(self._who, self._on_backward)
+        pass_signals.add(values, forward, backward)
 
     def __call__(self, grad: PyTree) -> None:
         name = current_path()

@@ -10,13 +10,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
-from jax.extend.core.primitives import cond_p
+from jax.extend.core.primitives import cond_p, scan_p
 
 from jhooks._jax import compat, traces
-from jhooks._jax.effects import scans
-from jhooks._jax.programs import rewrite
+from jhooks._jax.patches import LastingPatches, Patches
+from jhooks._jax.programs import jaxprs, rewrite
 from jhooks._jax.programs.operations import CondOp, ScanOp
-from jhooks._jax.types import Program, Run
+from jhooks._jax.types import Kwargs, Run
 
 
 def any_in(objects: Iterable[Any]) -> bool:
@@ -29,34 +29,35 @@ def is_of_outer_program(ref: Any) -> bool:
     return isinstance(ref, jax.core.Tracer) and compat.trace_of(ref) in traces.staging()[1:]
 
 
-def _has_ref_constant(program: Program) -> bool:
-    _, consts = compat.open_jaxpr(program)
-    return any_in(consts)
+def _has_ref_constant(params: Kwargs) -> bool:
+    return any(any_in(compat.open_jaxpr(program)[1]) for program in jaxprs.programs(params))
 
 
-def _check_scan(scan: ScanOp) -> scans.Rescan | None:
-    if not _has_ref_constant(scan.body):
-        return None
-    return scans.Rescan(lambda _: rewrite.Visitor())
+def _bind_scan(bind: Run, *args: Any, **params: Any) -> Any:
+    if not _has_ref_constant(params):
+        return bind(*args, **params)
+    return rewrite.rescan(ScanOp(scan_p, params), args, lambda _: rewrite.Visitor(), extra_xs=None)
 
 
-def _bind_cond(bind: Run, index: Any, *args: Any, **params: Any) -> Any:
-    cond = CondOp(cond_p, params)
-    if not any(map(_has_ref_constant, cond.branches)):
-        return bind(index, *args, **params)
+def _bind_cond(bind: Run, *args: Any, **params: Any) -> Any:
+    if not _has_ref_constant(params):
+        return bind(*args, **params)
+    index, *operands = args
     branches = [
-        functools.partial(rewrite.evaluate, branch, rewrite.Visitor(), *args)
-        for branch in cond.branches
+        functools.partial(rewrite.evaluate, branch, rewrite.Visitor(), *operands)
+        for branch in CondOp(cond_p, params).branches
     ]
     return jax.lax.switch(index, branches)
 
 
-@functools.cache
-def intercept() -> None:
-    """Makes every later `scan` and `cond` trace its body again if a ref is among the constants.
+def _install(patches: Patches) -> None:
+    patches.set(scan_p, "bind", functools.partial(_bind_scan, scan_p.bind))
+    patches.set(cond_p, "bind", functools.partial(_bind_cond, cond_p.bind))
 
-    This is never undone, because the function that `jax.vjp` returns may be called after the hook
-    is removed.
-    """
-    scans.intercept(_check_scan)
-    cond_p.bind = functools.partial(_bind_cond, cond_p.bind)  # type: ignore[method-assign]
+
+_patches = LastingPatches(_install)
+
+
+def intercept() -> None:
+    """Makes every later `scan` and `cond` trace its body again if a ref is among the constants."""
+    _patches.install()

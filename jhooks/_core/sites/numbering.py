@@ -22,7 +22,6 @@ from jhooks._core.sites import stack
 from jhooks._core.sites.counts import Counts
 from jhooks._core.sites.site import Site
 from jhooks._jax import bracket, cache_key, compat, frames, traces
-from jhooks._jax.effects import emit
 
 T = TypeVar("T")
 
@@ -86,7 +85,7 @@ def _current_counts() -> Counts | None:
 
 def _may_be_in_loop() -> bool:
     """False if no loop can have begun since the outermost call did, which saves a walk."""
-    if thread.call is None or emit.discarding.value or compat.is_on("jax_disable_jit"):
+    if thread.call is None or traces.in_trial.value or compat.is_on("jax_disable_jit"):
         return True
     return len(traces.staging()) > thread.call.depth
 

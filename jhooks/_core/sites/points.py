@@ -88,7 +88,7 @@ def _hook_gradient(
     for match in matches:
         if isinstance(match.hook.fn, MultiGrad):
             floats, _ = trees.split(x, trees.is_float)
-            match.hook.fn.watch(floats)
+            match.hook.fn.add_signals(floats)
     recorders = [recorder for recorder in recorders if recorder.wants_gradients]
     return tap(x, matches, recorders, pauses=pauses)
 

@@ -13,7 +13,7 @@ from jhooks._core.selectors.parts import ANY_METHOD
 from jhooks._core.selectors.paths import join, relative, tails
 from jhooks._hooks.state.positions import Position
 from jhooks._hooks.wrappers import checkpoint
-from jhooks._jax.effects.emit import Loops
+from jhooks._jax.effects.axes import Loops
 from jhooks._jax.types import PyTree, Run as Run
 
 T = TypeVar("T")

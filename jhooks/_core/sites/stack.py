@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from jhooks._core.registration.matches import Match
 from jhooks._core.sites.site import Site
 from jhooks._jax import HookError
-from jhooks._jax.effects.emit import Loops
+from jhooks._jax.effects.axes import Loops
 
 T = TypeVar("T")
 

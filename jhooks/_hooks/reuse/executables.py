@@ -19,7 +19,8 @@ import numpy as np
 from jax.interpreters import pxla
 from jax.interpreters.mlir import ir
 
-from jhooks._jax import cache_key, compat
+from jhooks._hooks.reuse import compat
+from jhooks._jax import cache_key
 from jhooks._jax.errors import accepts
 from jhooks._jax.patches import Patches, bracket
 

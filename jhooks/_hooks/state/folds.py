@@ -13,14 +13,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 from jax.interpreters import batching
 
 from jhooks._hooks.state import positions
 from jhooks._hooks.state.cells import Cell
-from jhooks._hooks.state.positions import Place, Position, state_effect
+from jhooks._hooks.state.positions import Place, Position
 from jhooks._jax import compat, meshes
-from jhooks._jax.effects import emit
 from jhooks._jax.errors import HookError
 from jhooks._jax.programs import slices
 from jhooks._jax.programs.slices import Slice
@@ -98,12 +96,21 @@ def from_rows(cell: Cell, rows: Sequence[Any]) -> list[Any]:
     return [x.reshape(like.shape) for x, like in zip(rows, cell.types, strict=True)]
 
 
+def _fold_types(position: Any, *args: Any, fold: Fold, **params: Any) -> list[Any]:
+    state_vars = fold.update.invars[: len(fold.update.outvars)]
+    types = [var.aval for var in state_vars]
+    return [_with_leading(aval, position.shape) for aval in types]
+
+
+def _with_leading(aval: Any, leading: tuple[int, ...]) -> Any:
+    spec = jax.P(*[None] * (len(leading) + aval.ndim))
+    return aval.update(shape=(*leading, *aval.shape), sharding=aval.sharding.update(spec=spec))
+
+
 # Operands: the position, the update's values, the arguments of the call, then one index per loop.
 # The arguments show whether a vmap maps the call. The indices keep `grad` from hoisting the fold
 # out of a loop. Parameters: the `fold`, the `place` of its position, and the loops' `axes`.
-fold_p = core.Primitive("jhooks_fold")
-fold_p.multiple_results = True
-emit.indexed.add(fold_p)
+fold_p = positions.state_primitive("jhooks_fold", _fold_types)
 
 
 def run(
@@ -144,28 +151,15 @@ def run(
     )
     operands = preparation(*(jax.lax.stop_gradient(values[var]) for var in preparation.invars))
     traced_arguments = [x for x in arguments if isinstance(x, jax.core.Tracer)]
-    old = fold_p.bind(
+    old = fold_p.stage(
         position.index_in_state,
         *operands,
         *traced_arguments,
         fold=Fold(open_cell, update),
         place=position.place,
-        axes=(),
     )
     values.update(zip(state_vars, old, strict=True))
     return Slice.of([eqn for eqn in for_results if eqn in on_state], result_vars).on(values)
-
-
-@fold_p.def_effectful_abstract_eval
-def _fold_type(position: Any, *args: Any, fold: Fold, **params: Any) -> Any:
-    state_vars = fold.update.invars[: len(fold.update.outvars)]
-    types = [var.aval for var in state_vars]
-    return [_with_leading(aval, position.shape) for aval in types], {state_effect}
-
-
-def _with_leading(aval: Any, leading: tuple[int, ...]) -> Any:
-    spec = jax.P(*[None] * (len(leading) + aval.ndim))
-    return aval.update(shape=(*leading, *aval.shape), sharding=aval.sharding.update(spec=spec))
 
 
 @fold_p.def_impl
@@ -194,5 +188,4 @@ def _fold_batch(
     return outs, [0 if maps[0] else None] * len(outs)
 
 
-positions.define_shared_rules(fold_p)
 batching.fancy_primitive_batchers[fold_p] = _fold_batch

@@ -8,7 +8,7 @@ backward pass gets as a residual.
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,16 +17,13 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jhooks._jax.effects import coming_flags, emit, loops
-from jhooks._jax.effects.emit import Axis
+from jhooks._jax.effects import coming_flags
+from jhooks._jax.effects.axes import Axis, values_and_indices
+from jhooks._jax.effects.effect_types import PendingEffect
+from jhooks._jax.effects.once import OncePerCall
 from jhooks._jax.errors import HookError
 
-
-class _StateEffect(jax.debug.DebugEffect):
-    """Keeps JAX from dropping an operation, and remat from repeating it."""
-
-
-state_effect = _StateEffect()
+state_effect = PendingEffect()
 
 
 @dataclasses.dataclass(eq=False)
@@ -55,61 +52,8 @@ class Position(NamedTuple):
     index_in_state: Any
 
 
-# Operands: the parameters, then one index per loop. Parameters: the `place`; and `axes`, the loops
-# around it and the vmaps that map a parameter, innermost first.
-locate_p = core.Primitive("jhooks_locate")
-locate_p.multiple_results = True
-emit.indexed.add(locate_p)
-
-
-def locate(place: Place, parameters: Sequence[Any]) -> Position:
-    loops.intercept()
-    coming_flags.guard()
-    traced = [x for x in parameters if isinstance(x, jax.core.Tracer)]
-    (index,) = locate_p.bind(*traced, place=place, axes=())
-    return Position(place, index)
-
-
-def flat_index(axes: Sequence[tuple[int, Any]]) -> jax.Array:
-    """The result of `locate`, given the size and the index of each leading axis, outermost first.
-
-    The index of a vmap is None, and the result has an axis for it.
-    """
-    flat = jnp.int32(0)
-    for size, index in axes:
-        if index is None:
-            flat = flat[..., None] * size + jnp.arange(size, dtype=jnp.int32)
-        else:
-            flat = flat * size + index
-    return flat
-
-
-def _vmap_sizes(axes: Sequence[Axis]) -> tuple[int, ...]:
-    return tuple(axis.size for axis in reversed(axes) if axis.kind == "vmap")
-
-
-@locate_p.def_effectful_abstract_eval
-def _locate_type(*args: Any, place: Place, axes: Sequence[Axis]) -> Any:
-    return [jax.typeof(np.zeros(_vmap_sizes(axes), np.int32))], {state_effect}
-
-
-@locate_p.def_impl
-def _locate_eagerly(*args: Any, place: Place, axes: Sequence[Axis]) -> list[Any]:
-    place.leading = _vmap_sizes(axes)
-    return [np.arange(math.prod(place.leading), dtype=np.int32).reshape(place.leading)]
-
-
-def _locate_batch(
-    axis: Any, args: Sequence[Any], dims: Sequence[Any], *, place: Place, axes: Sequence[Axis]
-) -> Any:
-    parameter_dims, _ = emit.values_and_indices(dims, axes)
-    if all(dim is None for dim in parameter_dims):
-        return locate_p.bind(*args, place=place, axes=axes), [None]
-    return locate_p.bind(*args, place=place, axes=(*axes, Axis("vmap", axis.size))), [0]
-
-
-def define_shared_rules(primitive: core.Primitive) -> None:
-    """The rules of a primitive that has the state effect, and a `place` among its parameters."""
+def state_primitive(name: str, types: Callable[..., list[Any]]) -> OncePerCall:
+    """A primitive that has the state effect, no derivative, and a `place` among its parameters."""
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
         outs = primitive.bind(*primals, **params)
@@ -127,10 +71,59 @@ def define_shared_rules(primitive: core.Primitive) -> None:
     def refuse_flag(eqn: core.JaxprEqn, flag: str) -> None:
         raise coming_flags.refusal(eqn.params["place"].who, flag)
 
+    primitive = OncePerCall(name, types, lambda **params: state_effect, refuse_flag)
     ad.primitive_jvps[primitive] = jvp
     ad.primitive_transposes[primitive] = refuse_transposition
     mlir.register_lowering(primitive, refuse_lowering, cacheable=False)
-    coming_flags.checks[primitive] = refuse_flag
+    return primitive
+
+
+def _vmap_sizes(axes: Sequence[Axis]) -> tuple[int, ...]:
+    return tuple(axis.size for axis in reversed(axes) if axis.kind == "vmap")
+
+
+def _locate_types(*args: Any, place: Place, axes: Sequence[Axis]) -> list[Any]:
+    return [jax.typeof(np.zeros(_vmap_sizes(axes), np.int32))]
+
+
+# Operands: the parameters, then one index per loop. Parameters: the `place`; and `axes`, the loops
+# around it and the vmaps that map a parameter, innermost first.
+locate_p = state_primitive("jhooks_locate", _locate_types)
+
+
+def locate(place: Place, parameters: Sequence[Any]) -> Position:
+    traced = [x for x in parameters if isinstance(x, jax.core.Tracer)]
+    (index,) = locate_p.stage(*traced, place=place)
+    return Position(place, index)
+
+
+def flat_index(axes: Sequence[tuple[int, Any]]) -> jax.Array:
+    """The result of `locate`, given the size and the index of each leading axis, outermost first.
+
+    The index of a vmap is None, and the result has an axis for it.
+    """
+    flat = jnp.int32(0)
+    for size, index in axes:
+        if index is None:
+            flat = flat[..., None] * size + jnp.arange(size, dtype=jnp.int32)
+        else:
+            flat = flat * size + index
+    return flat
+
+
+@locate_p.def_impl
+def _locate_eagerly(*args: Any, place: Place, axes: Sequence[Axis]) -> list[Any]:
+    place.leading = _vmap_sizes(axes)
+    return [np.arange(math.prod(place.leading), dtype=np.int32).reshape(place.leading)]
+
+
+def _locate_batch(
+    axis: Any, args: Sequence[Any], dims: Sequence[Any], *, place: Place, axes: Sequence[Axis]
+) -> Any:
+    parameter_dims, _ = values_and_indices(dims, axes)
+    if all(dim is None for dim in parameter_dims):
+        return locate_p.bind(*args, place=place, axes=axes), [None]
+    return locate_p.bind(*args, place=place, axes=(*axes, Axis("vmap", axis.size))), [0]
 
 
 def refusal(who: str, where: str, fix: str = "Leave its modules out of `at`.") -> HookError:
@@ -145,5 +138,4 @@ def two_layouts(who: str, how: str) -> HookError:
     )
 
 
-define_shared_rules(locate_p)
 batching.fancy_primitive_batchers[locate_p] = _locate_batch

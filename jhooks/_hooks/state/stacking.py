@@ -9,7 +9,7 @@ from jax.extend import core
 
 from jhooks._hooks.state.positions import Place, locate_p, two_layouts
 from jhooks._jax import compat
-from jhooks._jax.effects import emit
+from jhooks._jax.effects.axes import values_and_indices
 from jhooks._jax.programs import operations
 from jhooks._jax.programs.operations import CallOp, CondOp, ScanOp, WhileOp
 from jhooks._jax.types import Program
@@ -103,7 +103,7 @@ class _Flow:
 
     def _through_equation(self, eqn: core.JaxprEqn, inputs: list[_Source]) -> list[_Source]:
         if eqn.primitive is locate_p:
-            parameters, _ = emit.values_and_indices(inputs, eqn.params["axes"])
+            parameters, _ = values_and_indices(inputs, eqn.params["axes"])
             self.is_stacked[eqn.params["place"], self._around] = _Source.SCANNED in parameters
         if eqn.primitive.name in _ONE_FOR_ONE:
             return inputs

@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,13 +18,13 @@ from jax.extend import core
 from jax.extend.core.primitives import cond_p
 from jax.interpreters import batching
 
-from jhooks._hooks.state import folds, positions, stacking
+from jhooks._hooks.state import compat, folds, positions, stacking
 from jhooks._hooks.state.cells import Cell
 from jhooks._hooks.state.folds import Fold, fold_p
 from jhooks._hooks.state.positions import Place, locate_p, refusal, state_effect
-from jhooks._jax import compat, frames, meshes
-from jhooks._jax.effects import emit
-from jhooks._jax.patches import Patches, completely
+from jhooks._jax import frames, meshes
+from jhooks._jax.effects.axes import count_loops
+from jhooks._jax.patches import LastingPatches, Patches, completely
 from jhooks._jax.programs import jaxprs, operations, rewrite
 from jhooks._jax.programs.interpreter import bind
 from jhooks._jax.programs.operations import CustomDerivativeOp, ScanOp, ShardMapOp, WhileOp
@@ -133,7 +133,7 @@ def _settle_places(program: Program, layout: _Layout) -> None:
                 how = f"with the leading axes {settled[place]} and also {place.leading}"
                 raise positions.two_layouts(place.who, how)
             has_both_kinds = len({index is None for _, index in axes}) > 1
-            is_told_of_loops = emit.count_loops(eqn.params["axes"]) == len(loops)
+            is_told_of_loops = count_loops(eqn.params["axes"]) == len(loops)
             if has_both_kinds and (place.is_in_rule or not is_told_of_loops):
                 raise refusal(
                     place.who,
@@ -243,36 +243,42 @@ def _refuse_export(program: Program) -> None:
         raise refusal(who, "an exported function", "Disable it, or export a hook without state.")
 
 
+def _discharge_with_states(
+    discharge_refs: Run,
+    program: Program,
+    in_shardings: Sequence[Any],
+    in_layouts: Sequence[Any],
+    donated: Sequence[bool],
+    out_shardings: Sequence[Any],
+    out_layouts: Sequence[Any],
+) -> Any:
+    _refuse_export(program)
+    program, cells = _with_states(program)
+
+    # JAX lists the refs that it will pass to the executable. Our arrays come before those.
+    holders = [cell for cell in cells for _ in cell.types]
+    count = len(holders)
+    sharding = meshes.replicated_like([*in_shardings, *out_shardings])
+    shardings = [sharding or operations.unspecified_sharding()] * count
+    program, aliases, mutation, *rest = discharge_refs(
+        program,
+        (*in_shardings, *shardings),
+        (*in_layouts, *[None] * count),
+        (*donated, *[False] * count),
+        (*out_shardings, *shardings),
+        (*out_layouts, *[None] * count),
+    )
+    if holders:
+        refs, written = mutation or ([], [None] * len(program.out_avals))
+        mutation = compat.mutation_data.get()([*holders, *refs], written)
+    return program, aliases, mutation, *rest
+
+
 def _discharging_states(discharge_refs: Run) -> Run:
-    def discharge(
-        program: Program,
-        in_shardings: Sequence[Any],
-        in_layouts: Sequence[Any],
-        donated: Sequence[bool],
-        out_shardings: Sequence[Any],
-        out_layouts: Sequence[Any],
-    ) -> Any:
-        cells: list[Cell] = []
-        if state_effect in program.effects:
-            _refuse_export(program)
-            program, cells = _with_states(program)
-        # JAX lists the refs that it will pass to the executable. Our arrays come before those.
-        holders = [cell for cell in cells for _ in cell.types]
-        count = len(holders)
-        sharding = meshes.replicated_like([*in_shardings, *out_shardings])
-        shardings = [sharding or operations.unspecified_sharding()] * count if count else []
-        program, aliases, mutation, *rest = discharge_refs(
-            program,
-            (*in_shardings, *shardings),
-            (*in_layouts, *[None] * count),
-            (*donated, *[False] * count),
-            (*out_shardings, *shardings),
-            (*out_layouts, *[None] * count),
-        )
-        if holders:
-            refs, written = mutation or ([], [None] * len(program.out_avals))
-            mutation = compat.mutation_data.get()([*holders, *refs], written)
-        return program, aliases, mutation, *rest
+    def discharge(*args: Any, **kwargs: Any) -> Any:
+        if any(state_effect in getattr(x, "effects", ()) for x in args):
+            return _discharge_with_states(discharge_refs, *args, **kwargs)
+        return discharge_refs(*args, **kwargs)
 
     return discharge
 
@@ -282,8 +288,7 @@ class _CallWithStates:
 
     def __init__(self, execute: Any) -> None:
         self._execute = execute
-        self._mutation = execute.mut
-        inputs = execute.mut.in_mut
+        inputs = compat.refs_of(execute)
         self._cells = list(dict.fromkeys(x for x in inputs if isinstance(x, Cell)))
         self._refs = [x for x in inputs if not isinstance(x, Cell)]
         self._locks = sorted({cell.lock for cell in self._cells}, key=id)
@@ -293,11 +298,7 @@ class _CallWithStates:
             for lock in self._locks:
                 held.enter_context(lock)
             arrays = [x for cell in self._cells for x in cell.latest()]
-            self._execute.mut = self._mutation._replace(in_mut=[*arrays, *self._refs])
-            try:
-                outs = self._execute(*args)
-            finally:
-                self._execute.mut = self._mutation
+            outs = compat.run_with_refs(self._execute, [*arrays, *self._refs], args)
             first_state = len(outs) - len(arrays)
             new_arrays = iter(outs[first_state:])
             states = [list(itertools.islice(new_arrays, len(cell.types))) for cell in self._cells]
@@ -310,38 +311,41 @@ class _CallWithStates:
         return outs[:first_state]
 
 
-def _passing_states(build_call: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def build(executable: Any) -> Any:
-        execute = build_call(executable)
-        has_states = execute.mut and any(isinstance(x, Cell) for x in execute.mut.in_mut)
+def _passing_states(build_call: Run) -> Run:
+    def build(*args: Any, **kwargs: Any) -> Any:
+        execute = build_call(*args, **kwargs)
+        has_states = any(isinstance(x, Cell) for x in compat.refs_of(execute))
         return _CallWithStates(execute) if has_states else execute
 
     return build
 
 
-def _batch_cond(batch: Run, axis: Any, args: Any, dims: Any, **params: Any) -> Any:
+def _batch_cond(batch: Run, *args: Any, **params: Any) -> Any:
     """If each example has its own predicate, JAX runs every branch, and no `cond` is left."""
+    if not jaxprs.has_any(params, {locate_p, fold_p}):
+        return batch(*args, **params)
+    _, _, dims = args
     if dims[0] is not None:
-        for eqn, _ in _uses_of_state(jaxprs.inside(params)):
-            raise refusal(
-                eqn.params["place"].who,
-                "a cond whose predicate is batched by vmap",
-                "JAX runs every branch on every example. Use lax.map in place of the vmap.",
-            )
-    return batch(axis, args, dims, **params)
+        eqn, _ = next(_uses_of_state(jaxprs.inside(params)))
+        raise refusal(
+            eqn.params["place"].who,
+            "a cond whose predicate is batched by vmap",
+            "JAX runs every branch on every example. Use lax.map in place of the vmap.",
+        )
+    return batch(*args, **params)
 
 
 def _install(patches: Patches) -> None:
     compat.discharge_refs.patch(patches, _discharging_states)
     compat.build_call.patch(patches, _passing_states)
     batchers = batching.fancy_primitive_batchers
-    batchers[cond_p] = functools.partial(_batch_cond, batchers[cond_p])
+    patches.set(batchers, cond_p, functools.partial(_batch_cond, batchers[cond_p]))
 
 
-_patches = Patches(_install)
+_patches = LastingPatches(_install)
 
 
 def intercept() -> None:
-    """This is never undone, because JAX may compile a trace after its hook is removed."""
+    """Has the states passed in and out of every later program that updates one."""
     compat.STATE.require()
-    _patches.hold(intercept)
+    _patches.install()

@@ -17,7 +17,7 @@ from jhooks._hooks.state.cells import Cell
 from jhooks._hooks.state.positions import Place, Position
 from jhooks._hooks.state.states import Template
 from jhooks._jax import HookError, compat, frames, meshes, traces, trees
-from jhooks._jax.effects import emit, loops
+from jhooks._jax.effects import loops
 from jhooks._jax.programs import slices
 from jhooks._jax.programs.slices import Slice
 from jhooks._jax.types import Args, PyTree
@@ -41,7 +41,7 @@ def locate(found: Match, parameters: Sequence[Any] | None = None) -> Position | 
             f"{found} has state, and under jax.disable_jit() cannot tell a scan over layers from "
             "another loop. Leave jit on."
         )
-    if emit.discarding.value or traces.current() is None:
+    if traces.in_trial.value or traces.current() is None:
         return Position(place, 0)
     if parameters is not None:
         return positions.locate(place, parameters)
@@ -83,10 +83,7 @@ def run(found: Match, position: Position, *args: Any) -> Any:
     assert found.hook.states
     template = _template(found, args)
     open_cell = functools.partial(found.hook.states.open, str(found), _key(found), template)
-    if emit.discarding.value:
-        result, _ = _call(found, args, jax.tree.map(jnp.zeros_like, template.like))
-        return result
-    if traces.current() is None:
+    if traces.current() is None and not traces.in_trial.value:
         return _run_eagerly(found, args, template, open_cell(position.place.leading), position)
     return _run_traced(found, args, template, open_cell, position)
 

@@ -11,7 +11,6 @@ from jhooks._core.sites.outermost import Outermost
 from jhooks._hooks.state import stateful
 from jhooks._hooks.state.positions import Place, Position
 from jhooks._jax import HookError, traces
-from jhooks._jax.effects import emit
 
 
 def _count(number: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -36,7 +35,7 @@ class Steps:
     def call_in_progress(self, hook: Hook) -> Outermost | None:
         """The step that a site of `hook` belongs to, or None if that cannot be told."""
         call = outermost.current()
-        if call is None or call.is_in_rule or emit.discarding.value:
+        if call is None or call.is_in_rule or traces.in_trial.value:
             return None
         # An inner trace closes over the step's number, so it is good for no other step.
         numbering.keep_counting(hook)

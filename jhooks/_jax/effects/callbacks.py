@@ -3,31 +3,29 @@
 import atexit
 import dataclasses
 import functools
-import operator
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
 from jax.interpreters import mlir
 
 from jhooks._jax import compat, meshes, trees
-from jhooks._jax.effects import coming_flags, host_errors, launches, loops
+from jhooks._jax.effects import coming_flags, host_errors, launches
+from jhooks._jax.effects.axes import Axis, Loops, count_loops, values_and_indices
+from jhooks._jax.effects.effect_types import HostEffect, host_effect
 from jhooks._jax.effects.emit import (
-    Axis,
-    HostEffect,
-    Loops,
+    Collected,
     Sink,
+    ToHost,
     collected,
-    count_loops,
     emit,
     emit_p,
-    host_effect,
-    values_and_indices,
+    in_coming_scan,
 )
 from jhooks._jax.errors import HookError, warn
-from jhooks._jax.types import Kwargs
 
 
 class _Thread(threading.local):
@@ -37,31 +35,30 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def send(
-    who: str,
-    values: Sequence[Any],
-    host: Callable[[list[Any], Loops], None],
-    **options: Any,
-) -> None:
-    """Calls `host(values, loops)` with NumPy arrays whenever this point is executed.
-
-    The arrays are views of buffers that XLA reuses once `host` returns. The `options` are those of
-    a `Sink`.
-    """
+def prepare() -> None:
+    """Lets the programs that are traced from now on call the host."""
     compat.shardable_effects.get().add_type(HostEffect)
-    loops.intercept()
-    launches.watch()
+    launches.patches.install()
+
+
+def send(values: Sequence[Any], sink: ToHost) -> None:
+    """Calls `sink.receive(values, loops)` with NumPy arrays whenever this point is executed.
+
+    The arrays are views of buffers that XLA reuses once that returns.
+    """
+    prepare()
+
     # NumPy has no dtype for PRNG keys, so they travel as their raw data and are wrapped again.
     key_impls = {i: jax.random.key_impl(x) for i, x in enumerate(values) if trees.is_key(x)}
 
     def receive(values: list[Any], iterations: Loops) -> None:
         for i, impl in key_impls.items():
             values[i] = jax.random.wrap_key_data(values[i].copy(), impl=impl)
-        host(values, iterations)
+        sink.receive(values, iterations)
 
     arrays = [jax.random.key_data(x) if i in key_impls else x for i, x in enumerate(values)]
     arrays = list(map(trees.summed, arrays))
-    emit(arrays, Sink(who, host=receive, **options))
+    emit(arrays, dataclasses.replace(sink, receive=receive))
 
 
 def is_in_callback() -> bool:
@@ -121,28 +118,21 @@ def _cpu() -> Any:
         return None
 
 
-def _is_any_flag_set(values: Sequence[Any]) -> Any:
-    flags = [x.any() for x in values if x.dtype == bool]
-    return functools.reduce(operator.or_, flags)
-
-
-def _iterations(sink: Sink, axes: Sequence[Axis], indices: Sequence[Any]) -> Loops:
+def _iterations(sink: ToHost, axes: Sequence[Axis], indices: Sequence[Any]) -> Loops:
     remaining = map(int, indices)
     found: Loops = []
     for axis in axes:
         if axis.kind == "vmap":
-            if sink.lists_vmaps:
-                found.append((axis.kind, 0))
+            found.append((axis.kind, 0))
             continue
         # Under that flag a scan runs as a `while_loop`, so the kind of each loop is not known.
-        kind = coming_flags.SCAN if coming_flags.SCAN in sink.flags else axis.kind
+        kind = coming_flags.SCAN if sink in in_coming_scan else axis.kind
         found.append((kind, next(remaining)))
-    return [(kind, index) for kind, index in found if kind != "batches"]
+    return [(kind, index) for kind, index in found if kind != "hidden"]
 
 
-def _deliver(sink: Sink, axes: Sequence[Axis], *args: Any) -> None:
-    """Calls `sink.host` with the concrete operands of an emit."""
-    assert sink.host
+def _deliver(sink: ToHost, axes: Sequence[Axis], *args: Any) -> None:
+    """Calls `sink.receive` with the concrete operands of an emit."""
     was_in_callback = _thread.in_callback
     _thread.in_callback = True
     try:
@@ -150,44 +140,55 @@ def _deliver(sink: Sink, axes: Sequence[Axis], *args: Any) -> None:
         # Its JAX operations run on the CPU instead, outside any mesh.
         with jax.default_device(_cpu()), meshes.no_mesh():
             values, indices = values_and_indices(list(map(np.asarray, args)), axes)
-            if sink.only_if_any and not _is_any_flag_set(values):
-                return
-            sink.host(values, _iterations(sink, axes, indices))
+            sink.receive(values, _iterations(sink, axes, indices))
     finally:
         _thread.in_callback = was_in_callback
 
 
-def _warn_if_uncollected(sink: Sink) -> None:
-    """Warns if an emit that is meant for a capture runs without the capture having seen it."""
-    if not sink.host and sink not in collected:
+def _warn_if_uncollected(sink: Collected) -> None:
+    """Warns if an emit that was to become an output runs without its owner having seen it."""
+    if sink not in collected:
         warn(
             f"{sink.who} misses a call that JAX runs apart from the traced function, as under "
             "jax.ensure_compile_time_eval. Put the capture inside that, or narrow `at`."
         )
 
 
+def _reduced(sink: ToHost, axes: Sequence[Axis], args: Sequence[Any]) -> list[Any]:
+    """The operands of an emit that is due, with the results of `if_due` for values."""
+    (_, *values), indices = values_and_indices(args, axes)
+    reduce = sink.if_due
+    assert reduce
+    for _ in range(len(axes) - count_loops(axes)):
+        reduce = jax.vmap(reduce)
+    return [*reduce(*values), *indices]
+
+
 @emit_p.def_impl
-def _emit_eagerly(*args: Any, sink: Sink, axes: Sequence[Axis], **params: Any) -> list[Any]:
-    _warn_if_uncollected(sink)
-    if sink.if_due:
-        if args[0].any():
-            _emit_reduced(sink, axes, params, args)
-    elif sink.host and not sink.returned:
+def _emit_now(*args: Any, sink: Sink, axes: Sequence[Axis], **params: Any) -> list[Any]:
+    if isinstance(sink, Collected):
+        _warn_if_uncollected(sink)
+    elif sink.if_due is None or args[0].any():
+        operands = _reduced(sink, axes, args) if sink.if_due else args
         wait()  # Callbacks of compiled calls that were started earlier must come first.
-        _deliver(sink, axes, *args)
+        _deliver(sink, axes, *operands)
     return []
 
 
-def _emit_if(
-    condition: jax.Array, args: Sequence[Any], sink: Sink, axes: Sequence[Axis], params: Kwargs
-) -> None:
-    jax.lax.cond(condition, lambda: emit_p.bind(*args, sink=sink, axes=axes, **params), lambda: [])
+# The call of the host itself. It is bound only while an emit is lowered, after all transforms.
+_callback_p = core.Primitive("jhooks_callback")
+_callback_p.multiple_results = True
+_callback_p.def_effectful_abstract_eval(lambda *avals, **params: ([], {host_effect}))
 
 
-def _gather(sink: Sink, axes: Sequence[Axis], params: Kwargs, *args: Any) -> list[Any]:
+def _is_in_shard_map() -> bool:
+    return bool(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def _call_from_first_device(sink: ToHost, axes: Sequence[Axis], args: Sequence[Any]) -> None:
     """Inside `shard_map`, each device would call the host with its own shard.
 
-    This stacks the shards of all devices, and emits them from the first device alone.
+    This stacks the shards of all devices, and calls the host from the first device alone.
     """
     mesh = jax.sharding.get_abstract_mesh()
     values, indices = values_and_indices(args, axes)
@@ -196,8 +197,7 @@ def _gather(sink: Sink, axes: Sequence[Axis], params: Kwargs, *args: Any) -> lis
 
     def on_first_device(*args: Any) -> None:
         is_first = jax.lax.axis_index(mesh.axis_names) == 0
-        gathered = dataclasses.replace(sink, is_gathered=True)
-        _emit_if(is_first, args, gathered, axes, params)
+        jax.lax.cond(is_first, lambda: _callback_p.bind(*args, sink=sink, axes=axes), lambda: [])
 
     # `axis_index` works only on manual axes, so an inner `shard_map` makes the others manual too.
     other_axes = set(mesh.axis_names) - set(mesh.manual_axes)
@@ -215,42 +215,33 @@ def _gather(sink: Sink, axes: Sequence[Axis], params: Kwargs, *args: Any) -> lis
             check_vma=False,
         )
     on_first_device(*values, *indices)
-    return []
 
 
-def _emit_if_any(sink: Sink, axes: Sequence[Axis], params: Kwargs, *args: Any) -> list[Any]:
-    """Calls the host only if a flag is set.
+def _call_host(sink: ToHost, axes: Sequence[Axis], *args: Any) -> list[Any]:
+    """What an emit is lowered to, if that is more than one callback.
 
-    A vmap would turn the `cond` into a `select`, which runs both branches. So the `cond` is added
-    during lowering, after all transforms.
+    Its `cond`s could not be added earlier. A vmap would make a `select` of one, which runs both
+    branches, and a scan's `grad` would drop one, since it has no results.
     """
-    values, _ = values_and_indices(args, axes)
-    unconditional = dataclasses.replace(sink, only_if_any=False)
-    _emit_if(_is_any_flag_set(values), args, unconditional, axes, params)
+
+    def call(operands: Sequence[Any]) -> None:
+        if _is_in_shard_map():
+            _call_from_first_device(sink, axes, operands)
+        else:
+            _callback_p.bind(*operands, sink=sink, axes=axes)
+
+    if sink.if_due:
+        jax.lax.cond(args[0].any(), lambda: call(_reduced(sink, axes, args)), lambda: None)
+    else:
+        call(args)
     return []
 
 
-def _emit_reduced(sink: Sink, axes: Sequence[Axis], params: Kwargs, args: Sequence[Any]) -> None:
-    (_, *values), indices = values_and_indices(args, axes)
-    reduce = sink.if_due
-    assert reduce
-    for _ in range(len(axes) - count_loops(axes)):
-        reduce = jax.vmap(reduce)
-    plain = dataclasses.replace(sink, if_due=None)
-    emit_p.bind(*reduce(*values), *indices, sink=plain, axes=axes, **params)
-
-
-def _emit_if_due(sink: Sink, axes: Sequence[Axis], params: Kwargs, *args: Any) -> list[Any]:
-    """This `cond` is added late too. A scan's `grad` would drop it, since it has no results."""
-    jax.lax.cond(args[0].any(), lambda: _emit_reduced(sink, axes, params, args), lambda: None)
-    return []
-
-
-def _lower(
+def _lower_emit(
     ctx: mlir.LoweringRuleContext, *args: Any, sink: Sink, axes: Sequence[Axis], **params: Any
 ) -> Any:
-    _warn_if_uncollected(sink)
-    if not sink.host or sink.returned:  # A capture's emit, or a marker, compiles to nothing.
+    if isinstance(sink, Collected):  # It compiles to nothing.
+        _warn_if_uncollected(sink)
         ctx.set_tokens_out(ctx.tokens_in)
         return []
     if host_effect not in ctx.tokens_in.effects():
@@ -258,14 +249,14 @@ def _lower(
             f"{sink.who} has host=True, but is inside a JAX operation that cannot call the host, "
             "such as lax.composite. Leave that operation's modules out of `at`."
         )
-    if sink.if_due:
-        return mlir.lower_fun(functools.partial(_emit_if_due, sink, axes, params))(ctx, *args)
-    is_in_shard_map = bool(jax.sharding.get_abstract_mesh().manual_axes)
-    if is_in_shard_map and not sink.is_gathered:
-        return mlir.lower_fun(functools.partial(_gather, sink, axes, params))(ctx, *args)
-    if sink.only_if_any:
-        return mlir.lower_fun(functools.partial(_emit_if_any, sink, axes, params))(ctx, *args)
+    if sink.if_due or _is_in_shard_map():
+        return mlir.lower_fun(functools.partial(_call_host, sink, axes))(ctx, *args)
+    return _lower_callback(ctx, *args, sink=sink, axes=axes)
 
+
+def _lower_callback(
+    ctx: mlir.LoweringRuleContext, *args: Any, sink: ToHost, axes: Sequence[Axis]
+) -> Any:
     def callback(*arrays: Any) -> tuple[()]:
         try:
             _deliver(sink, axes, *arrays)
@@ -289,4 +280,5 @@ def _lower(
     return []
 
 
-mlir.register_lowering(emit_p, _lower, cacheable=False)
+mlir.register_lowering(emit_p, _lower_emit, cacheable=False)
+mlir.register_lowering(_callback_p, _lower_callback, cacheable=False)

@@ -5,7 +5,6 @@ a `while_loop`. So what jhooks puts inside them would be doubled or miscounted. 
 ours has its say as such an operation is bound around it. The rest of the program is not affected.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ from jax.extend import core
 
 from jhooks._jax import compat
 from jhooks._jax.errors import HookError
+from jhooks._jax.patches import LastingPatches, Patches
 from jhooks._jax.programs import jaxprs, operations
 
 REMAT = "jax_remat3"
@@ -34,20 +34,22 @@ def refusal(who: str, flag: str) -> HookError:
 def guard() -> None:
     """Called before binding a primitive that has a check. Without the flags it does nothing."""
     if compat.is_on(REMAT) or compat.is_on(SCAN):
-        _check_each_operation(compat.hijax_primitive.get())
+        _patches.install()
 
 
-@functools.cache
-def _check_each_operation(primitive: core.Primitive) -> None:
-    """This is never undone, because a cached body may be bound again after its hook has gone."""
+def _install(patches: Patches) -> None:
+    primitive = compat.hijax_primitive.get()
     bind = primitive.bind
 
     def check_and_bind(*args: Any, **params: Any) -> Any:
         flag = _FLAG_OF_OPERATION.get(operations.name_of(primitive, params))
-        if flag is not None:
+        if flag is not None and jaxprs.has_any(params, checks.keys()):
             for eqn, _ in jaxprs.walk(jaxprs.inside(params)):
                 if eqn.primitive in checks:
                     checks[eqn.primitive](eqn, flag)
         return bind(*args, **params)
 
-    primitive.bind = check_and_bind  # type: ignore[method-assign]
+    patches.set(primitive, "bind", check_and_bind)
+
+
+_patches = LastingPatches(_install)

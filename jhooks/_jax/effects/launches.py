@@ -2,42 +2,43 @@
 
 XLA may run a callback on a thread of its own, and tells it nothing of the launch. But a program
 with host hooks takes a token from the launching thread, and gives one back that is ready once the
-program has ended. So the two methods that pass those tokens are watched.
+program has ended. So the two methods that pass those tokens are patched.
 """
 
-import functools
 import threading
 import weakref
 from typing import Any
 
 from jhooks._jax import compat
-from jhooks._jax.effects.emit import host_effect
+from jhooks._jax.effects.effect_types import host_effect
+from jhooks._jax.patches import LastingPatches, Patches
 
 # The token of each thread's latest launch, which is None until the launch has returned.
 _tokens = weakref.WeakKeyDictionary[threading.Thread, Any]()
 
 
-@functools.cache
-def watch() -> None:
-    """This is never undone, because a program may be launched after its hook has gone."""
+def _install(patches: Patches) -> None:
     if not compat.LAUNCHING_THREAD.is_available:
         return
     token_set = compat.token_set.get()
     take_token = token_set.get_token_input
     give_token = token_set.set_token_result
 
-    def before_launch(self: Any, effect: object, *args: Any) -> Any:
-        if effect is host_effect:
+    def before_launch(*args: Any, **kwargs: Any) -> Any:
+        if any(x is host_effect for x in args):
             _tokens[threading.current_thread()] = None
-        return take_token(self, effect, *args)
+        return take_token(*args, **kwargs)
 
-    def after_launch(self: Any, effect: object, token: Any) -> None:
-        if effect is host_effect:
-            _tokens[threading.current_thread()] = token
-        give_token(self, effect, token)
+    def after_launch(*args: Any, **kwargs: Any) -> Any:
+        if any(x is host_effect for x in args):
+            _tokens[threading.current_thread()] = args[-1]
+        return give_token(*args, **kwargs)
 
-    token_set.get_token_input = before_launch
-    token_set.set_token_result = after_launch
+    patches.set(token_set, "get_token_input", before_launch)
+    patches.set(token_set, "set_token_result", after_launch)
+
+
+patches = LastingPatches(_install)
 
 
 def possible_launchers() -> frozenset[threading.Thread]:

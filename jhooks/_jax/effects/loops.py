@@ -17,17 +17,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
-from jax.extend.core.primitives import while_p
+from jax.extend.core.primitives import scan_p, while_p
 from jax.interpreters import mlir
 
-from jhooks._jax import compat
-from jhooks._jax.effects import coming_flags, scans, splits
-from jhooks._jax.effects.emit import Axis, Loops, count_loops, discarding, indexed, pending_effect
+from jhooks._jax import compat, traces
+from jhooks._jax.effects import coming_flags, splits
+from jhooks._jax.effects.axes import Axis, Loops, count_loops, indexed
+from jhooks._jax.effects.effect_types import pending_effect
 from jhooks._jax.errors import HookError
+from jhooks._jax.patches import LastingPatches, Patches
 from jhooks._jax.programs import jaxprs, operations, rewrite
 from jhooks._jax.programs.operations import ScanOp, WhileOp
 from jhooks._jax.trees import static
-from jhooks._jax.types import Program, PyTree, Run
+from jhooks._jax.types import Kwargs, Program, PyTree, Run
 
 NO_LOOP = -1
 _ASKER = "A hook that calls scan_index(), loop_index() or site_key()"
@@ -63,7 +65,7 @@ def _index_type(*, question: Question) -> tuple[list[Any], set[core.Effect]]:
 
 
 @_index_p.def_impl
-def _index_eagerly(*, question: Question) -> list[jax.Array]:
+def _index_now(*, question: Question) -> list[jax.Array]:
     return [jnp.int32(_answer_without_loop(question))]
 
 
@@ -97,7 +99,7 @@ def _answer_without_loop(question: Question) -> int:
 
 def ask(question: Question) -> jax.Array:
     """A traced index, which the enclosing loop fills in when it is bound."""
-    if discarding.value:
+    if traces.in_trial.value:
         return jnp.int32(0)
     intercept()
     coming_flags.guard()
@@ -142,6 +144,8 @@ def _open_questions(eqns: list[core.JaxprEqn], depth: int) -> set[Question]:
         elif eqn.primitive in indexed and count_loops(eqn.params["axes"]) < depth:
             found.add(_EMIT)
 
+        if not _may_need_index(eqn.params):
+            continue
         inner_depth = depth + 1 if operations.is_loop(eqn) else depth
         for program in jaxprs.subprograms(eqn.params):
             inner = _open_questions(program.eqns, inner_depth)
@@ -182,7 +186,7 @@ class _Indexer(rewrite.Visitor):
             params = {**eqn.params, "axes": (*eqn.params["axes"], self.axis)}
             return eqn.primitive.bind(*args, self.index, **params)
         question = eqn.params["question"]
-        if question.kind == "all" and self.axis.kind != "batches":
+        if question.kind == "all" and self.axis.kind != "hidden":
             return [_combine(self.outer[question], self.index)]
         return [self.outer.get(question, self.index)]
 
@@ -211,21 +215,27 @@ def _indexer_factory(axis: Axis, *programs: Program) -> Callable[[jax.Array], _I
     return lambda index: _Indexer(index, outer, axis)
 
 
-def _check_scan(scan: ScanOp) -> scans.Rescan | None:
-    axis = Axis("scan", scan.length, scan.is_reversed)
-    make_indexer = _indexer_factory(axis, scan.body)
+def _may_need_index(params: Kwargs) -> bool:
+    return jaxprs.has_any(params, indexed | {_index_p})
+
+
+def _bind_scan(bind: Run, *args: Any, **params: Any) -> Any:
+    if not _may_need_index(params):
+        return bind(*args, **params)
+    scan = ScanOp(scan_p, params)
+    make_indexer = _indexer_factory(Axis("scan", scan.length, scan.is_reversed), scan.body)
     if make_indexer is None:
-        return None
-    return scans.Rescan(make_indexer, extra_xs=jnp.arange(axis.size, dtype=jnp.int32))
+        return bind(*args, **params)
+    return rewrite.rescan(scan, args, make_indexer, jnp.arange(scan.length, dtype=jnp.int32))
 
 
 def map_unseen(fn: Callable[[jax.Array], PyTree], xs: jax.Array) -> PyTree:
     """Like `lax.map`, for a loop of our own. To the hooks inside it, there is no such loop."""
     x_type = jax.ShapeDtypeStruct(xs.shape[1:], xs.dtype)
     program, shapes = jax.make_jaxpr(fn, return_shape=True)(x_type)
-    make_indexer = _indexer_factory(Axis("batches", len(xs)), program)
+    make_indexer = _indexer_factory(Axis("hidden", len(xs)), program)
 
-    # The body leaves no question open, so the scan passes `_check_scan` as it is.
+    # The body leaves no question open, so the scan passes `_bind_scan` as it is.
     def body(index_and_x: tuple[jax.Array, jax.Array]) -> list[Any]:
         index, x = index_and_x
         visitor = make_indexer(index) if make_indexer else rewrite.Visitor()
@@ -236,6 +246,8 @@ def map_unseen(fn: Callable[[jax.Array], PyTree], xs: jax.Array) -> PyTree:
 
 
 def _bind_while(bind: Run, *args: Any, **params: Any) -> Any:
+    if not _may_need_index(params):
+        return bind(*args, **params)
     loop = WhileOp(while_p, params)
     if loop.has_batched_condition:
         return bind(*args, **params)
@@ -259,13 +271,15 @@ def _bind_while(bind: Run, *args: Any, **params: Any) -> Any:
     return outs
 
 
-@functools.cache
-def intercept() -> None:
-    """Rewrites every later loop whose body needs its index. Other loops pass untouched.
+def _install(patches: Patches) -> None:
+    patches.set(scan_p, "bind", functools.partial(_bind_scan, scan_p.bind))
+    patches.set(while_p, "bind", functools.partial(_bind_while, while_p.bind))
+    splits.install(patches)
 
-    This is never undone, because JAX may scan a cached body, or transpose a scan, after the hook
-    is removed.
-    """
-    scans.intercept(_check_scan)
-    splits.patch()
-    while_p.bind = functools.partial(_bind_while, while_p.bind)  # type: ignore[method-assign]
+
+_patches = LastingPatches(_install)
+
+
+def intercept() -> None:
+    """Rewrites every later loop whose body needs its index. Other loops pass untouched."""
+    _patches.install()

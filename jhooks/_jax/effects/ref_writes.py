@@ -15,7 +15,7 @@ from jax.extend import core
 from jax.interpreters import mlir, partial_eval
 
 from jhooks._jax import compat, traces, trees
-from jhooks._jax.effects import coming_flags, emit
+from jhooks._jax.effects import coming_flags
 from jhooks._jax.patches import Patches
 from jhooks._jax.types import Run
 
@@ -42,7 +42,7 @@ def _writes(effects: Iterable[object]) -> list[object]:
 
 def by_hook(is_hook: bool) -> contextlib.AbstractContextManager[Any]:
     """Says whose code runs. In a trial a hook's writes are skipped, and the model's are not."""
-    return _skipping(is_hook) if emit.discarding.value else contextlib.nullcontext()
+    return _skipping(is_hook) if traces.in_trial.value else contextlib.nullcontext()
 
 
 def _bind_write(

@@ -19,36 +19,53 @@ from jax.extend import core
 from jax.extend.core.primitives import cond_p, remat_p, while_p
 from jax.interpreters import mlir, partial_eval
 
-from jhooks._jax.effects import emit
+from jhooks._jax.effects.axes import indexed
 from jhooks._jax.errors import HookError
+from jhooks._jax.patches import Patches
 from jhooks._jax.programs import jaxprs, rewrite
 from jhooks._jax.programs.operations import WhileOp
 from jhooks._jax.types import Kwargs, Run
 
 
-def patch() -> None:
+def install(patches: Patches) -> None:
     """Wraps those rules. An operation that has nothing of ours in it is passed on."""
     rules = partial_eval.custom_partial_eval_rules
     for primitive in (remat_p, cond_p, while_p):
-        rules[primitive] = functools.partial(_split, primitive, rules[primitive])
+        split = functools.partial(_split, primitive)
+        patches.set(rules, primitive, functools.partial(_if_ours, split, rules[primitive]))
     for_remat = partial_eval.partial_eval_jaxpr_custom_rules
-    for_remat[while_p] = functools.partial(_split_while_for_remat, for_remat[while_p])
+    split_while = functools.partial(_if_ours, _split_while_for_remat, for_remat[while_p])
+    patches.set(for_remat, while_p, split_while)
+
+
+def _if_ours(ours: Run, rule: Run, /, *args: Any, **kwargs: Any) -> Any:
+    """A rule gets the programs by keyword, or in an equation."""
+    equations = [x for x in args if isinstance(x, core.JaxprEqn)]
+    if jaxprs.has_any([kwargs, equations], indexed):
+        return ours(rule, *args, **kwargs)
+    return rule(*args, **kwargs)
 
 
 def _ours(eqns: Sequence[core.JaxprEqn]) -> list[core.JaxprEqn]:
     """Those that must run once for each call of a module, at any depth."""
-    return [eqn for eqn, _ in jaxprs.walk(eqns) if eqn.primitive in emit.indexed]
+    return [eqn for eqn, _ in jaxprs.walk(eqns) if eqn.primitive in indexed]
+
+
+def _is_hoisting(later: Sequence[Any]) -> bool:
+    """Whether the operands that come `later` are those that differ between a scan's iterations.
+
+    JAX does not tell a rule why it splits. But otherwise they are tangents, which are never
+    integers, and each loop around something of ours has given that its integer index.
+    """
+    return any(getattr(x.aval, "dtype", None) == np.int32 for x in later)
 
 
 def _split(primitive: core.Primitive, rule: Run, trace: Any, *args: Any, **params: Any) -> Any:
     later = [x for x in args if not x.is_known()]
-    # A tangent is never an integer. So if the index of a loop comes later, this is hoisting.
-    is_hoisting = any(getattr(x.aval, "dtype", None) == np.int32 for x in later)
-    is_at_risk = is_hoisting or (later and primitive is while_p)
-    if not (is_at_risk and _ours(jaxprs.inside(params))):
-        return rule(trace, *args, **params)
-    if is_hoisting:
+    if _is_hoisting(later):
         return trace.default_process_primitive(primitive, args, params)
+    if not (later and primitive is while_p):
+        return rule(trace, *args, **params)
 
     # The rule runs the known part of the loop at once, and hands the later part to the trace.
     def stage(primitive: core.Primitive, args: Sequence[Any], params: Kwargs) -> Any:
@@ -60,16 +77,12 @@ def _split(primitive: core.Primitive, rule: Run, trace: Any, *args: Any, **param
 def _split_while_for_remat(
     rule: Run, policy: Any, unknown: Sequence[bool], recomputed: Any, eqn: core.JaxprEqn
 ) -> Any:
-    ours = _ours([eqn])
-    if not ours:
-        return rule(policy, unknown, recomputed, eqn)
     if not any(unknown):  # Its results are saved, as are those of any operation with an effect.
         none = [False] * len(eqn.outvars)
         return eqn, None, none, none, []
-
-    if any(inner.primitive is not emit.emit_p for inner in ours):
+    ours = _ours([eqn])
+    if any(inner.outvars for inner in ours):
         _refuse()  # JAX's rule would have to save what they return in each iteration.
-
     known, later, *rest = rule(policy, unknown, recomputed, eqn)
     if known is not None:
         our_effects = {effect for inner in ours for effect in inner.effects}
@@ -90,7 +103,7 @@ class _Silencer(rewrite.Visitor):
         return bool(_ours([eqn]))
 
     def visit(self, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
-        if eqn.primitive is emit.emit_p:
+        if not eqn.outvars:
             return []
         return _refusal_p.bind(avals=tuple(var.aval for var in eqn.outvars))
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from jhooks._jax.effects import emit, ref_writes
+from jhooks._jax import traces
+from jhooks._jax.effects import ref_writes
 from jhooks._jax.patches import bracket
 
 T = TypeVar("T")
@@ -12,7 +13,7 @@ T = TypeVar("T")
 def run(trace: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Calls `trace`, during which hooks emit nothing, write no ref and use up no number."""
     holder = object()
-    with emit.discarding(True):
+    with traces.in_trial(True):
         return bracket(
             lambda: ref_writes.patches.hold(holder),
             lambda: trace(*args, **kwargs),

@@ -1,12 +1,14 @@
 """Walks the programs that are nested in a program."""
 
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Iterable, Iterator, Set
 from typing import Any
 
 import jax
 from jax.extend import core
 
 from jhooks._jax import compat
+from jhooks._jax.types import Program
 
 
 def subprograms(value: Any) -> Iterator[core.Jaxpr]:
@@ -43,12 +45,36 @@ def walk(
         yield from walk(inside(eqn.params), (eqn, *around))
 
 
+def programs(params: dict[str, Any]) -> Iterator[Program]:
+    """The programs that are among `params` themselves, with their constants."""
+    for value in params.values():
+        for item in value if isinstance(value, tuple) else [value]:
+            if isinstance(item, core.Jaxpr | core.ClosedJaxpr):
+                yield item
+
+
 def constants(params: dict[str, Any]) -> Iterator[Any]:
     """The arrays that the programs among `params` close over, at any depth."""
-    for value in params.values():
-        for program in value if isinstance(value, tuple) else [value]:
-            if isinstance(program, core.Jaxpr | core.ClosedJaxpr):
-                jaxpr, consts = compat.open_jaxpr(program)
-                yield from consts
-                for eqn in jaxpr.eqns:
-                    yield from constants(eqn.params)
+    for program in programs(params):
+        jaxpr, consts = compat.open_jaxpr(program)
+        yield from consts
+        for eqn in jaxpr.eqns:
+            yield from constants(eqn.params)
+
+
+_primitives = weakref.WeakKeyDictionary[core.Jaxpr, frozenset[core.Primitive]]()
+
+
+def _primitives_in(jaxpr: core.Jaxpr) -> frozenset[core.Primitive]:
+    """Outside `jit` a loop is bound at each call with the same body, so the answer is kept."""
+    found = _primitives.get(jaxpr)
+    if found is None:
+        own = frozenset(eqn.primitive for eqn in jaxpr.eqns)
+        nested = subprograms([eqn.params for eqn in jaxpr.eqns])
+        found = _primitives[jaxpr] = own.union(*map(_primitives_in, nested))
+    return found
+
+
+def has_any(value: Any, primitives: Set[core.Primitive]) -> bool:
+    """Whether the programs in `value`, as `subprograms` finds them, use one of `primitives`."""
+    return any(not _primitives_in(jaxpr).isdisjoint(primitives) for jaxpr in subprograms(value))

@@ -15,7 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
 from jhooks._jax import HookError, trees
-from jhooks._jax.effects.emit import Axis
+from jhooks._jax.effects.axes import Axis
 from jhooks._jax.programs import operations
 from jhooks._jax.programs.interpreter import bind, interpret, is_backward
 from jhooks._jax.programs.operations import (

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from jhooks._jax import traces, trees
-from jhooks._jax.effects.emit import Axis, collected, emit_p, values_and_indices
+from jhooks._jax.effects.axes import Axis, values_and_indices
+from jhooks._jax.effects.emit import collected, emit_p, note_of
 from jhooks._jax.errors import HookError
 from jhooks._jax.programs import jaxprs, operations
 from jhooks._jax.programs.staging import Staged
@@ -29,11 +30,9 @@ def find(program: Program, owns: Callable[[Any], bool]) -> list[Any]:
     # Some operations, such as `lax.composite`, hide the effects of their programs. So every
     # equation is searched, whatever its `effects` say.
     for eqn, enclosing in jaxprs.walk(program.eqns):
-        if eqn.primitive is not emit_p:
+        if not owns(note_of(eqn)):
             continue
         sink = eqn.params["sink"]
-        if not owns(sink.note):
-            continue
         for outer in enclosing:
             if not operations.shows_effects(outer):
                 raise HookError(
@@ -60,7 +59,7 @@ class Collector:
         if not eqn.effects:  # `find` has refused every emit that this could hide.
             return False
         if eqn.primitive is emit_p:
-            return self.owns(eqn.params["sink"].note)
+            return self.owns(note_of(eqn))
         return any(map(self.wants, jaxprs.inside(eqn.params)))
 
     def record(self, eqn: core.JaxprEqn, args: list[Any]) -> Record:

@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeAlias
 
 from jhooks._core.selectors.paths import with_call_number
 from jhooks._jax import HookError, trees
-from jhooks._jax.effects import emit
+from jhooks._jax.effects.axes import Axis
 from jhooks._tools.capture import collect
 from jhooks._tools.capture.records import Record
 from jhooks._tools.capture.traced_calls import START, TracedCall, TracedFunction
@@ -43,7 +43,7 @@ class Event:
     name: str
     skeleton: trees.Skeleton
     record: Record
-    axes: list[emit.Axis]
+    axes: list[Axis]
     loop_starts: list[int]
     position: int
     call_position: int

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jhooks._jax import trees
-from jhooks._jax.effects.emit import Axis, count_loops
+from jhooks._jax.effects.axes import Axis, count_loops
 from jhooks._jax.trees import static
 from jhooks._jax.types import PyTree
 

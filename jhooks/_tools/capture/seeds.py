@@ -11,7 +11,8 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jhooks._jax.effects.emit import discarding, pending_effect
+from jhooks._jax import traces
+from jhooks._jax.effects.effect_types import pending_effect
 from jhooks._jax.errors import HookError
 from jhooks._jax.programs import jaxprs, operations, rewrite
 from jhooks._jax.trees import static
@@ -26,7 +27,7 @@ _seed_p.def_impl(lambda *, owner: [_ZERO])
 
 def plant(floats: list[Any], owner: int) -> list[Any]:
     """Adds a seed to each of `floats`. `owner` is the id of the capture's hook."""
-    if discarding.value or not floats:
+    if traces.in_trial.value or not floats:
         return floats
     (zero,) = _seed_p.bind(owner=owner)
     return [x + zero for x in floats]

@@ -16,7 +16,7 @@ from jhooks._core.functions.function_sites import FunctionCall, Scope
 from jhooks._core.recorder import Recorder
 from jhooks._core.registration import registry
 from jhooks._jax import closures, trees, warn
-from jhooks._jax.effects import emit, loops
+from jhooks._jax.effects import emit
 from jhooks._jax.types import PyTree
 from jhooks._tools.capture import seeds
 from jhooks._tools.capture.details import Details, details_of
@@ -76,10 +76,9 @@ class TracedCall(Recorder):
         if problem and (is_asked_for or self.wants_gradients):
             warn(f"{who} {problem}")
 
-        loops.intercept()
         # The note outlives the trace, so it keeps no leaf that might hold a tracer.
         note = Note(self, kind, skeleton.blank(keep=closures.is_constant))
-        emit.emit(arrays, emit.Sink(who, note))
+        emit.emit(arrays, emit.Collected(who, note))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

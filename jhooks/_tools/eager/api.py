@@ -13,8 +13,8 @@ from jhooks._core.functions.function_sites import FunctionCall
 from jhooks._core.modules.module_types import ModuleOrClass
 from jhooks._core.registration import registry, targets
 from jhooks._core.sites import stack
-from jhooks._jax import HookError, compat, describe, traces, warn
-from jhooks._tools.eager import pauses, tracing
+from jhooks._jax import HookError, describe, traces, warn
+from jhooks._tools.eager import compat, pauses, tracing
 from jhooks._tools.eager.pausing import PausedSite
 from jhooks._tools.eager.schedules import Plan, Schedule
 from jhooks._tools.eager.stops import Hooked, Stops

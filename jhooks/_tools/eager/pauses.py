@@ -17,14 +17,12 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jhooks._jax import trees
-from jhooks._jax.effects import coming_flags, emit, loops
+from jhooks._jax.effects import coming_flags
+from jhooks._jax.effects.effect_types import PendingEffect
+from jhooks._jax.effects.once import OncePerCall
 
+_pause_effect = PendingEffect()
 
-class _PauseEffect(jax.debug.DebugEffect):
-    """Keeps JAX from dropping a pause, and remat from repeating it."""
-
-
-_pause_effect = _PauseEffect()
 NO_TICKET = np.zeros((), np.int32)  # That of a stop at which nothing has happened.
 
 
@@ -76,18 +74,23 @@ def _primitive(name: str) -> core.Primitive:
     return primitive
 
 
-pause_p = _primitive("jhooks_pause")  # The indices of its loops keep `grad` from hoisting it.
+def _pause_types(*avals: Any, pause: Pause, axes: Any) -> list[Any]:
+    return [jax.typeof(no_ticket(pause)), *avals[: pause.values]]
+
+
+def _refuse_flag(eqn: core.JaxprEqn, flag: str) -> None:
+    raise coming_flags.refusal("jhooks.eager", flag)
+
+
+pause_p = OncePerCall("jhooks_pause", _pause_types, lambda **params: _pause_effect, _refuse_flag)
 linear_p = _primitive("jhooks_pause_linear")
 parameters_p = _primitive("jhooks_parameters")  # Says which arrays a site's module holds.
-emit.indexed.add(pause_p)
 
 
 def pause(site: Any, note: Any, values: Sequence[Any], others: Sequence[Any] = ()) -> list[Any]:
     """Returns a ticket, and then `values` as Python will have left them."""
-    loops.intercept()
-    coming_flags.guard()
     params = Pause(site, note, len(values), len(others))
-    return pause_p.bind(*values, *others, pause=params, axes=())
+    return pause_p.stage(*values, *others, pause=params)
 
 
 def note_parameters(module: Any, arrays: Sequence[Any]) -> None:
@@ -124,11 +127,6 @@ def no_ticket(pause: Pause) -> np.ndarray:
 
 def _skip(*args: Any, pause: Pause, axes: Any) -> list[Any]:
     return [no_ticket(pause), *args[: pause.values]]
-
-
-@pause_p.def_effectful_abstract_eval
-def _pause_type(*avals: Any, pause: Pause, axes: Any) -> Any:
-    return [jax.typeof(no_ticket(pause)), *avals[: pause.values]], {_pause_effect}
 
 
 def _nonzero(tangents: Sequence[Any]) -> tuple[int, ...]:
@@ -239,10 +237,6 @@ def _parameters_batch(axis: Any, args: Sequence[Any], dims: Sequence[Any], **par
     return parameters_p.bind(*own, **params), []
 
 
-def _refuse_flag(eqn: core.JaxprEqn, flag: str) -> None:
-    raise coming_flags.refusal("jhooks.eager", flag)
-
-
 linear_p.def_impl(lambda ticket, *tangents, linear: list(tangents))
 parameters_p.def_impl(lambda *args, **params: [])
 parameters_p.def_effectful_abstract_eval(lambda *args, **params: ([], {_pause_effect}))
@@ -258,4 +252,3 @@ ad.primitive_transposes[parameters_p] = lambda _, *args, **params: [None] * len(
 batching.fancy_primitive_batchers[pause_p] = _pause_batch
 batching.fancy_primitive_batchers[linear_p] = _linear_batch
 batching.fancy_primitive_batchers[parameters_p] = _parameters_batch
-coming_flags.checks[pause_p] = _refuse_flag

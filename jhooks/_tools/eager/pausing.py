@@ -15,8 +15,7 @@ from jhooks._core.sites import numbering
 from jhooks._core.sites.site import Call, Pinned, Site
 from jhooks._hooks.state import stateful
 from jhooks._hooks.state.positions import Place
-from jhooks._jax import Grads, closures, trees
-from jhooks._jax.effects import emit
+from jhooks._jax import Grads, closures, traces, trees
 from jhooks._jax.types import Args, Kwargs, PyTree
 from jhooks._tools.eager import pauses
 
@@ -151,7 +150,7 @@ class Pauses:
     @classmethod
     def of(cls, site: Site, matches: Sequence[Match]) -> "Pauses | None":
         is_reached = any(match.hook.target.is_global for match in matches)
-        return cls(site, matches) if is_reached and not emit.discarding.value else None
+        return cls(site, matches) if is_reached and not traces.in_trial.value else None
 
     def _pause(
         self,

@@ -15,7 +15,7 @@ from jhooks._core.sites import points
 from jhooks._core.sites.site import StoppedCall
 from jhooks._hooks.state.states import is_of_dtype, show
 from jhooks._jax import HookError, meshes, trees
-from jhooks._jax.effects.emit import Loops
+from jhooks._jax.effects.axes import Loops
 from jhooks._jax.types import PyTree
 from jhooks._tools.eager.edits import Example
 from jhooks._tools.eager.pauses import Pause

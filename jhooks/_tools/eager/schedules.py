@@ -17,7 +17,7 @@ import numpy as np
 from jax.extend import core
 
 from jhooks._jax import compat, meshes
-from jhooks._jax.effects.emit import Loops
+from jhooks._jax.effects.axes import Loops
 from jhooks._jax.programs import jaxprs, operations, slices
 from jhooks._jax.programs.interpreter import bind
 from jhooks._jax.programs.operations import CondOp, ScanOp, WhileOp

@@ -17,7 +17,7 @@ from jhooks._core.sites import points, stack
 from jhooks._core.sites.site import StoppedCall
 from jhooks._hooks.state.positions import Position
 from jhooks._jax import HookError, meshes, trees
-from jhooks._jax.effects.emit import Loops
+from jhooks._jax.effects.axes import Loops
 from jhooks._tools.eager import pauses, running
 from jhooks._tools.eager.edits import UNREACHABLE, Edits, Example, Name, is_zero
 from jhooks._tools.eager.module_copies import ModuleCopy

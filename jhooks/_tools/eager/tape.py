@@ -21,6 +21,7 @@ from jhooks._core.gradients import refs
 from jhooks._jax import compat, traces, trees
 from jhooks._jax.errors import HookError
 from jhooks._jax.programs import jaxprs
+from jhooks._tools.eager.compat import alias
 
 T = TypeVar("T")
 _new_serial = itertools.count().__next__
@@ -76,11 +77,11 @@ class Tape:
     def _note(self, x: jax.Array, node: Node) -> jax.Array:
         # An operation may pass on a NumPy operand, as a tap does with its token.
         with traces.evaluating():
-            alias = compat.alias(jnp.asarray(x))
+            noted = alias(jnp.asarray(x))
         nodes = self._nodes
-        key = id(alias)
-        nodes[key] = weakref.ref(alias, lambda _: nodes.pop(key, None)), node
-        return alias
+        key = id(noted)
+        nodes[key] = weakref.ref(noted, lambda _: nodes.pop(key, None)), node
+        return noted
 
     def apply(self, run: Callable[..., Sequence[Any]], args: Sequence[Any]) -> list[Any]:
         """Evaluates `run(*args)`, and notes that if it depends on a source."""
@@ -185,7 +186,7 @@ class _Recorder(traces.EvalTrace):
     def process_primitive(self, primitive: core.Primitive, args: Any, params: Any, /) -> Any:
         tape = _current_tape()
         if primitive.name == "stop_gradient":
-            return compat.alias(args[0]) if tape.node_of(args[0]) else args[0]
+            return alias(args[0]) if tape.node_of(args[0]) else args[0]
         run = functools.partial(_bind, primitive, params)
         hidden = [x for x in jaxprs.constants(params) if tape.has_gradient(x)]
         if hidden:

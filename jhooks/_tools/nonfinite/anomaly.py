@@ -25,7 +25,8 @@ from jhooks._core.selectors.paths import is_under
 from jhooks._hooks.state.steps import Steps
 from jhooks._jax import HookError, accepts, trees
 from jhooks._jax.effects import callbacks
-from jhooks._jax.effects.emit import Loops
+from jhooks._jax.effects.axes import Loops, without_vmaps
+from jhooks._jax.effects.emit import ToHost
 from jhooks._jax.types import PyTree
 from jhooks._tools.nonfinite.finding import NonFinite, Origin, Phase, is_bad, place
 
@@ -97,7 +98,7 @@ class _Detector:
         step = None if values[-1].dtype == bool else int(values[-1].max())
         if step in self._reported_steps:
             return
-        at = at._replace(loops=loops)
+        at = at._replace(loops=without_vmaps(loops))
         if kind == "input":
             self._suspects[at.path] = at
         elif values[0].any():
@@ -205,7 +206,13 @@ def _any_set(flags: list[_Flag]) -> _Flag:
 
 
 def _send(detector: _Detector, at: _Place, kind: str, values: list[Any]) -> None:
-    callbacks.send(_WHO, values, functools.partial(detector.receive, at, kind), only_if_any=True)
+    """Sends `values` to the host, if one of the flags among them is set."""
+    is_due = _any_set([x for x in values if x.dtype == bool])
+    if manual_axes := jax.sharding.get_abstract_mesh().manual_axes:
+        # The devices of a `shard_map` must agree on whether they call the host.
+        is_due = jax.lax.pmax(jnp.int32(is_due), manual_axes) > 0
+    receive = functools.partial(detector.receive, at, kind)
+    callbacks.send([is_due, *values], ToHost(_WHO, receive, if_due=lambda *values: list(values)))
 
 
 def detect_anomaly(

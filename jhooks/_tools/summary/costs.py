@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from jhooks._jax import compat, meshes
-from jhooks._jax.effects.emit import emit_p
+from jhooks._jax.effects.emit import emit_p, note_of
 from jhooks._jax.programs import operations, slices
 from jhooks._jax.programs.interpreter import bind
 from jhooks._jax.programs.operations import CallOp, CondOp, ScanOp, ShardMapOp, WhileOp
@@ -85,7 +85,7 @@ class Costs:
             case CondOp():
                 self._add_dearest(operation.branches, times)
             case _ if eqn.primitive is emit_p:
-                self._note(self._mark_of(eqn.params["sink"].note))
+                self._note(self._mark_of(note_of(eqn)))
             case _ if self._open and not eqn.primitive.name.startswith("jhooks_"):
                 flops = self.total.flops + times * self._flops(eqn)
                 self.total = Cost(flops, self.total.equations + 1)

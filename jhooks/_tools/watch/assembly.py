@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from jhooks._jax import HookError, warn
-from jhooks._jax.effects.emit import Loops
+from jhooks._jax.effects.axes import Loops
 from jhooks._tools.capture.results import display
 from jhooks._tools.reducers.api import Histogram
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jhooks._jax.effects.emit import host_effect
+from jhooks._jax.effects.effect_types import host_effect
 
 Report = Callable[[Any], None]
 

@@ -25,9 +25,10 @@ from jhooks._core.sites import outermost, points, stack
 from jhooks._core.sites.outermost import Outermost
 from jhooks._core.sites.site import match
 from jhooks._hooks.state.steps import Steps
-from jhooks._jax import HookError, closures, compat, frames, trees
-from jhooks._jax.effects import callbacks, emit
-from jhooks._jax.effects.emit import Loops
+from jhooks._jax import HookError, closures, compat, frames, traces, trees
+from jhooks._jax.effects import callbacks
+from jhooks._jax.effects.axes import Loops, without_vmaps
+from jhooks._jax.effects.emit import ToHost
 from jhooks._jax.types import PyTree
 from jhooks._tools.capture.results import display
 from jhooks._tools.capture.results.captured import MAX_SCALARS
@@ -65,9 +66,10 @@ class Sender:
 
     def signal(self, receive: Callable[[int, Loops], None], number: Any) -> None:
         def on_host(arrays: list[Any], loops: Loops) -> None:
-            receive(_one(arrays[0]), loops)
+            receive(_one(arrays[0]), without_vmaps(loops))
 
-        callbacks.send(_WHO, [number % self.every == 0, number], on_host, if_due=lambda x: [x])
+        is_due = number % self.every == 0
+        callbacks.send([is_due, number], ToHost(_WHO, on_host, if_due=lambda x: [x]))
 
     def send(
         self, found: Match, source: Source, kind: str, number: Any, awaited: Any, value: PyTree
@@ -92,14 +94,9 @@ class Sender:
         def if_due(number: Any, awaited: Any, *arrays: Any) -> list[Any]:
             return [number, awaited, *core.jaxpr_as_fun(program)(*arrays)]
 
-        callbacks.send(
-            str(found),
-            [is_due, number, jnp.int32(awaited), *arrays],
-            functools.partial(self._receive, source, kind, jax.tree.structure(shapes)),
-            if_due=if_due,
-            lists_vmaps=True,
-            skips_idle_vmaps=source.is_parameter,
-        )
+        receive = functools.partial(self._receive, source, kind, jax.tree.structure(shapes))
+        sink = ToHost(str(found), receive, if_due, skips_idle_vmaps=source.is_parameter)
+        callbacks.send([is_due, number, jnp.int32(awaited), *arrays], sink)
 
     def _checked(self, found: Match, x: jax.Array) -> PyTree:
         """The result of `reduce`, as arrays."""
@@ -230,7 +227,7 @@ class Watcher:
         return self._recorder(call, found, source)
 
     def _report_left_out(self, found: Match) -> None:
-        if emit.discarding.value:
+        if traces.in_trial.value:
             return
         where = "in a custom derivative" if outermost.current() else "outside any run of a model"
         diagnostics.warn_once(
