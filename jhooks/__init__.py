@@ -1,16 +1,14 @@
 """PyTorch's hooks for unedited Flax models, Linen and NNX, under jit and every other transform."""
 
+# These three have no public name. Importing one joins it to the kernel.
 from jhooks._api.removal import remove_all_hooks as remove_all_hooks
 from jhooks._core.api.function_selectors import calls as calls
 from jhooks._core.api.global_hooks import (
     register_module_backward_hook as register_module_backward_hook,
-    register_module_buffer_registration_hook as register_module_buffer_registration_hook,
     register_module_forward_hook as register_module_forward_hook,
     register_module_forward_pre_hook as register_module_forward_pre_hook,
     register_module_full_backward_hook as register_module_full_backward_hook,
     register_module_full_backward_pre_hook as register_module_full_backward_pre_hook,
-    register_module_module_registration_hook as register_module_module_registration_hook,
-    register_module_parameter_registration_hook as register_module_parameter_registration_hook,
 )
 from jhooks._core.api.module_hooks import (
     register_backward_hook as register_backward_hook,
@@ -33,13 +31,18 @@ from jhooks._core.registration.handle import (
     list_hooks as list_hooks,
 )
 from jhooks._core.sites.stack import current_path as current_path
-from jhooks._hooks.indices.api import (
+from jhooks._hooks import lint as _lint, reuse as _reuse, state as _state
+from jhooks._hooks.construction import (
+    register_module_buffer_registration_hook as register_module_buffer_registration_hook,
+    register_module_module_registration_hook as register_module_module_registration_hook,
+    register_module_parameter_registration_hook as register_module_parameter_registration_hook,
+)
+from jhooks._hooks.indices import (
     loop_index as loop_index,
     scan_index as scan_index,
     site_key as site_key,
-    with_scan_index as with_scan_index,
 )
-from jhooks._hooks.optimizer.api import (
+from jhooks._hooks.optimizer import (
     hooked_optimizer as hooked_optimizer,
     register_optimizer_step_post_hook as register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook as register_optimizer_step_pre_hook,
@@ -47,7 +50,8 @@ from jhooks._hooks.optimizer.api import (
     register_step_post_hook as register_step_post_hook,
     register_step_pre_hook as register_step_pre_hook,
 )
-from jhooks._hooks.state_dict.api import (
+from jhooks._hooks.parameters import register_parametrization as register_parametrization
+from jhooks._hooks.state_dict import (
     load_state_dict as load_state_dict,
     register_load_state_dict_post_hook as register_load_state_dict_post_hook,
     register_load_state_dict_pre_hook as register_load_state_dict_pre_hook,
@@ -55,25 +59,21 @@ from jhooks._hooks.state_dict.api import (
     register_state_dict_pre_hook as register_state_dict_pre_hook,
     state_dict as state_dict,
 )
-from jhooks._hooks.wrappers.api import (
+from jhooks._hooks.wrappers import (
     register_forward_wrapper as register_forward_wrapper,
-    register_parametrization as register_parametrization,
     remat as remat,
 )
 from jhooks._jax.effects.callbacks import flush as flush
 from jhooks._jax.errors import HookError as HookError, HookWarning as HookWarning
-from jhooks._tools.capture.api import capture as capture
-from jhooks._tools.capture.results.captured import Captured as Captured
-from jhooks._tools.eager.api import eager as eager
-from jhooks._tools.nonfinite.anomaly import detect_anomaly as detect_anomaly
-from jhooks._tools.nonfinite.finding import find_nonfinite as find_nonfinite
-from jhooks._tools.reducers.api import (
-    Histogram as Histogram,
-    histogram as histogram,
-    stats as stats,
+from jhooks._tools.capture import Captured as Captured, capture as capture
+from jhooks._tools.eager import eager as eager
+from jhooks._tools.nonfinite import (
+    detect_anomaly as detect_anomaly,
+    find_nonfinite as find_nonfinite,
 )
-from jhooks._tools.summary.api import summary as summary
-from jhooks._tools.sweep.api import sweep as sweep
-from jhooks._tools.watch.api import Watch as Watch, watch as watch
+from jhooks._tools.reducers import Histogram as Histogram, histogram as histogram, stats as stats
+from jhooks._tools.summary import summary as summary
+from jhooks._tools.sweep import sweep as sweep
+from jhooks._tools.watch import Watch as Watch, watch as watch
 
 __all__ = [name for name in dir() if not name.startswith("_")]

@@ -1,1 +1,1 @@
-"""The public functions: signatures, checks and docstrings."""
+"""What stands above several features, and a path that old pickles name."""

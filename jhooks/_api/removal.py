@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from jhooks._core import diagnostics
 from jhooks._core.registration import targets
 from jhooks._core.registration.handle import remove_where
 from jhooks._hooks.optimizer import optimizer_steps
@@ -23,7 +22,6 @@ def remove_all_hooks(target: Any = None) -> None:
         (0, 1)
     """
     if target is None:
-        diagnostics.compiles.clear()
         remove_where(lambda hook: True)
     elif optimizer_steps.is_optimizer(target):
         identity = optimizer_steps.target(target).given()

@@ -33,11 +33,11 @@ class _InnerKey(NamedTuple):
     counted again. A trace that contains such a call is therefore retired, by a new `serial`.
 
     Attributes:
-        watched: The serial numbers of the functions whose calls are being intercepted.
+        intercepted: The serial numbers of the functions whose calls are being intercepted.
         is_counting: Whether a hook depends on how many calls came before.
     """
 
-    watched: frozenset[int] = frozenset()
+    intercepted: frozenset[int] = frozenset()
     is_counting: bool = False
     serial: int = 0
 
@@ -54,7 +54,7 @@ def set_inner(**changes: Any) -> None:
     """Changes fields of this thread's `_InnerKey`. JAX sees that key only while it is needed."""
     inner = _thread.inner._replace(**changes)
     _thread.inner = inner
-    is_needed = bool(inner.watched) or inner.is_counting
+    is_needed = bool(inner.intercepted) or inner.is_counting
     key = inner if is_needed else None
     if key != _inner.value:
         _inner(key).__enter__()
@@ -90,30 +90,31 @@ class Keys:
         self._claims: dict[int | None, Set[int]] = {None: frozenset()}
         # A site claims the key only if the patches that reveal it are installed. A program that was
         # traced without them has claimed nothing, and must not be reused once they are. So each
-        # value of `watching` has an unclaimed key of its own.
+        # value of `patched` has an unclaimed key of its own.
         self._unclaimed: dict[Hashable, int] = collections.defaultdict(_new_key)
-        self._watching: Hashable = None
+        self._patched: Hashable = None
         self._key: int | None = None
+        self.retired_count = 0  # It grows whenever the key of some program has become useless.
 
-    def claim(self) -> bool:
-        """Notes that a program depends on the current set. True if its key was unclaimed."""
-        if self._key in self._claims:
-            return False
-        self._unclaimed.pop(self._watching, None)
-        self._claims[self._key] = frozenset(self._members)
-        return True
+    def claim(self) -> None:
+        """Notes that a program depends on the current set."""
+        if self._key not in self._claims:
+            self._unclaimed.pop(self._patched, None)
+            self._claims[self._key] = frozenset(self._members)
 
-    def choose(self, watching: Hashable) -> int | None:
-        """Picks the key after a change. `watching` identifies the patches that are installed."""
+    def choose(self, patched: Hashable) -> int | None:
+        """Picks the key after a change. `patched` identifies the patches that are installed."""
         claimed = [key for key, members in self._claims.items() if self._members == members]
-        key = claimed[-1] if claimed else self._unclaimed[watching]
-        self._watching = watching
+        key = claimed[-1] if claimed else self._unclaimed[patched]
+        self._patched = patched
         self._key = key
         return key
 
     def forget(self, member: int) -> None:
         """Drops the keys of the sets that contain a removed hook, since those cannot return."""
-        self._claims = {key: held for key, held in self._claims.items() if member not in held}
+        kept = {key: held for key, held in self._claims.items() if member not in held}
+        self.retired_count += len(self._claims) - len(kept)
+        self._claims = kept
 
     def is_retired(self, key: int | None) -> bool:
         """Whether no set of hooks will have `key` again."""
@@ -122,13 +123,13 @@ class Keys:
     def before_change(self) -> None:
         """Prepares for a change to the set."""
 
-    def after_change(self, watching: Hashable, recurring: tuple[int, ...]) -> None:
+    def after_change(self, patched: Hashable, recurring: tuple[int, ...]) -> None:
         """Keys this thread's traces by the set, and by `recurring`.
 
         `recurring` holds the ids of jhooks' internal hooks, which are registered again under the
         same ids and should then find their cached traces.
         """
-        key = self.choose(watching)
+        key = self.choose(patched)
         has_hooks = key is not None or bool(recurring)
         value = (key, recurring) if has_hooks else None
         # Hooks come and go in any order, unlike `with` blocks, so the context is never exited.
@@ -155,12 +156,12 @@ class SharedKeys(Keys):
         _shared.set_global(_new_key())
         # A trace that has started already has the old key, so the old set has to give that up.
         if traces.another_thread_is_tracing():
-            self._unclaimed.pop(self._watching, None)
+            self._unclaimed.pop(self._patched, None)
             old_claim = self._claims.pop(self._key, None)
             if old_claim is not None:
                 self._claims[_new_key()] = frozenset(self._members)
         self._is_changing = True
 
-    def after_change(self, watching: Hashable, recurring: tuple[int, ...]) -> None:
-        _shared.set_global(self.choose(watching))
+    def after_change(self, patched: Hashable, recurring: tuple[int, ...]) -> None:
+        _shared.set_global(self.choose(patched))
         self._is_changing = False

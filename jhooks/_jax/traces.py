@@ -9,13 +9,15 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax.extend import core
 
 from jhooks._jax import compat
 from jhooks._jax.patches import Patches, completely
+
+T = TypeVar("T")
 
 
 def _current_trace_type() -> type:
@@ -58,6 +60,33 @@ def current() -> Any:
     return next(in_progress(), None)
 
 
+class _Differentiating(threading.local):
+    has_real_arrays = False
+
+
+_differentiating = _Differentiating()
+
+
+def has_real_gradients() -> bool:
+    """Whether real arrays may be differentiated here, and not only tracers."""
+    return _differentiating.has_real_arrays
+
+
+def with_real_gradients(fn: Callable[[], T]) -> T:
+    """Calls `fn`, whose operations on real arrays the caller notes and may differentiate."""
+    before = _differentiating.has_real_arrays
+    try:
+        _differentiating.has_real_arrays = True
+        return fn()
+    finally:
+        _differentiating.has_real_arrays = before
+
+
+def may_differentiate() -> bool:
+    """False if no gradient can come back to what is computed here."""
+    return current() is not None or has_real_gradients()
+
+
 def outermost() -> Any:
     """The outermost transform in progress, or None."""
     transforms = list(in_progress())
@@ -77,7 +106,7 @@ def is_live(tracer: Any) -> bool:
     return any(trace is owner or getattr(trace, "tag", None) is tag for trace in in_progress())
 
 
-def watch_equations() -> Callable[[], Sequence[Any]]:
+def equations_from_here() -> Callable[[], Sequence[Any]]:
     """Returns a function that lists the equations which have been staged since this call."""
     staging_traces = staging()
     equations: Sequence[Any] = []
@@ -119,7 +148,7 @@ def another_thread_is_tracing() -> bool:
 
 
 @dataclasses.dataclass(eq=False)
-class _Watch:
+class _Awaited:
     """A trace whose end is awaited.
 
     A rule may enter its trace again and leave it, which does not end the trace. `depth` counts
@@ -130,7 +159,7 @@ class _Watch:
     on_end: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
 
 
-_watches: dict[int, _Watch] = {}  # By the id of the trace.
+_awaited: dict[int, _Awaited] = {}  # By the id of the trace.
 _on_outermost: dict[Hashable, Callable[[], None]] = {}
 
 
@@ -146,48 +175,48 @@ def _wrap_set_trace(original: Callable[[Any, Any], None]) -> Callable[[Any, Any]
         caller = sys._getframe(1).f_code
         previous_id = id(self.trace)
         original(self, trace)
-        if caller is manager.__enter__.__code__ and id(trace) in _watches:
-            _watches[id(trace)].depth += 1
+        if caller is manager.__enter__.__code__ and id(trace) in _awaited:
+            _awaited[id(trace)].depth += 1
         elif caller is manager.__enter__.__code__ and _on_outermost and trace is outermost():
             for callback in list(_on_outermost.values()):
                 callback()
-        elif caller is manager.__exit__.__code__ and previous_id in _watches:
-            _watches[previous_id].depth -= 1
-            if _watches[previous_id].depth < 0:
-                _watches.pop(previous_id).on_end.close()
+        elif caller is manager.__exit__.__code__ and previous_id in _awaited:
+            _awaited[previous_id].depth -= 1
+            if _awaited[previous_id].depth < 0:
+                _awaited.pop(previous_id).on_end.close()
 
     return set_trace
 
 
-_watcher = Patches(lambda patches: compat.set_trace.patch(patches, _wrap_set_trace))
+_patches = Patches(lambda patches: compat.set_trace.patch(patches, _wrap_set_trace))
 
 
 def on_end(trace: Any, callback: Callable[[], object]) -> None:
     """Calls `callback` when `trace`, which is in progress on this thread, returns or raises."""
     compat.LOCAL_HOOKS.require()
-    watch = _watches.get(id(trace))
-    if watch is None:
-        watch = _Watch()
+    awaited = _awaited.get(id(trace))
+    if awaited is None:
+        awaited = _Awaited()
 
     def start() -> None:
-        _watcher.hold(watch)
-        watch.on_end.callback(completely, lambda: _watcher.release(watch))
-        _watches[id(trace)] = watch
+        _patches.hold(awaited)
+        awaited.on_end.callback(completely, lambda: _patches.release(awaited))
+        _awaited[id(trace)] = awaited
 
-    if id(trace) not in _watches:
+    if id(trace) not in _awaited:
         completely(start)
-    watch.on_end.callback(callback)
+    awaited.on_end.callback(callback)
 
 
 def on_each_outermost(owner: Hashable, callback: Callable[[], None]) -> None:
     """From now on, calls `callback` on any thread that has just begun an outermost transform."""
     compat.LOCAL_HOOKS.require()
     _on_outermost[owner] = callback
-    _watcher.hold(owner)
+    _patches.hold(owner)
 
 
-def stop_watching_outermost(owner: Hashable) -> None:
+def forget_outermost(owner: Hashable) -> None:
     """Undoes `on_each_outermost`, if that was called."""
     if owner in _on_outermost:
-        _watcher.release(owner)
+        _patches.release(owner)
         _on_outermost.pop(owner, None)

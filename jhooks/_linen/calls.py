@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import jax
 from flax import linen as nn
 
-from jhooks._core import Call, Hook, Kind, Site, call, diagnostics, matching
-from jhooks._core.functions import function_calls
-from jhooks._core.registration import registry
-from jhooks._core.sites import bridges, outermost, stack
-from jhooks._core.sites.site import EagerPack, Packed
-from jhooks._hooks.wrappers import checkpoint
+from jhooks._core import Call, Hook, matching
+from jhooks._core.interceptor import Located, Locator, intercept
+from jhooks._core.registration.needs import Need
+from jhooks._core.registration.registry import View
+from jhooks._core.sites import outermost, stack
+from jhooks._core.sites.site import Packed, RematOptions
+from jhooks._hooks.parameters.parameter_reads import PARAMETRIZATION
+from jhooks._hooks.wrappers.wrapping import REMAT
 from jhooks._jax import Patches, layers, trees
 from jhooks._jax.types import Args, Kwargs, PyTree, Run
 from jhooks._linen import compat, modules, parameters, wrapped_methods
@@ -78,13 +80,12 @@ class LinenCall(CallInModel):
         return self.is_bridge and self.fn.__module__.startswith("flax.")
 
     def is_open_to(self, hook: Hook) -> bool:
-        # Wrappers may create parameters, so they alone also run during `init`.
-        return hook.kind is Kind.WRAPPER or not modules.in_init(self.module)
+        return Need.CALLS_IN_INIT in hook.needs or not modules.in_init(self.module)
 
     def wrapped(self, chain: Callable[[Run], Run], body: Run) -> Run:
         return wrapped_methods.wrapped(self.module, chain, body)
 
-    def rematerialised(self, body: Run, options: checkpoint.Options, is_method: bool = True) -> Run:
+    def rematerialised(self, body: Run, options: RematOptions, is_method: bool = True) -> Run:
         if is_method and self.module.scope:
             return wrapped_methods.under_nn_remat(self.module, self.method, self.fn, options)
         return wrapped_methods.under_checkpoint(self.module, body, options)
@@ -133,7 +134,7 @@ class LinenCall(CallInModel):
     def pack(self) -> Packed:
         return parameters.pack(self, self._variables(), unbound=self.stand_in())
 
-    def pack_for_eager(self) -> EagerPack:
+    def pack_as_stored(self) -> Packed:
         """The copy is as mutable as the module, so that a `sow` is noticed and not ignored."""
         arrays, skeleton = trees.split(self._variables())
         unbound = self.stand_in()
@@ -146,7 +147,7 @@ class LinenCall(CallInModel):
             module.scope.path = path
             return module
 
-        return EagerPack(arrays, rebuild, lambda module: module.scope.variables())
+        return Packed(arrays, rebuild, contents=lambda module: module.scope.variables())
 
     def stand_in(self) -> nn.Module:
         return modules.stand_in(self.module, self.model.stand_ins)
@@ -157,75 +158,58 @@ def _function_of(context: "InterceptorContext") -> Run:
     return cast("functools.partial[Any]", context.orig_method).func
 
 
-def _intercept(body: Run, args: Args, kwargs: Kwargs, context: "InterceptorContext") -> Any:
-    """The interceptor to which Linen hands each method call. It runs `body` with its hooks.
+class _LinenLocator(Locator):
+    def is_run(self, context: "InterceptorContext") -> bool:
+        return context.method_name != "setup" and not modules.in_init(context.module)
 
-    JAX records every Python frame for each operation, so helpers return before `body` runs.
-    """
-    module = context.module
-    is_setup = context.method_name == "setup"
-    is_init = modules.in_init(module)
-    view = registry.consult(is_call=not is_setup and not is_init)
-    may_have_hooks = bool(view.wrappers) if is_init else view.sees_calls
+    def locate(
+        self, context: "InterceptorContext", args: Args, kwargs: Kwargs, view: View
+    ) -> Located:
+        module = context.module
+        if context.method_name == "setup":
+            remats = view.of_kind(REMAT)
+            return Located(
+                around=functools.partial(_checked_setup, module, remats) if remats else None
+            )
+        is_init = modules.in_init(module)
+        if is_init and Need.CALLS_IN_INIT not in view.needs:
+            return Located()
 
-    if is_setup or not may_have_hooks:
-        run = functools.partial(body, *args, **kwargs)
-        if is_setup and view.remats:
-            run = _checked_if_repeated(run, module, view.remats)
-        if view.functions:
-            # The functions called in here must not count as calls of the module that called this
-            # one. An empty site on top of the stack hides that module.
-            return stack.within(Site(""), run)
-        return run()
+        model = Model.current()
+        site = LinenCall.of(context, model)
+        is_outermost = not model.called
+        model.called.append(site)
+        if hasattr(_function_of(context), ORIGINAL_METHOD):
+            # A remat hook is running the method on a clone. The hooks of this call run outside the
+            # remat, on the original module.
+            return Located(site, has_hooks=False)
+        if is_init or not is_outermost:
+            return Located(site)
 
-    model = Model.current()
-    site = LinenCall.of(context, model)
-    is_outermost = not model.called
-    model.called.append(site)
-    body = function_calls.scoped(site, body)
-    if site.is_bridge:
-        bridges.open_for_hooks(site)
+        def with_parameters(run: Callable[[], T]) -> T:
+            # The parameters that `setup` has kept are read again first, which is part of the call.
+            return outermost.run(site, lambda: parameters.during(site, run))
 
-    if hasattr(_function_of(context), ORIGINAL_METHOD):
-        # A remat hook is running the method on a clone. The hooks of this call run outside the
-        # remat, on the original module.
-        return stack.within(site, lambda: body(*args, **kwargs))
-
-    is_whole_apply = is_outermost and not is_init
-    if is_whole_apply and view.parametrizations:
-        # The parameters that `setup` has kept are read again first, which is part of the call.
-        run = functools.partial(call, site, body, args, kwargs)
-        output = outermost.run(site, lambda: parameters.during(site, run))
-    else:
-        output = call(site, body, args, kwargs)
-
-    # A hook that was added during the call has seen only part of the model, and may seem to match
-    # nothing. So misses are reported only if the hooks have stayed the same.
-    if is_whole_apply and registry.view() is view:
-        expected = [
-            hook for hook in view.expected_in(context.method_name) if site.covers_target(hook)
-        ]
-        if site.bridge:
-            bridges.note_sites(site.bridge, model.called)
-        diagnostics.report_misses(expected, model.called)
-        for hook in view.unpinned:
-            diagnostics.report_hidden(hook)
-    return output
+        around = with_parameters if view.of_kind(PARAMETRIZATION) else None
+        return Located(site, around, model=lambda: model.called)
 
 
-def _checked_if_repeated(
-    setup: "functools.partial[Any]", module: nn.Module, remats: list[Hook]
-) -> "functools.partial[Any]":
-    """`setup`, with checks of what goes wrong when `nn.remat` runs it on a clone."""
+# The interceptor to which Linen hands each method call.
+_intercept = functools.partial(intercept, _LinenLocator())
+
+
+def _checked_setup(module: nn.Module, remats: list[Hook], setup: Callable[[], None]) -> None:
+    """Runs `setup`, with checks of what goes wrong when `nn.remat` runs it on a clone."""
     calls = [entry for entry in stack.thread.entries if isinstance(entry, LinenCall)]
     around = [match for call in calls for match in matching(call, remats)]
     if around:
         setup = functools.partial(wrapped_methods.setup_in_own_scope, module, setup, around[0])
+
     original = stack.innermost(LinenCall)
     if original is None or not _is_clone(module, original.module):
-        return setup
-    matches = matching(original, remats)
-    return functools.partial(wrapped_methods.setup_again, module, setup, matches)
+        setup()
+    else:
+        wrapped_methods.setup_again(module, setup, matching(original, remats))
 
 
 def _is_clone(module: nn.Module, original: nn.Module) -> bool:

@@ -53,8 +53,10 @@ class Linen(Library):
             found = targets.of_class(modules.unlifted(target))
         else:
             found = of_module(target)
-        needs = (*found.needs, *self.parameter_patches)
-        return dataclasses.replace(found, needs=needs, on_state_change=parameters.on_state_change)
+        patches = (*found.patches, *self.parameter_patches)
+        return dataclasses.replace(
+            found, patches=patches, on_status_change=parameters.on_status_change
+        )
 
     def is_variable(self, x: object) -> bool:
         return isinstance(x, nn.meta.AxisMetadata)

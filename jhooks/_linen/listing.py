@@ -59,7 +59,7 @@ def _run_init(model: nn.Module, args: Args, kwargs: Kwargs) -> list[tuple[str, n
     arrays, skeleton = trees.split((args, kwargs), trees.is_shaped)
     # A cached trace, as of `nn.jit`, would skip the Python of the modules inside it. A hook that
     # matches nothing gives JAX a fresh cache key, and installs the patches that place clones.
-    nothing = Target("", why_unmatched=None, accepts=None, needs=(calls.patches,))
-    idle_hook = Hook(Kind.CAPTURE, add, nothing)
+    nothing = Target("", why_unmatched=None, accepts=None, patches=(calls.patches,))
+    idle_hook = Hook(Kind("listing of modules", is_internal=True), add, nothing)
     registry.using([idle_hook], lambda: jax.eval_shape(init, arrays))
     return list(found.items())

@@ -14,7 +14,7 @@ import jax
 from flax import linen as nn
 from flax.core import Scope
 
-from jhooks._core import Hook, State, diagnostics, matching
+from jhooks._core import Hook, Status, diagnostics, matching
 from jhooks._core.modules.variable_tree import named_leaves
 from jhooks._core.selectors.paths import is_under, join, relative
 from jhooks._core.sites import stack
@@ -326,7 +326,7 @@ def _refuse_if_read(scope: Scope, name: str, stored: PyTree) -> None:
         raise parameter_reads.write_refusal(path)
 
 
-def on_state_change(hook: Hook, state: State) -> None:
+def on_status_change(hook: Hook, status: Status) -> None:
     """Ends any use that is still open when a parametrization is added, switched or removed.
 
     Looking up an attribute of a bound module runs `setup`, which reads parameters. If no call

@@ -130,10 +130,7 @@ class CallInModel(Call):
         return [] if place.path == self.path else [place]
 
     def covers_target(self, hook: Hook) -> bool:
-        """False if the hook's target lies around this call, which then runs only a part of it.
-
-        That is so for each call that a function given to `apply` as `method` makes.
-        """
+        """It is False for each call that a function given to `apply` as `method` makes."""
         return not (self.parent and self.parent.roots(hook.target))
 
     def is_in_run_of_part(self, hook: Hook) -> bool:

@@ -34,8 +34,8 @@ def of_module(module: nn.Module) -> Target:
     if test is None or test.original() is not module:
         test = _tests[id(module)] = _LikeModule(module)
     cls = modules.unlifted(type(module))
-    needs = calls.patches, scan_trial.patches
-    return Target(cls.__name__, _WHY_UNMATCHED, accepts=test, needs=needs, cls=cls)
+    patches = calls.patches, scan_trial.patches
+    return Target(cls.__name__, _WHY_UNMATCHED, accepts=test, patches=patches, cls=cls)
 
 
 def stands_for(target: Target, module: nn.Module) -> bool:

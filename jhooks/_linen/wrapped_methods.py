@@ -14,6 +14,7 @@ from flax import linen as nn
 from flax.core import Scope
 
 from jhooks._core import Match, diagnostics
+from jhooks._core.sites.site import RematOptions
 from jhooks._hooks.wrappers import checkpoint
 from jhooks._jax import HookError, trees
 from jhooks._jax.types import Run
@@ -104,7 +105,7 @@ def _forbidding_updates(module: nn.Module, fn: Callable[[], Any]) -> Any:
     return output
 
 
-def under_checkpoint(module: nn.Module, body: Run, options: checkpoint.Options) -> Run:
+def under_checkpoint(module: nn.Module, body: Run, options: RematOptions) -> Run:
     """Returns `body` under `jax.checkpoint`, for a call that has no Linen scope to lift.
 
     That is a function that `module` calls, or a method of an unbound `module`.
@@ -161,7 +162,7 @@ def setup_in_own_scope(module: nn.Module, setup: Callable[[], None], remat: Matc
             )
 
 
-def under_nn_remat(module: nn.Module, method: str, fn: Run, options: checkpoint.Options) -> Run:
+def under_nn_remat(module: nn.Module, method: str, fn: Run, options: RematOptions) -> Run:
     """Returns `fn`, which is the `method` of the bound `module`, under `nn.remat`."""
 
     def run(*args: Any, **kwargs: Any) -> Any:

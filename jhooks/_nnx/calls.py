@@ -12,14 +12,17 @@ from typing import Any, TypeVar
 import jax
 from flax import nnx
 
-from jhooks._core import Call, Hook, Kind, Match, Site, Target, call, diagnostics, matching
-from jhooks._core.functions import function_calls
+from jhooks._core import Call, Hook, Kind, Match, Site, Target, diagnostics, matching
+from jhooks._core.interceptor import Located, Locator, intercept
 from jhooks._core.modules.mutable_objects import candidates
 from jhooks._core.registration import registry
+from jhooks._core.registration.registry import View
 from jhooks._core.sites import bridges, points, stack
-from jhooks._core.sites.site import Bridge, Crossing, Packed, Pinned
+from jhooks._core.sites.site import Bridge, Crossing, Packed, Pinned, RematOptions
 from jhooks._hooks.parameters import parameter_reads
+from jhooks._hooks.parameters.parameter_reads import PARAMETRIZATION
 from jhooks._hooks.wrappers import checkpoint
+from jhooks._hooks.wrappers.wrapping import WRAPPER
 from jhooks._jax import Patches, trees
 from jhooks._jax.types import Args, Kwargs, Run
 from jhooks._nnx import classes, compat, graph, labels, marks
@@ -30,11 +33,11 @@ from jhooks._nnx.survey import Model, Positions, ToMark, position_of
 T = TypeVar("T")
 
 # Hooks of these kinds run in the forward pass, and may change the NNX objects that they close over.
-_MUTATING_KINDS = (Kind.FORWARD_PRE, Kind.WRAPPER, Kind.FORWARD, points.VALUE)
+_MUTATING_KINDS = (Kind.FORWARD_PRE, WRAPPER, Kind.FORWARD, points.VALUE)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class _Call(Call):
+class NnxCall(Call):
     """One call of an NNX module's method. Its hooks were matched ahead of time."""
 
     model: Model
@@ -100,7 +103,7 @@ class _Call(Call):
         pinned = self.pinned()
         return bool(pinned) and pinned == caller.pinned()
 
-    def rematerialised(self, body: Run, options: checkpoint.Options, is_method: bool = True) -> Run:
+    def rematerialised(self, body: Run, options: RematOptions, is_method: bool = True) -> Run:
         def under_checkpoint(fn: Callable[[], Any]) -> Any:
             return jax.checkpoint(fn, policy=options.policy)()
 
@@ -176,63 +179,52 @@ class _Call(Call):
         return graph.stand_in(self.module, self.model.stand_ins)
 
 
-def _intercept(module: nnx.Module, method: str, body: Run, args: Args, kwargs: Kwargs) -> Any:
-    """Runs `body`, a bound method of `module`, with its hooks.
+class _NnxLocator(Locator):
+    def is_run(self, context: classes.CalledMethod) -> bool:
+        return context.name == "__call__" or context.name in registry.view().methods
 
-    Each frame under `body` is repeated for every level of a deep model, and counts towards Python's
-    recursion limit. So the helpers return before the body runs.
-    """
-    is_call = method == "__call__" or method in registry.view().methods
-    view = registry.consult(is_call)
-    if not view.sees_calls:
-        return body(*args, **kwargs)
-    bridge = bridges.entered(_Call)
-    enclosing = None if bridge else stack.innermost(_Call)
-    bridge = enclosing.model.bridge if enclosing else bridge
-    class_hooks = view.needing(patches)
-    if bridge:  # These are matched as the hooks on classes are, whatever their targets.
-        class_hooks |= bridge.crossings.keys() & view.by_id.keys()
-    if enclosing and _needs_no_site(module, enclosing, class_hooks, view):
-        return body(*args, **kwargs)
+    def locate(
+        self, context: classes.CalledMethod, args: Args, kwargs: Kwargs, view: View
+    ) -> Located:
+        module, method = context
+        bridge = bridges.entered(NnxCall)
+        enclosing = None if bridge else stack.innermost(NnxCall)
+        bridge = enclosing.model.bridge if enclosing else bridge
+        class_hooks = view.needing(patches)
+        if bridge:  # These are matched as the hooks on classes are, whatever their targets.
+            class_hooks |= bridge.crossings.keys() & view.by_id.keys()
+        if enclosing and _needs_no_site(module, enclosing, class_hooks, view):
+            return Located()
 
-    site, to_mark = _make_site(module, method, enclosing, class_hooks, view, bridge)
-    is_outermost = enclosing is None
-    _report_copy_made_while_disabled(site, view)
-    if is_outermost:
-        _report_lost_hooks(site, view, has_class_target=bool(to_mark))
-    if site.is_bridge:
-        bridges.open_for_hooks(site)
+        site, to_mark = _make_site(module, method, enclosing, class_hooks, view, bridge)
+        is_outermost = enclosing is None
+        _report_copy_made_while_disabled(site, view)
+        if is_outermost:
+            _report_stale_methods(site, view, has_class_target=bool(to_mark))
+        has_labels = bool(view.of_kind(PARAMETRIZATION))
 
-    run = functools.partial(call, site, function_calls.scoped(site, body), args, kwargs)
-    if view.parametrizations:
-        run = functools.partial(labels.with_labels, site, site.model.labelled, (args, kwargs), run)
-    if not (to_mark or is_outermost):
-        return run()
-    output = marks.with_positions(to_mark, run) if to_mark else run()
-    if is_outermost and to_mark:
-        marks.clear_positions_of_copies(output)
-    # Points and bridged modules show only as they run. A hook that was added meanwhile has seen
-    # only part of the model, so misses are reported only if the hooks have stayed the same.
-    if is_outermost and registry.view() is view:
-        _report_misses(site, view, has_class_target=bool(to_mark))
-    return output
+        def with_marks(run: Callable[[], T]) -> T:
+            if has_labels:
+                labelled = site.model.labelled
+                run = functools.partial(labels.with_labels, site, labelled, (args, kwargs), run)
+            if not to_mark:
+                return run()
+            output = marks.with_positions(to_mark, run)
+            if is_outermost:
+                marks.clear_positions_of_copies(output)
+            return output
 
+        def own_sites() -> list[Site]:
+            # Only a hook on a class can have missed unnoticed, and only if its target is here.
+            sites = site.model.sites if to_mark else []
+            return [x for x in sites if type(x.subject) not in classes.NNX_OWN_CLASSES]
 
-def _report_misses(outermost: _Call, view: registry.View, has_class_target: bool) -> None:
-    """Warns of each hook whose `at` has found nothing in this model."""
-    if has_class_target:
-        sites = outermost.model.sites
-        own_sites = [site for site in sites if type(site.subject) not in classes.NNX_OWN_CLASSES]
-        if outermost.bridge:
-            bridges.note_sites(outermost.bridge, own_sites)
-        diagnostics.report_misses(view.expected_in(outermost.method), own_sites)
-    if outermost.method == "__call__":
-        own_hooks = [hook for hook in view.by_id.values() if not outermost.entered_by(hook)]
-        diagnostics.report_misses_behind_bridges(own_hooks)
+        around = with_marks if to_mark or has_labels else None
+        return Located(site, around, model=own_sites if is_outermost else None)
 
 
 def _needs_no_site(
-    module: nnx.Module, enclosing: _Call, class_hooks: frozenset[int], view: registry.View
+    module: nnx.Module, enclosing: NnxCall, class_hooks: frozenset[int], view: View
 ) -> bool:
     """Whether it is already known that no hook selects `module`, which `enclosing` calls."""
     if view.needs_every_call or not class_hooks <= enclosing.model.considered:
@@ -245,11 +237,11 @@ def _needs_no_site(
 def _make_site(
     module: nnx.Module,
     method: str,
-    enclosing: _Call | None,
+    enclosing: NnxCall | None,
     class_hooks: frozenset[int],
-    view: registry.View,
+    view: View,
     bridge: Bridge | None,
-) -> tuple[_Call, ToMark]:
+) -> tuple[NnxCall, ToMark]:
     """The site of a call, and the modules to mark while it runs, if it needed a survey."""
     if enclosing and class_hooks <= enclosing.model.considered:
         model = enclosing.model
@@ -270,7 +262,7 @@ def _make_site(
         positions, to_mark = model.survey(sites, hooks_with_target, positions)
         position = positions[id(module)]
 
-    site = _Call(
+    site = NnxCall(
         position.path,
         module,
         bridge=bridge,
@@ -287,13 +279,11 @@ def _is_in(sites: list[Site], target: Target) -> bool:
     return any(site.roots(target, only_first=True) for site in sites)
 
 
-def _report_lost_hooks(outermost: _Call, view: registry.View, has_class_target: bool) -> None:
-    """Warns of hooks that were meant for this model, and will not fire in it.
+def _report_stale_methods(outermost: NnxCall, view: View, has_class_target: bool) -> None:
+    """Warns of hooks that a method which this model has stored will bypass.
 
     `has_class_target` is whether some hook on a class has its target in the model.
     """
-    for hook in view.unpinned:
-        diagnostics.report_hidden(hook)
     has_hooks_on_objects = len(view.unpinned) < len(view.by_id)
     if has_class_target or has_hooks_on_objects:
         for site in outermost.model.sites:
@@ -301,7 +291,7 @@ def _report_lost_hooks(outermost: _Call, view: registry.View, has_class_target: 
                 _report_stale_method(bound, outermost, view)
 
 
-def _report_copy_made_while_disabled(site: _Call, view: registry.View) -> None:
+def _report_copy_made_while_disabled(site: NnxCall, view: View) -> None:
     """Warns if the module still has the pin of a disabled hook, though that hook is enabled."""
     for key, pin in marks.pins_of(site.module).items():
         hook = view.by_id.get(marks.disabled_key(key))
@@ -316,7 +306,7 @@ def _report_copy_made_while_disabled(site: _Call, view: registry.View) -> None:
             )
 
 
-def _report_stale_method(bound: types.MethodType, outermost: _Call, view: registry.View) -> None:
+def _report_stale_method(bound: types.MethodType, outermost: NnxCall, view: View) -> None:
     """Warns of each hook that is bypassed by `bound`, a method which the model has stored."""
     # In a transform's copy of the model, the method is still bound to the original module. We
     # cannot tell which module is the copy of that one, so we check all those of its class.
@@ -337,7 +327,7 @@ def _report_stale_method(bound: types.MethodType, outermost: _Call, view: regist
 
 def _install(patches: Patches) -> None:
     compat.NNX.require()
-    classes.install(patches, _intercept)
+    classes.install(patches, functools.partial(intercept, _NnxLocator()))
 
 
 patches = Patches(_install)

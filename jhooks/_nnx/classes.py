@@ -9,7 +9,7 @@ import inspect
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from flax import nnx
 
@@ -19,8 +19,14 @@ from jhooks._jax import Patches, layers
 from jhooks._jax.types import Args, Kwargs, Run
 from jhooks._nnx import compat
 
-# It is given the module, the method's name, the bound method and the arguments.
-Interceptor: TypeAlias = Callable[[nnx.Module, str, Run, Args, Kwargs], Any]
+
+class CalledMethod(NamedTuple):
+    module: nnx.Module
+    name: str
+
+
+# It is given the bound method, the arguments, and what is called.
+Interceptor: TypeAlias = Callable[[Run, Args, Kwargs, CalledMethod], Any]
 # `nnx.Module`, its bases and NNX's containers. Their methods are no part of a model's computation.
 NNX_OWN_CLASSES = frozenset(nnx.List.__mro__ + nnx.Dict.__mro__)
 # Our wrappers, by id. An attribute could not identify them, since `functools.wraps` would copy it.
@@ -72,7 +78,7 @@ def _make_wrapper(cls: Any, name: str, is_inherited: bool, intercept: Intercepto
         # the module's own class resolves to fires them.
         if _outermost_wrapper(getattr(type(self), name, None)) is not method:
             return body(*args, **kwargs)
-        return intercept(self, name, body, args, kwargs)
+        return intercept(body, args, kwargs, CalledMethod(self, name))
 
     _wrappers[id(method)] = method
     return method

@@ -17,6 +17,7 @@ from jhooks._core.registration import registry
 from jhooks._core.selectors.paths import join
 from jhooks._core.sites import stack
 from jhooks._hooks.parameters import parameter_reads
+from jhooks._hooks.parameters.parameter_reads import PARAMETRIZATION
 from jhooks._jax import HookError, bracket, trees
 from jhooks._jax.types import PyTree
 from jhooks._nnx import compat, graph, marks
@@ -156,7 +157,7 @@ def was_read(variable: Variable) -> bool:
 
 def labels_in(module: nnx.Module) -> _LabelsByPath:
     """The labels that the parameters in `module` have now."""
-    if not registry.view().parametrizations:
+    if not registry.view().of_kind(PARAMETRIZATION):
         return {}
     found = {place.path: labels_of(place.variable) for place in places_in(module)}
     return {path: labels for path, labels in found.items() if labels}

@@ -54,7 +54,10 @@ class Nnx(Library):
             found = targets.of_class(target)
         else:
             found = of_object(target, at, parameter_places.owners(target, at))
-        return dataclasses.replace(found, needs=(*found.needs, *self.parameter_patches))
+        return dataclasses.replace(found, patches=(*found.patches, *self.parameter_patches))
+
+    def is_caused_by_pins(self, error: Exception) -> bool:
+        return marks.FIX_FOR_PINS in str(error)
 
     def is_variable(self, x: object) -> bool:
         return isinstance(x, nnx.Variable)

@@ -19,7 +19,6 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from flax import nnx
 
-from jhooks._core import diagnostics
 from jhooks._core.registration import registry
 from jhooks._core.sites.site import Crossing, Pinned
 from jhooks._jax import Patches, bracket
@@ -29,6 +28,10 @@ from jhooks._nnx.compat import NODE_TABLE
 
 T = TypeVar("T")
 _Table: TypeAlias = Any  # A `compat.NodeTable`: NNX's plain table, or a `Mark`.
+
+
+# When two structures differ by a pin, JAX's error quotes the mark, and so this advice.
+FIX_FOR_PINS = "register the hook on the model's class"
 
 
 class Pin(NamedTuple):
@@ -106,14 +109,7 @@ class Mark(compat.NodeTable):
         if self.plain != their_table:
             return False
         theirs = other._comparable() if is_mark else _UNMARKED
-        ours = self._comparable()
-        # If a capture's own pin is what tells two modules apart, JAX may go on to raise an error
-        # that the model alone would not. The note lets the capture know that it was the cause.
-        for hook_id in ours.pins.keys() ^ theirs.pins.keys():
-            hook = registry.local().internal.get(hook_id)
-            if hook:
-                diagnostics[hook.selector].has_clashed = True
-        return ours == theirs
+        return self._comparable() == theirs
 
     def __hash__(self) -> int:
         return hash(self.plain)
@@ -128,7 +124,7 @@ class Mark(compat.NodeTable):
     def __repr__(self) -> str:
         """JAX quotes this in its error when two pytree structures differ by a mark."""
         if self.live_pins():
-            fix = "register the hook on the model's class"
+            fix = FIX_FOR_PINS
         elif self.live_position():
             fix = "combine the modules outside the model's methods, or narrow `at`"
         else:

@@ -11,7 +11,7 @@ from flax import nnx
 
 from jhooks._core import Hook, Selector, Site, diagnostics
 from jhooks._core.selectors.paths import join, relative
-from jhooks._hooks.parameters import parameter_reads
+from jhooks._core.selectors.selector import names_of_parameter
 from jhooks._hooks.parameters.parameter_reads import Parameter
 from jhooks._nnx import graph, marks
 from jhooks._nnx.compat import Variable
@@ -55,7 +55,7 @@ def parts_that_may_select(selector: Selector, path: str) -> set[int]:
     A predicate must see one layer's value, which in a scan exists only at a read. So it is not
     asked here, and always counts.
     """
-    names = [name for name, _ in parameter_reads.names(path, None)]
+    names = [name for name, _ in names_of_parameter(path, None)]
     return {
         i
         for i, part in enumerate(selector.parts)

@@ -4,7 +4,7 @@ import weakref
 
 from flax import nnx
 
-from jhooks._core import Hook, Selector, Site, State, Target, diagnostics
+from jhooks._core import Hook, Selector, Site, Status, Target, diagnostics
 from jhooks._core.registration import registry
 from jhooks._nnx import calls, classes, graph, marks
 from jhooks._nnx.marks import Pin, Selected
@@ -76,11 +76,11 @@ def of_object(model: nnx.Module, selector: Selector, modules: list[Selected]) ->
     # again. One that stays here has been freed meanwhile.
     unpinned_paths: set[str] = set()
 
-    def on_state_change(hook: Hook, state: State) -> str | None:
+    def on_status_change(hook: Hook, status: Status) -> str | None:
         # A pin changes the model's structure, so a disabled hook is unpinned to let the model find
         # its unhooked programs again. But a hook that is disabled before its first use stays
         # pinned: a step that returns a new model would otherwise lose it for good.
-        is_suspended = state is State.DISABLED and notes.has_matched
+        is_suspended = status is Status.DISABLED and notes.has_matched
         is_pinned = hook.id in registry.live and not is_suspended
         for ref, pin in selected:
             module = ref()
@@ -92,7 +92,7 @@ def of_object(model: nnx.Module, selector: Selector, modules: list[Selected]) ->
                 unpinned_paths.add(pin.path)
             else:
                 unpinned_paths.discard(pin.path)
-        if state is not State.ENABLED or not unpinned_paths:
+        if status is not Status.ENABLED or not unpinned_paths:
             return None
         lost = min(unpinned_paths)
         return (
@@ -104,8 +104,8 @@ def of_object(model: nnx.Module, selector: Selector, modules: list[Selected]) ->
         label=type(model).__name__,
         why_unmatched=_WHY_UNMATCHED,
         accepts=None,
-        needs=(calls.patches, marks.patches),
+        patches=(calls.patches, marks.patches),
         recognised_by=(marks.patches,),
         given=weakref.ref(model),
-        on_state_change=on_state_change,
+        on_status_change=on_status_change,
     )

@@ -1,1 +1,1 @@
-"""Tools built on hooks and capture."""
+"""Tools that are built on hooks. Each folder is one feature."""

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import pytest
 
 import jhooks
-from jhooks._core import Call, Site, call
+from jhooks._core import Call, Site
+from jhooks._core.call import call
 from jhooks._core.modules import libraries
 from jhooks._core.modules.library_protocol import Library
 from jhooks._core.modules.variable_tree import Node, VariableTree, slots_of

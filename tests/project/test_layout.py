@@ -17,7 +17,7 @@ def test_every_public_name_is_exported_and_documented():
 
 
 def test_a_new_kind_of_site_needs_no_edit_of_the_core():
-    kind = Kind("batch hook", "batch")
+    kind = Kind("batch hook", ("batch",))
 
     @jax.jit
     def load(batch):

@@ -1,22 +1,29 @@
-"""Hooks on every module: on its calls, and on its construction."""
+"""Hooks on the calls of every module."""
 
 from typing import Any, Literal, Unpack, overload
 
 from jhooks._core import Hook, Kind, RemovableHandle, Selector
 from jhooks._core.api import protocols
 from jhooks._core.api.module_hooks import Host, Options, StatefulOptions, deprecated
-from jhooks._core.api.protocols import InitialState, Reduce, RegistrationHook, S
+from jhooks._core.api.protocols import InitialState, Reduce, S
+from jhooks._core.api.registering import with_runner
 from jhooks._core.registration import targets
 from jhooks._core.registration.targets import Method
-from jhooks._hooks.construction import new_members
+from jhooks._jax.types import Kwargs
 
 
 def _on_calls(
-    kind: Kind, fn: Any, method: Method, state: InitialState, **options: Any
+    kind: Kind,
+    fn: Any,
+    method: Method,
+    state: InitialState,
+    host: Host,
+    reduce: Reduce,
+    **options: Any,
 ) -> RemovableHandle:
     selector, method = targets.with_method(Selector.parse(), targets.checked_method(method))
     hook = Hook(kind, fn, targets.every_module(), selector, method, **options)
-    return RemovableHandle(hook.with_state(state))
+    return RemovableHandle(with_runner(hook, host, reduce, state))
 
 
 @overload
@@ -54,7 +61,12 @@ def register_module_forward_pre_hook(
     state: InitialState = None,
 ) -> RemovableHandle:
     """`register_forward_pre_hook` for every module. Global hooks run before all others."""
-    options = {"prepend": prepend, "with_kwargs": with_kwargs, "host": host, "reduce": reduce}
+    options: Kwargs = {
+        "prepend": prepend,
+        "with_kwargs": with_kwargs,
+        "host": host,
+        "reduce": reduce,
+    }
     return _on_calls(Kind.FORWARD_PRE, hook, method, state, **options)
 
 
@@ -103,7 +115,7 @@ def register_module_forward_hook(
         Linear (3,)
         Sequential (3,)
     """
-    options = {"prepend": prepend, "with_kwargs": with_kwargs, "always_call": always_call}
+    options: Kwargs = {"prepend": prepend, "with_kwargs": with_kwargs, "always_call": always_call}
     return _on_calls(Kind.FORWARD, hook, method, state, host=host, reduce=reduce, **options)
 
 
@@ -162,33 +174,3 @@ def register_module_full_backward_hook(
 register_module_backward_hook = deprecated(
     "register_module_backward_hook", register_module_full_backward_hook
 )
-
-
-def register_module_parameter_registration_hook(hook: RegistrationHook) -> RemovableHandle:
-    """Calls `hook(module, name, param)` for each parameter that NNX assigns or Linen initialises.
-
-    `param` is an `nnx.Param`, or for Linen an array. The hook may return an array to take its
-    place, or for NNX another variable.
-
-    Example:
-        >>> ones = lambda module, name, param: jnp.ones_like(param) if name == "bias" else None
-        >>> with jhooks.register_module_parameter_registration_hook(ones):
-        ...     layer = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
-        >>> layer.bias[...].tolist()
-        [1.0, 1.0]
-    """
-    return RemovableHandle(Hook(new_members.PARAMETER, hook, targets.every_new_member()))
-
-
-def register_module_buffer_registration_hook(hook: RegistrationHook) -> RemovableHandle:
-    """Like the parameter registration hook, for all other variables, such as batch statistics."""
-    return RemovableHandle(Hook(new_members.BUFFER, hook, targets.every_new_member()))
-
-
-def register_module_module_registration_hook(hook: RegistrationHook) -> RemovableHandle:
-    """Calls `hook(module, name, submodule)` for each submodule that NNX assigns or Linen binds.
-
-    The hook may return a module to take its place. Linen builds its submodules anew in each
-    `apply`, so there a replacement made in `init` lasts as long as the hook stays registered.
-    """
-    return RemovableHandle(Hook(new_members.SUBMODULE, hook, targets.every_new_member()))

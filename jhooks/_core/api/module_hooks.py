@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, cast, overload
 
-from jhooks._core import At, Hook, Kind, RemovableHandle, diagnostics
+from jhooks._core import At, Kind, RemovableHandle
 from jhooks._core.api import protocols
 from jhooks._core.api.protocols import InitialState, Reduce, S
+from jhooks._core.api.registering import register
 from jhooks._core.modules.module_types import ModuleOrClass
-from jhooks._core.registration import targets
 from jhooks._core.registration.targets import Method, checked_method
-from jhooks._core.selectors.parts import Syntax
-from jhooks._jax import HookError, warn
+from jhooks._jax import warn
+from jhooks._jax.types import Kwargs
 
 F = TypeVar("F", bound=Callable[..., RemovableHandle])
 Host = bool | None
@@ -30,60 +30,15 @@ class StatefulOptions(TypedDict, total=False):
     host: Literal[False] | None
 
 
-def register(
-    kind: Kind,
-    target: Any,
-    fn: Any,
-    at: At,
-    method: Method | None,
-    state: InitialState = None,
-    **options: Any,
-) -> RemovableHandle:
-    if method is None:
-        selector = targets.selector(at, Syntax.PATHS)
-    else:
-        selector, method = targets.with_method(targets.selector(at), method)
-    hook = Hook(kind, fn, targets.resolve(target, selector, method), selector, method, **options)
-    having = "" if method is None or selector.has_methods else f" that has the method {method!r}"
-    return add(hook.with_state(state), "module", having)
-
-
-def add(hook: Hook, what: str, having: str = "") -> RemovableHandle:
-    check_selector(hook, what, having)
-    return RemovableHandle(hook)
-
-
-def check_selector(hook: Hook, what: str, having: str = "") -> None:
-    """Raises if the hook's selector is already known to name no such thing as `what`."""
-    selector = hook.selector
-    notes = diagnostics[selector]
-    # What lies behind a bridge is known only once it runs.
-    misses = selector.misses(notes.hits | notes.leading_into_bridges)
-    if hook.target.accepts is None and misses:
-        among = f"{what} of {hook.target.label}{having}"
-        miss = diagnostics.explain_miss(selector, among, miss=misses[0])
-        raise HookError(f"{hook.name} cannot be registered: {miss}")
-    # Other targets show their modules only as they run, and a module's name may have a colon in
-    # it. So of those that name no function, only the obvious mistakes can be refused now.
-    for part in diagnostics.misses(selector):
-        if part.is_typo:
-            raise HookError(f"{hook.name} cannot be registered at {part}. {part.problem}")
-
-
-def check_selector_of_tool(hook: Hook) -> None:
-    """A path may name a point too, but an NNX object can tell at once only of its modules."""
-    check_selector(hook, "module", " (to select a point, make the model's class the target)")
-
-
 def deprecated(name: str, full: F) -> F:
     @functools.wraps(full)
-    def register(*args: Any, **kwargs: Any) -> RemovableHandle:
+    def with_warning(*args: Any, **kwargs: Any) -> RemovableHandle:
         warn(f"{name} is deprecated, and behaves as {full.__name__}. Use that.", FutureWarning)
         return full(*args, **kwargs)
 
-    register.__name__ = register.__qualname__ = name
-    register.__doc__ = f"Deprecated, as in PyTorch: `{full.__name__}`, with a `FutureWarning`."
-    return cast(F, register)
+    with_warning.__name__ = with_warning.__qualname__ = name
+    with_warning.__doc__ = f"Deprecated, as in PyTorch: `{full.__name__}`, with a `FutureWarning`."
+    return cast(F, with_warning)
 
 
 @overload
@@ -134,7 +89,12 @@ def register_forward_pre_hook(
         ...     float(jax.jit(lambda x: model(x))(2.0))
         9.0
     """
-    options = {"prepend": prepend, "with_kwargs": with_kwargs, "host": host, "reduce": reduce}
+    options: Kwargs = {
+        "prepend": prepend,
+        "with_kwargs": with_kwargs,
+        "host": host,
+        "reduce": reduce,
+    }
     return register(Kind.FORWARD_PRE, target, hook, at, checked_method(method), state, **options)
 
 
@@ -206,7 +166,7 @@ def register_forward_hook(
         ...     forward(model, jnp.zeros(2)).tolist()
         [1.0, 1.0, 1.0]
     """
-    options = {"prepend": prepend, "with_kwargs": with_kwargs, "always_call": always_call}
+    options: Kwargs = {"prepend": prepend, "with_kwargs": with_kwargs, "always_call": always_call}
     return register(
         Kind.FORWARD,
         target,
@@ -254,7 +214,7 @@ def register_full_backward_pre_hook(
         ...     float(jax.grad(model)(3.0))
         -6.0
     """
-    options = {"prepend": prepend, "host": host, "reduce": reduce}
+    options: Kwargs = {"prepend": prepend, "host": host, "reduce": reduce}
     return register(Kind.BACKWARD_PRE, target, hook, at, checked_method(method), state, **options)
 
 
@@ -294,7 +254,7 @@ def register_full_backward_hook(
         ...     float(jax.jit(jax.grad(model))(3.0))
         1.0
     """
-    options = {"prepend": prepend, "host": host, "reduce": reduce}
+    options: Kwargs = {"prepend": prepend, "host": host, "reduce": reduce}
     return register(Kind.BACKWARD, target, hook, at, checked_method(method), state, **options)
 
 

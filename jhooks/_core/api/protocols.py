@@ -5,7 +5,6 @@ from typing import Any, Protocol, TypeVar
 
 S = TypeVar("S")  # A hook's state. The hook must return one of the type that it takes.
 InitialState = object  # A pytree of arrays, or a function that makes one.
-Keys = list[str]
 Reduce = Callable[[Any], Any] | None
 
 
@@ -23,10 +22,6 @@ class ForwardHook(Protocol):
 
 class ForwardHookWithKwargs(Protocol):
     def __call__(self, module: Any, args: Any, kwargs: Any, output: Any, /) -> object: ...
-
-
-class ForwardWrapper(Protocol):
-    def __call__(self, module: Any, forward: Any, args: Any, kwargs: Any, /) -> object: ...
 
 
 class BackwardPreHook(Protocol):
@@ -79,30 +74,3 @@ class StatefulValueHook(Protocol[S]):
 
 class StatefulGradHook(Protocol[S]):
     def __call__(self, grad: Any, state: S, /) -> tuple[object, S]: ...
-
-
-class RegistrationHook(Protocol):
-    def __call__(self, module: Any, name: str, value: Any, /) -> object: ...
-
-
-class StepHook(Protocol):
-    def __call__(self, updates: Any, state: Any, params: Any, /) -> object: ...
-
-
-class SavePreHook(Protocol):
-    def __call__(self, module: Any, prefix: str, keep_vars: bool, /) -> None: ...
-
-
-class SavePostHook(Protocol):
-    def __call__(self, module: Any, state_dict: Any, prefix: str, metadata: Any, /) -> None: ...
-
-
-class LoadPreHook(Protocol):
-    def __call__(
-        self, module: Any, state_dict: Any, prefix: str, metadata: Any, strict: bool,
-        missing_keys: Keys, unexpected_keys: Keys, error_msgs: list[str], /,
-    ) -> None: ...  # fmt: skip
-
-
-class LoadPostHook(Protocol):
-    def __call__(self, module: Any, incompatible_keys: Any, /) -> None: ...

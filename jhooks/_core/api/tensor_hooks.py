@@ -11,8 +11,10 @@ import jax.numpy as jnp
 from jhooks._core import Hook, Kind, Match, RemovableHandle, Selector
 from jhooks._core.api import protocols
 from jhooks._core.api.protocols import GradHook, InitialState, Reduce, S
+from jhooks._core.api.registering import with_runner
 from jhooks._core.gradients.multi_grad import MultiGrad
 from jhooks._core.registration import targets
+from jhooks._core.registration.runners import QUIETLY_TRACED
 from jhooks._core.selectors.parts import Syntax
 from jhooks._core.selectors.paths import normalise
 from jhooks._core.sites import points
@@ -24,17 +26,24 @@ T = TypeVar("T")
 
 
 def _on_points(
-    kind: Kind, names: Sequence[str], fn: GradHook, state: InitialState = None, **options: Any
+    kind: Kind,
+    names: Sequence[str],
+    fn: GradHook,
+    state: InitialState = None,
+    *,
+    prepend: bool = False,
+    host: bool | None = None,
+    reduce: Reduce = None,
 ) -> Hook:
     for name in names:
         _check_name(name)
     target = points.TARGET
     if state is not None:  # A point finds its state by the parameters of the module around it.
-        target = dataclasses.replace(target, needs=targets.any_model().needs)
+        target = dataclasses.replace(target, patches=targets.any_model().patches)
     # A multi-grad hook has one gradient for each name, which sums all the visits to that point.
     syntax = Syntax.PATHS if kind is points.MULTI_GRAD else Syntax.POINTS
     selector = Selector.parse(names, syntax=syntax)
-    return Hook(kind, fn, target, selector, **options).with_state(state)
+    return with_runner(Hook(kind, fn, target, selector, prepend=prepend), host, reduce, state)
 
 
 def _check_name(name: object) -> None:
@@ -60,7 +69,7 @@ def hook_grad(x: T, hook: GradHook) -> T:
         >>> float(jax.jit(jax.grad(loss))(2.0))
         1.0
     """
-    record = Hook(points.TENSOR, hook, points.TARGET, host=False)
+    record = Hook(points.TENSOR, hook, points.TARGET, runner=QUIETLY_TRACED)
     record.check()
     return points.tap(x, [Match(record, "hook_grad", "")], is_fixed=True)
 

@@ -4,12 +4,15 @@ import functools
 import sys
 from typing import Any
 
-from jhooks._core import Call, Hook, Kind, Match, call, diagnostics, matching
+from jhooks._core import Call, Hook, Match, diagnostics, matching
+from jhooks._core.attachments import attached
+from jhooks._core.call import call
 from jhooks._core.dispatch import candidates
 from jhooks._core.functions import functions
 from jhooks._core.functions.function_sites import ANY_HOOK, CallLog, FunctionCall, Scope, own_method
 from jhooks._core.functions.functions import Function
 from jhooks._core.registration import registry
+from jhooks._core.registration.needs import Need
 from jhooks._core.sites import numbering, stack
 from jhooks._jax import cache_key, frames
 from jhooks._jax.types import Args, Kwargs, Run
@@ -40,15 +43,15 @@ def _run_module(site: Call, body: Run, /, *args: Any, **kwargs: Any) -> Any:
     _begin(scope, matches)
 
     entries = stack.thread.entries
-    watched = functions.watched()
+    intercepted = functions.intercepted()
     # `stack.within` would add a Python frame, and JAX records every frame for each operation.
     try:
-        functions.watch(view.watched if matches else None, _intercept)
+        functions.intercept_only(view.intercepted if matches else None, _intercept)
         stack.thread.entries = (scope, *entries)
         output = body(*args, **kwargs)
     finally:
         stack.thread.entries = entries
-        functions.watch(watched, _intercept)
+        functions.intercept_only(intercepted, _intercept)
         if not outer:
             log.counts.forget_frames()
 
@@ -77,11 +80,11 @@ def _has_met_target(hook: Hook, calls: list[Call]) -> bool:
 
 
 def _begin(scope: Scope, matches: list[Match]) -> None:
-    """Notes the module's call, numbers it, and gives each capture a recorder."""
+    """Notes the module's call, numbers it, and attaches the hooks that need its scope."""
     scope.owners.append(scope.owner)
     for found in matches:
         hook = found.hook
-        is_for_later_hooks = hook.kind is Kind.EAGER and hook.target.is_global
+        is_for_later_hooks = Need.KEPT_SITES in hook.needs
         methods = [part.method for part in found.selecting]
         if is_for_later_hooks:
             # They may name `__call__` or leave the method out, and the two count differently.
@@ -90,8 +93,8 @@ def _begin(scope: Scope, matches: list[Match]) -> None:
             if scope.counting(hook, method) is not scope:
                 continue
             named = found.inside(f"{method}()") if method else found
-            if hook.kind is Kind.CAPTURE:
-                scope.recorders[hook.id, method] = hook.fn(named, scope)
+            if Need.SCOPES in hook.needs:
+                (scope.attachments[hook.id, method],) = attached(scope, [named])
             elif hook.goes_by_number:
                 numbering.check_countable(named, scope)
                 number = numbering.next_number(named, key=scope.owner.method)
@@ -104,14 +107,12 @@ def _begin(scope: Scope, matches: list[Match]) -> None:
 
 def _end(scope: Scope) -> None:
     scope.totals.update(scope.log.counter() - scope.start)
-    # A capture must know during which call of the module a function was called. It tells the
-    # module's calls apart by this empty record at the end of each.
-    for recorder in scope.recorders.values():
-        recorder.record("output", ())
+    for attachment in scope.attachments.values():
+        attachment.finish(())  # A scope has no output of its own.
 
 
 def _intercept(function: Function, run: Run, args: Args, kwargs: Kwargs) -> Any:
-    """Runs one call of a watched function, with its hooks if a module's own code has made it."""
+    """Runs one call of a function, with its hooks if a module's own code has made it."""
     scope = stack.innermost(Scope)
     if scope is None:
         return run(*args, **kwargs)

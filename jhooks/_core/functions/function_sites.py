@@ -7,20 +7,19 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import Any, TypeAlias, TypeVar
 
 from jhooks._core import Call, Hook, Match, Site, diagnostics
+from jhooks._core.attachments import Attachment
 from jhooks._core.functions.functions import Function
-from jhooks._core.recorder import Recorder
 from jhooks._core.selectors.parts import Part
 from jhooks._core.selectors.paths import join
 from jhooks._core.sites.counts import Counts
-from jhooks._core.sites.site import EagerPack, Packed, Pinned
-from jhooks._hooks.wrappers import checkpoint
+from jhooks._core.sites.site import Packed, Pinned, RematOptions
 from jhooks._jax import frames
 from jhooks._jax.types import Run
 
 T = TypeVar("T")
 # The id of a hook, and the method that a part of its `at` names, if any.
 _Key: TypeAlias = tuple[int, str | None]
-ANY_HOOK = 0  # In place of an id, for the hooks that `eager` will meet after the trace.
+ANY_HOOK = 0  # In place of an id, for the hooks that will be matched after the trace.
 
 
 class CallLog:
@@ -96,8 +95,8 @@ class Scope(_InModuleCall):
         start: The counts of the log when this scope began.
         owners: The calls of modules that have run so far. Nested scopes all share this list.
         totals: Once the scope has ended, how often it called each function, by serial number.
-        recorders: Those that captures have made for this scope, by the id of the hook and the
-            method that its `at` names.
+        attachments: Those of the hooks with `Need.SCOPES`, by the id of the hook and the method
+            that its `at` names.
         call_numbers: For the hooks that go by number, which call of the module this is.
     """
 
@@ -106,7 +105,7 @@ class Scope(_InModuleCall):
     start: collections.Counter[Hashable]
     owners: list[Call]
     totals: collections.Counter[Hashable] = dataclasses.field(default_factory=collections.Counter)
-    recorders: dict[_Key, Recorder] = dataclasses.field(default_factory=dict)
+    attachments: dict[_Key, Attachment] = dataclasses.field(default_factory=dict)
     call_numbers: dict[_Key, int] = dataclasses.field(default_factory=dict)
 
     def admits(self, hook: Hook) -> bool:
@@ -125,7 +124,7 @@ class Scope(_InModuleCall):
     def for_later(self) -> "Scope":
         outer = self.outer and self.outer.for_later()
         owner: Any = self.owner.for_later()
-        return dataclasses.replace(self, owner=owner, outer=outer, owners=[], recorders={})
+        return dataclasses.replace(self, owner=owner, outer=outer, owners=[], attachments={})
 
     def _self_and_outer(self) -> Iterator["Scope"]:
         scope: Scope | None = self
@@ -230,8 +229,8 @@ class FunctionCall(_InModuleCall, Call):
 
         def number_for(part: Part) -> int:
             numbers = self._scope_for(hook, part).call_numbers
-            of_eager = numbers.get((ANY_HOOK, part.method or own_method(hook)), -1)
-            return numbers.get((hook.id, part.method), of_eager)
+            of_later_hooks = numbers.get((ANY_HOOK, part.method or own_method(hook)), -1)
+            return numbers.get((hook.id, part.method), of_later_hooks)
 
         self._report_several_methods(found)
         return found.of_call(number_for)
@@ -259,8 +258,8 @@ class FunctionCall(_InModuleCall, Call):
     def pack(self) -> Packed:
         return self.owner.pack()
 
-    def pack_for_eager(self) -> EagerPack:
-        return self.owner.pack_for_eager()
+    def pack_as_stored(self) -> Packed:
+        return self.owner.pack_as_stored()
 
     def stand_in(self) -> Any:
         return self.owner.stand_in()
@@ -268,7 +267,7 @@ class FunctionCall(_InModuleCall, Call):
     def wrapped(self, chain: Callable[[Run], Run], body: Run) -> Run:
         return self.owner.wrapped(chain, body)
 
-    def rematerialised(self, body: Run, options: checkpoint.Options, is_method: bool = True) -> Run:
+    def rematerialised(self, body: Run, options: RematOptions, is_method: bool = True) -> Run:
         return self.owner.rematerialised(body, options, is_method=False)
 
     def without_parent(self, fn: Callable[..., T], *args: Any) -> T:

@@ -37,8 +37,8 @@ _functions = weakref.WeakValueDictionary[Hashable, "Function"]()
 _entries = weakref.WeakValueDictionary[int, "_Entry"]()
 
 
-class Watched:
-    """Some functions, looked up by entry, since a summary may watch hundreds."""
+class Intercepted:
+    """Some functions, looked up by entry, since a tool may ask for hundreds."""
 
     def __init__(self, functions: Iterable["Function"]) -> None:
         self.by_entry = collections.defaultdict["_Entry", list["Function"]](list)
@@ -51,27 +51,27 @@ class Watched:
 
 
 class _Thread(threading.local):
-    watched: "Watched | None" = None
+    intercepted: "Intercepted | None" = None
     intercept: Interceptor
 
 
 _thread = _Thread()
 
 
-def watched() -> Watched | None:
-    return _thread.watched
+def intercepted() -> Intercepted | None:
+    return _thread.intercepted
 
 
-def watch(functions: Watched | None, intercept: Interceptor) -> None:
+def intercept_only(functions: Intercepted | None, intercept: Interceptor) -> None:
     """Hands this thread's later calls of `functions`, and of no others, to `intercept`."""
-    if functions is not _thread.watched:
+    if functions is not _thread.intercepted:
         _thread.intercept = intercept
-        cache_key.set_inner(watched=functions.serials if functions else frozenset())
-        _thread.watched = functions
+        cache_key.set_inner(intercepted=functions.serials if functions else frozenset())
+        _thread.intercepted = functions
 
 
 class Function:
-    """A callable whose calls can be watched while its `patches` are held."""
+    """A callable whose calls can be intercepted while its `patches` are held."""
 
     def __init__(self, fn: Any) -> None:
         self.fn = fn
@@ -241,7 +241,7 @@ class _Entry:
 
 
 class _Redirect:
-    """Runs an entry's original code, inside the handlers of the functions this thread watches."""
+    """Runs an entry's original code, inside the handlers of the functions this thread asks for."""
 
     def __init__(self, entry: _Entry, original: types.FunctionType) -> None:
         # A code object holds this one, and the garbage collector cannot see cycles through code.
@@ -254,8 +254,8 @@ class _Redirect:
             self._original.__defaults__ = entry.fn.__defaults__
             self._original.__kwdefaults__ = entry.fn.__kwdefaults__
         run: Run = self._original
-        if entry and _thread.watched:
-            for function in _thread.watched.by_entry.get(entry, ()):
+        if entry and _thread.intercepted:
+            for function in _thread.intercepted.by_entry.get(entry, ()):
                 run = functools.partial(function.handlers[entry], function, run)
         return run(*args, **kwargs)
 

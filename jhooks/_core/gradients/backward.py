@@ -13,9 +13,9 @@ from typing import Any
 
 import jax
 
+from jhooks._core.attachments import Attachment, GradientAttachments, RecordLater
 from jhooks._core.gradients import gradient_steps, taps
-from jhooks._core.gradients.gradient_steps import Layout, Step
-from jhooks._core.recorder import Recorder, RecordLater
+from jhooks._core.gradients.gradient_steps import GradientLayout, GradientStep
 from jhooks._core.registration import registry
 from jhooks._core.registration.kinds import Kind
 from jhooks._core.registration.matches import Match
@@ -23,24 +23,15 @@ from jhooks._core.reports.diagnostics import diagnostics
 from jhooks._core.sites.site import Call, Packed
 from jhooks._jax import Grads, HookError, closures, traces, trees, warn
 from jhooks._jax.types import Args, Kwargs, PyTree, Run
-from jhooks._tools.eager import pausing, tape
-from jhooks._tools.eager.pausing import Pauses
-
-
-def seed(recorders: Sequence[Recorder], kind: str, floats: list[Any]) -> list[Any]:
-    """Lets each capture with `grad=True` make its backward pass reach the arrays `floats`."""
-    for recorder in recorders:
-        floats = recorder.seed(kind, floats)
-    return floats
 
 
 def keeps_concrete(floats: list[Any], seeded: list[Any]) -> bool:
     """Whether the concrete arrays among `floats` can do without their tapped form.
 
-    They stay as they are if they can, since code may branch on them. But one that a capture has
-    seeded, or that an eager hook computes with, has a gradient.
+    They stay as they are if they can, since code may branch on them. But one that an attachment has
+    seeded has a gradient, and so may any while real arrays are differentiated.
     """
-    return seeded is floats and not tape.is_recording()
+    return seeded is floats and not traces.has_real_gradients()
 
 
 class Backward:
@@ -51,17 +42,14 @@ class Backward:
         site: Call,
         pre_hooks: list[Match],
         hooks: list[Match],
-        recorders: list[Recorder],
-        pauses: Pauses | None,
+        attachments: list[Attachment],
     ) -> None:
         self._site = site
         self._pre_hooks = pre_hooks
         self._hooks = hooks
-        self._recorders = [recorder for recorder in recorders if recorder.wants_gradients]
-        self._pauses = pauses
-        wants_gradients = bool(pre_hooks or hooks or self._recorders or pauses)
-        may_have_gradients = traces.current() is not None or tape.is_recording()
-        self._is_needed = wants_gradients and may_have_gradients
+        self._attachments = GradientAttachments(attachments)
+        wants_gradients = bool(pre_hooks or hooks or self._attachments)
+        self._is_needed = wants_gradients and traces.may_differentiate()
 
     def tap_inputs(self, args: Args, kwargs: Kwargs) -> Args:
         """Returns the positional arguments, tapped. As in PyTorch, keywords get no gradient."""
@@ -79,17 +67,15 @@ class Backward:
         others = [*jax.tree.leaves((args, kwargs)), *self._site.arrays(), *self._closed_over]
 
         self._input_rule = _InputRule()
-        editing_hook = gradient_steps.first_editing_hook(self._hooks) or pausing.editor(
-            self._pauses
-        )
-        seeded = seed(self._recorders, "input", floats)
+        editing_hook = gradient_steps.first_editing_hook(self._hooks) or self._attachments.editor
+        seeded = self._attachments.seed("input", floats)
         varied = taps.spread(seeded, others)
         # In jvp(grad(f)) the inner gradient may reach the output and not the inputs. This tap then
         # sees only forward mode, which is no mistake, so it leaves refusals to the output's tap.
         tapped, self._token = taps.tap(
             varied, self._input_rule, others, editing_hook=editing_hook, is_strict=False
         )
-        self._inputs = Layout("grad_input", skeleton, tapped)
+        self._inputs = GradientLayout("grad_input", skeleton, tapped)
         self._args = trees.Refill(args, skeleton, tapped, keeps_concrete(floats, seeded))
         return self._args.tree
 
@@ -107,9 +93,9 @@ class Backward:
         matches = self._pre_hooks + self._hooks
         for match in matches:
             diagnostics.report_blind_spot(match, closures.blind_spot(skeleton.rest, "its output"))
-        seeded = seed(self._recorders, "output", floats)
+        seeded = self._attachments.seed("output", floats)
         varied = taps.spread(seeded, self._closed_over)
-        outputs = Layout("grad_output", skeleton, varied)
+        outputs = GradientLayout("grad_output", skeleton, varied)
 
         editing_hook = gradient_steps.first_editing_hook(matches)
         rule, residuals = self._output_rule(outputs, is_tuple, needs_module=bool(editing_hook))
@@ -118,15 +104,15 @@ class Backward:
             rule,
             self._closed_over,
             residuals,
-            editing_hook or pausing.editor(self._pauses),
+            editing_hook or self._attachments.editor,
             self._token,
-            is_strict=bool(editing_hook),
+            is_strict=bool(editing_hook) or self._attachments.refuses_forward_mode,
         )
         entries = trees.Refill(entries, skeleton, tapped, keeps_concrete(floats, seeded)).tree
         return entries if is_tuple else entries[0]
 
     def _output_rule(
-        self, outputs: Layout, is_tuple: bool, needs_module: bool
+        self, outputs: GradientLayout, is_tuple: bool, needs_module: bool
     ) -> tuple["_OutputRule", list[Any]]:
         """The rule of the output's tap, and the residuals that the forward pass must save for it.
 
@@ -134,7 +120,7 @@ class Backward:
         residuals, and a traced hook is given a module that is rebuilt from them.
         """
         packed = self._site.pack() if needs_module else Packed([], rebuild=lambda arrays: None)
-        residuals, rebuild, around = packed
+        residuals, rebuild, around, _ = packed
         array_count = len(residuals)
 
         # Programs keep the next three functions, which must not close over `self` and its tracers.
@@ -147,21 +133,23 @@ class Backward:
         def run_around(run: Run, saved: list[Any], *grads: Grads) -> Grads | None:
             return around(saved[:array_count], lambda: run(saved, *grads))
 
-        def prepare(match: Match, *layouts: Layout) -> Step:
-            module_later = constant(self._site.stand_in()) if match.hook.host else rebuilt_module
+        def prepare(match: Match, *layouts: GradientLayout) -> GradientStep:
+            module_later = (
+                constant(self._site.stand_in()) if match.hook.runner.is_on_host else rebuilt_module
+            )
             step = gradient_steps.prepare(
                 match, layouts, residuals, (self._site.module,), module_later
             )
             return step._replace(run=functools.partial(run_around, step.run))
 
-        def steps(kind: Kind, matches: list[Match], *layouts: Layout) -> list[Step]:
-            paused = [self._pauses.step(kind, layouts, residuals)] if self._pauses else []
-            return paused + [prepare(match, *layouts) for match in matches]
+        def steps(kind: Kind, matches: list[Match], *layouts: GradientLayout) -> list[GradientStep]:
+            hooks = [prepare(match, *layouts) for match in matches]
+            return self._attachments.around(hooks, kind, layouts, residuals)
 
         rule = _OutputRule(
             pre_hooks=steps(Kind.BACKWARD_PRE, self._pre_hooks, outputs),
             hooks=steps(Kind.BACKWARD, self._hooks, self._inputs, outputs),
-            records=[recorder.for_backward_pass(residuals) for recorder in self._recorders],
+            records=self._attachments.records(residuals),
             inputs=self._inputs,
             outputs=outputs,
             is_tuple=is_tuple,
@@ -192,11 +180,11 @@ class _InputRule(threading.local):
 class _OutputRule:
     """The rule of the output's tap. It runs the pre-hooks, and arranges for the hooks to run."""
 
-    pre_hooks: list[Step]
-    hooks: list[Step]
+    pre_hooks: list[GradientStep]
+    hooks: list[GradientStep]
     records: list[RecordLater]
-    inputs: Layout
-    outputs: Layout
+    inputs: GradientLayout
+    outputs: GradientLayout
     is_tuple: bool
     input_rule: _InputRule
 
@@ -239,7 +227,7 @@ class _OutputRule:
             grads = self.inputs.zeros_for_none(grads)
         grads = run_hooks(self.hooks, residuals, grads, grad_output)
         for record in self.records:
-            # A capture has None for each input that is not differentiated, whatever hooks saw.
+            # A record has None for each input that is not differentiated, whatever hooks saw.
             pairs = zip(grads, perturbed, strict=True)
             recorded = [grad if is_perturbed else None for grad, is_perturbed in pairs]
             recorded = self.inputs.zeros_for_none(recorded, perturbed)
@@ -247,7 +235,7 @@ class _OutputRule:
         return grads
 
 
-def run_pre_hooks(steps: Iterable[Step], residuals: list[Any], grads: Grads) -> Grads:
+def run_pre_hooks(steps: Iterable[GradientStep], residuals: list[Any], grads: Grads) -> Grads:
     """`grad_output`, after the backward pre-hooks."""
     for step in steps:
         result = step.run(residuals, grads)
@@ -257,7 +245,7 @@ def run_pre_hooks(steps: Iterable[Step], residuals: list[Any], grads: Grads) -> 
 
 
 def run_hooks(
-    steps: Iterable[Step], residuals: list[Any], grads: Grads, grad_output: Grads
+    steps: Iterable[GradientStep], residuals: list[Any], grads: Grads, grad_output: Grads
 ) -> Grads:
     """`grad_input`, after the backward hooks. It is all None if no input is differentiated."""
     is_differentiated = any(grad is not None for grad in grads)

@@ -7,11 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jhooks._core.dispatch import run, run_plainly
 from jhooks._core.gradients import refs, undo
 from jhooks._core.registration.matches import Match
-from jhooks._hooks.state import stateful
-from jhooks._hooks.state.positions import Position
+from jhooks._core.running import run_plainly, run_prepared
 from jhooks._jax import Grads, HookError, closures, traces, trees
 from jhooks._jax.programs.staging import Staged
 from jhooks._jax.types import Args, PyTree, Run
@@ -39,7 +37,7 @@ def check_array(got: Any, want: Any, who: str) -> Any:
     return trees.zeros(want) + got
 
 
-class Layout:
+class GradientLayout:
     """Converts between a flat list of gradients and the pytree that a hook sees.
 
     That pytree has the structure of the value itself, with None for leaves that have no gradient.
@@ -107,7 +105,7 @@ class Layout:
         )
 
 
-class Step(NamedTuple):
+class GradientStep(NamedTuple):
     """One hook, ready for a backward pass. Programs keep it, so it holds no tracer.
 
     Attributes:
@@ -124,11 +122,11 @@ class Step(NamedTuple):
 
 def prepare(
     match: Match,
-    layouts: Sequence[Layout],
+    layouts: Sequence[GradientLayout],
     residuals: list[Any],
     module_now: Args = (),
     module_later: Callable[[list[Any]], Args] = lambda residuals: (),
-) -> Step:
+) -> GradientStep:
     """Makes a hook ready for the backward pass, in which it gets one gradient for each layout.
 
     If the hook computes with tracers that it closes over, those may be dead by then. So such a hook
@@ -138,27 +136,26 @@ def prepare(
     hook that is traced at once, and `module_later` makes it from the residuals for any other.
     """
     who = str(match)
-    # Only the forward pass can tell where the hook's state is, so it saves that as a residual.
-    position = stateful.locate(match)
-    place = position.place if position else None
-    index_at = len(residuals)
-    if position:
-        residuals.append(position.index_in_state)
+    # Only the forward pass can tell the runner where it is, so it saves that among the residuals.
+    prepared = match.hook.runner.prepare(match)
+    prepared_arrays, prepared_structure = jax.tree.flatten(prepared)
+    prepared_at = slice(len(residuals), len(residuals) + len(prepared_arrays))
+    residuals.extend(prepared_arrays)
 
     def build(grads: Sequence[Grads]) -> list[PyTree]:
         return [layout.build(flat) for layout, flat in zip(layouts, grads, strict=True)]
 
     def run_now(*grads: Grads) -> Grads | None:
-        result = run_plainly(match, *module_now, *build(grads), position=position)
+        result = run_plainly(match, *module_now, *build(grads), prepared=prepared)
         return layouts[0].parse(result, who)
 
     def run_later(residuals: list[Any], *grads: Grads) -> Grads | None:
         module = module_later(residuals)
-        watched = () if match.hook.host else module
-        state_before = jax.tree.leaves(watched)
-        saved_position = Position(place, residuals[index_at]) if place else None
-        result = run(match, *build(grads), module=module, position=saved_position)
-        if not trees.same(jax.tree.leaves(watched), state_before):
+        changeable = () if match.hook.runner.is_on_host else module
+        state_before = jax.tree.leaves(changeable)
+        saved = jax.tree.unflatten(prepared_structure, residuals[prepared_at])
+        result = run_prepared(match, saved, *build(grads), module=module)
+        if not trees.same(jax.tree.leaves(changeable), state_before):
             raise HookError(
                 f"{who} changed its module's state, but a backward pass cannot hand that to "
                 "the model. Keep it in the hook's own `state=`, or get the gradient out with "
@@ -166,22 +163,22 @@ def prepare(
             )
         return layouts[0].parse(result, who)
 
-    # Outside every transform, as under `eager`, there is no tracer or program to provide for.
+    # Outside every transform there is no tracer or program to provide for.
     if traces.current() is None:
-        return Step(who, run_later, is_hoisted=False)
-    held = [] if match.hook.host else closures.reachable(match.hook.fn)
+        return GradientStep(who, run_later, is_hoisted=False)
+    held = [] if match.hook.runner.is_on_host else closures.reachable(match.hook.fn)
     if refs.any_in(held):
         refs.intercept()
     avals = [layout.avals for layout in layouts]
     staged = _stage_if_it_uses_tracers(match.hook.fn, held, lambda: Staged(run_now, *avals))
     if staged:
         return _hoisted_step(who, staged, layouts, residuals)
-    return Step(who, run_later, is_hoisted=False)
+    return GradientStep(who, run_later, is_hoisted=False)
 
 
 def _hoisted_step(
-    who: str, staged: Staged, layouts: Sequence[Layout], residuals: list[Any]
-) -> Step:
+    who: str, staged: Staged, layouts: Sequence[GradientLayout], residuals: list[Any]
+) -> GradientStep:
     """A step that evaluates a hook's jaxpr. The jaxpr's constants are moved to `residuals`."""
     # A ref cannot be a residual. It has to outlive the backward pass anyway, so it stays here.
     kept_refs = {i: x for i, x in enumerate(staged.consts) if isinstance(x, jax.Ref)}
@@ -200,10 +197,10 @@ def _hoisted_step(
         saved = iter(residuals[span])
         consts = [kept_refs[i] if i in kept_refs else next(saved) for i in range(const_count)]
         # The hook was traced with an array for every gradient, so it cannot take None.
-        dense = map(Layout.zeros_for_none, layouts, grads)
+        dense = map(GradientLayout.zeros_for_none, layouts, grads)
         return staged(*itertools.chain(*dense), consts=consts)
 
-    return Step(who, evaluate, is_hoisted=True)
+    return GradientStep(who, evaluate, is_hoisted=True)
 
 
 def _stage_if_it_uses_tracers(
@@ -232,4 +229,4 @@ def _stage_if_it_uses_tracers(
 
 def first_editing_hook(matches: Sequence[Match]) -> str | None:
     """Names the first of `matches` that can change a gradient. A host hook cannot."""
-    return next((str(match) for match in matches if not match.hook.host), None)
+    return next((str(match) for match in matches if not match.hook.runner.is_on_host), None)

@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from jhooks._core import check_observer
 from jhooks._core.gradients import pass_signals
+from jhooks._core.host import check_observer
 from jhooks._core.sites.stack import current_path
 from jhooks._jax.effects.emit import ToHost
 from jhooks._jax.types import PyTree

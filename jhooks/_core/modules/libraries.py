@@ -67,6 +67,10 @@ def run(fn: Run, args: Args, kwargs: Kwargs) -> Any:
     return fn(*args, **kwargs)
 
 
+def is_caused_by_pins(error: Exception) -> bool:
+    return any(library.is_caused_by_pins(error) for library in imported())
+
+
 def is_variable(x: object) -> bool:
     return any(library.is_variable(x) for library in imported())
 

@@ -111,7 +111,7 @@ class Library(Protocol):
             label=type(module).__name__,
             why_unmatched="That object was not called.",
             accepts=lambda subject: subject is module,
-            needs=self.call_patches,
+            patches=self.call_patches,
             given=lambda: module,
         )
 
@@ -122,6 +122,10 @@ class Library(Protocol):
     def parameter_target(self, target: Module | type, at: Selector) -> Target:
         """What a parametrization of a module, or of a class, is registered on."""
         raise HookError("The parameters of this kind of module cannot be hooked.")
+
+    def is_caused_by_pins(self, error: Exception) -> bool:
+        """Whether JAX has refused a module whose structure a hook on that object has changed."""
+        return False
 
     def is_variable(self, x: object) -> bool:
         """Whether `x` wraps the value of a parameter or other variable."""

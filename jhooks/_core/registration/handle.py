@@ -7,11 +7,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from jhooks._core.registration import registry
-from jhooks._core.registration.hook import Hook, State
+from jhooks._core.registration.hook import Hook, Status
+from jhooks._core.registration.listeners import listeners
+from jhooks._core.registration.runners import StateAccess
 from jhooks._core.reports.diagnostics import diagnostics
-from jhooks._hooks.lint import staleness
-from jhooks._hooks.reuse import executables
-from jhooks._hooks.state.states import States
 from jhooks._jax import HookError, describe, traces
 from jhooks._jax.effects import callbacks, host_errors
 
@@ -41,10 +40,7 @@ class RemovableHandle:
         self._table = registry.add(hook)
         # A handle may outlive its hook, and must not keep the hook's closure in memory.
         self._ref = weakref.ref(hook)
-        self._states = hook.states
-        if hook.states:
-            # At exit the states are left alone, for the warnings about hooks that are still there.
-            weakref.finalize(self, hook.states.release, "handle").atexit = False
+        self._states = hook.runner.state_for(self)
 
     @property
     def state(self) -> dict[str, Any]:
@@ -72,7 +68,7 @@ class RemovableHandle:
         """Gives a hook with `state=` its initial state back, at every path."""
         self._reachable_states().assign({})
 
-    def _reachable_states(self) -> States:
+    def _reachable_states(self) -> StateAccess:
         if self._states is None:
             raise _NoState("This hook has no state. Register it with an initial `state=`.")
         if traces.current() is not None or callbacks.is_in_callback():
@@ -97,7 +93,7 @@ class RemovableHandle:
         """Switches the hook off, keeping its place in the order and its compiled programs."""
         with registry.lock:
             if hook := self._live():
-                self._table.put(hook, State.DISABLED)
+                self._table.put(hook, Status.DISABLED)
 
     def enable(self) -> None:
         """Switches a disabled hook back on."""
@@ -108,15 +104,15 @@ class RemovableHandle:
                     "Cannot enable a hook that has been removed. Register it again, and use "
                     "disable() in place of remove() for a hook that will return."
                 )
-            self._table.put(hook, State.ENABLED)
+            self._table.put(hook, Status.ENABLED)
 
     def _remove(self, quietly: bool) -> None:
         hook = self._live()
         if hook is None:
             return
-        self._table.put(hook, State.REMOVED)
+        self._table.put(hook, Status.REMOVED)
         # A hook that was registered inside a trace has no calls pending: its program has not run.
-        if hook.host and self._table is registry.shared:
+        if hook.runner.is_on_host and self._table is registry.shared:
             _flush_removed()
         if not quietly:
             diagnostics.report_unmatched(hook)
@@ -196,15 +192,15 @@ def remove_where(is_meant: Callable[[Hook], bool]) -> None:
     """Removes the hooks that pass `is_meant`, and waits for the host hooks among them."""
     registered = [(table, hook) for table, hook in _registered() if is_meant(hook)]
     for table, hook in registered:
-        table.put(hook, State.REMOVED)
-    if any(hook.host for _, hook in registered):
+        table.put(hook, Status.REMOVED)
+    if any(hook.runner.is_on_host for _, hook in registered):
         _flush_removed()
     _report_removed([hook for _, hook in registered])
 
 
 def _flush_removed() -> None:
     """Waits for the calls of host hooks that have been removed, and raises or logs their errors."""
-    if not any(hook.host for _, hook in _registered()):
+    if not any(hook.runner.is_on_host for _, hook in _registered()):
         host_errors.log_others()
     callbacks.flush()
 
@@ -214,14 +210,12 @@ def _report_never_removed() -> None:
     for _, hook in _registered():
         diagnostics.switched(hook, is_enabled=False)
         diagnostics.report_unmatched(hook)
-        diagnostics.report_unused_states(hook)
+        hook.runner.report(hook)
 
 
 def _report_removed(hooks: list[Hook]) -> None:
     for hook in hooks:
         diagnostics.report_hidden(hook)
-        diagnostics.report_unused_states(hook)
-        staleness.check(hook)
-    if any(diagnostics[hook.selector].is_compiled for hook in hooks):
-        held = executables.bytes_held(registry.shared.keys.is_retired)
-        diagnostics.report_memory(held)
+        hook.runner.report(hook)
+    for listener in listeners:
+        listener.after_removal(hooks)

@@ -8,17 +8,17 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from jhooks._core.gradients import refs
-from jhooks._core.registration.kinds import OBSERVERS, Kind
+from jhooks._core.registration.kinds import Kind
+from jhooks._core.registration.needs import Need
+from jhooks._core.registration.runners import TRACED, Runner
 from jhooks._core.selectors.selector import Selector
-from jhooks._hooks.state import state_passing
-from jhooks._hooks.state.states import States
-from jhooks._jax import HookError, Patches, accepts, closures, describe, traces, trees
-from jhooks._jax.types import PyTree, Run
+from jhooks._jax import HookError, Patches, accepts, closures, describe, trees
+from jhooks._jax.types import Run
 
 new_id = itertools.count(1).__next__
 
 
-class State(enum.Enum):
+class Status(enum.Enum):
     ENABLED = enum.auto()
     DISABLED = enum.auto()
     REMOVED = enum.auto()
@@ -33,28 +33,28 @@ class Target:
         why_unmatched: Explains a hook that never matched while models ran. None if that is normal.
         accepts: Tells whether a site's subject is the target. It is None if the hook is matched at
             registration, after which its sites report it in `Site.pinned`.
-        needs: The patches without which the target's sites cannot be seen.
+        patches: Those without which the target's sites cannot be seen.
         recognised_by: Those of the patches without which the target itself cannot be recognised.
         is_global: Whether its hooks are global ones, which run before all others.
         outermost: Whether a target that lies inside another is passed over.
         cls: The class by which the target is recognised, if any.
         is_class: Whether any instance of that class will do.
         given: Returns the object that the user passed, if that is still alive.
-        on_state_change: Is called with the hook and its new state at each change, and may return
+        on_status_change: Is called with the hook and its new status at each change, and may return
             a warning. It must be safe to repeat.
     """
 
     label: str
     why_unmatched: str | None
     accepts: Callable[[Any], bool] | None = lambda subject: True
-    needs: tuple[Patches, ...] = ()
+    patches: tuple[Patches, ...] = ()
     recognised_by: tuple[Patches, ...] = ()
     is_global: bool = False
     outermost: bool = False
     cls: type | None = None
     is_class: bool = False
     given: Callable[[], Any] = lambda: None
-    on_state_change: Callable[["Hook", State], str | None] = lambda hook, state: None
+    on_status_change: Callable[["Hook", Status], str | None] = lambda hook, status: None
 
     @property
     def likeness(self) -> Hashable:
@@ -66,12 +66,10 @@ class Target:
 class Hook:
     """A function, where it applies, and the options that it was registered with.
 
-    `host` has three values. True runs the function on the host. False and None both trace it, but
-    False says that the user means to, which silences the warnings about traced hooks.
-
-    A tool that `counts_steps` is told of each call of an outermost module; see outermost.py.
-    If a tool registers a hook of a user's kind, `alias` names that in messages. If the tool
-    numbers calls within its own function, `counter` gives the number of each match.
+    Attributes:
+        own_needs: What it needs besides what its kind and its runner do.
+        alias: If a tool registers a hook of a user's kind, names that in messages.
+        counter: If a tool numbers calls within its own function, gives the number of each match.
     """
 
     kind: Kind
@@ -82,13 +80,11 @@ class Hook:
     prepend: bool = False
     with_kwargs: bool = False
     always_call: bool = False
-    host: bool | None = None
-    reduce: Callable[[Any], Any] | None = None
-    states: States | None = None
-    counts_steps: bool = False
+    runner: Runner = TRACED
+    own_needs: Need = Need.NOTHING
     alias: str | None = None
     counter: Callable[[Any, Hashable], int] | None = None
-    needs_behind_bridges: list[Patches] = dataclasses.field(default_factory=list, init=False)
+    patches_behind_bridges: list[Patches] = dataclasses.field(default_factory=list, init=False)
     id: int = dataclasses.field(default_factory=new_id)
 
     @functools.cached_property
@@ -97,8 +93,7 @@ class Hook:
         if self.alias:
             return self.alias
         title = self.kind.title
-        is_internal = self.kind in (*OBSERVERS, Kind.REMAT, Kind.EAGER)
-        if is_internal:  # Its function is one of ours, whose name would tell the user nothing.
+        if self.kind.is_internal:
             return f"The {title}"
         return f"{title.capitalize()} {describe(self.fn)}"
 
@@ -110,8 +105,8 @@ class Hook:
 
     @functools.cached_property
     def goes_by_number(self) -> bool:
-        """Whether calls are counted for it as they are traced. A capture counts afterwards."""
-        return self.selector.has_call_numbers and self.kind is not Kind.CAPTURE
+        """Whether `at` names a call by its number, and the kernel has to find that call."""
+        return self.selector.has_call_numbers and Need.SCOPES not in self.kind.needs
 
     def leads_inside(self, path: str) -> bool:
         """Whether it may select a call behind a bridge that has this path from its target."""
@@ -119,40 +114,31 @@ class Hook:
             return False
         return self.target.is_global or bool(self.selector.behind_bridge(path, self.method))
 
-    def with_state(self, state: PyTree) -> "Hook":
-        """This hook, with the `state` that it was registered with. None stands for no state."""
-        if state is None:
-            return self
-        if traces.current() is not None:
-            raise HookError(
-                f"{self.name} has `state`, but is registered inside a transform such as jit, and "
-                "would end with that trace. Register it outside."
-            )
-        state_passing.intercept()
-        return dataclasses.replace(self, states=States(state, self.name))
-
-    @property
-    def needs(self) -> list[Patches]:
-        """The patches that must be installed while the hook is registered."""
-        needs = [*self.target.needs, *self.needs_behind_bridges]
-        for function in self.selector.functions:
-            needs.extend(function.patches)
+    @functools.cached_property
+    def needs(self) -> Need:
+        needs = self.kind.needs | self.runner.needs | self.own_needs
+        if self.selector.functions:
+            # The function calls of a module without a site would seem to be its caller's. And a
+            # function, like a point, may lie in any library's loop.
+            needs |= Need.EVERY_CALL | Need.NO_TRIALS
+        if self.goes_by_number:
+            needs |= Need.CALL_NUMBERS
+        runs_in_calls = self.method is not None or Need.EVERY_CALL in needs
+        # A module may lie in such a loop too, behind a bridge, where a ref would be written twice.
+        if runs_in_calls and Need.NO_TRIALS not in needs and self._holds_ref():
+            needs |= Need.NO_TRIALS
         return needs
 
-    @functools.cached_property
-    def minds_trials(self) -> bool:
-        """Whether it must be kept out of the trial traces of every library, not only its own.
-
-        Points and functions may lie in any library's loop. So may a module, behind a bridge, and
-        then it matters if the hook sends values to the host, has state or writes a ref.
-        """
-        if self.kind is Kind.EAGER:
-            return True
-        if self.kind.sees_points or self.selector.functions or self.host or self.states:
-            return True
-        if self.method is None and self.kind is not Kind.PARAMETRIZATION:
-            return False
+    def _holds_ref(self) -> bool:
         return refs.any_in(closures.reachable(self.fn, stop=trees.is_opaque, roughly=True))
+
+    @property
+    def patches(self) -> list[Patches]:
+        """Those that must be installed while the hook is registered."""
+        patches = [*self.target.patches, *self.patches_behind_bridges]
+        for function in self.selector.functions:
+            patches.extend(function.patches)
+        return patches
 
     @property
     def order(self) -> tuple[bool, int]:
@@ -162,21 +148,10 @@ class Hook:
 
     def check(self) -> None:
         """Refuses a function that cannot take the arguments that it will be given."""
-        check_reduce(self.reduce)
-        if self.reduce and not self.host:
-            raise HookError(
-                f"{self.name} has `reduce`, which shrinks what goes to the host. Pass host=True."
-            )
-        if self.states and self.host:
-            raise HookError(
-                f"{self.name} has both `state`, which stays on the device, and host=True. On the "
-                "host a hook is plain Python, and can remember in a list or an object. Pass one."
-            )
-        parameters = list(self.kind.parameters)
-        if self.states:
-            parameters.append("state")
+        own_parameters = list(self.kind.parameters)
         if self.with_kwargs:
-            parameters.insert(parameters.index("args") + 1, "kwargs")
+            own_parameters.insert(own_parameters.index("args") + 1, "kwargs")
+        parameters = [*own_parameters, "state"] if self.runner.has_state else own_parameters
         count = len(parameters)
         signature = f"({', '.join(parameters)})"
         if not callable(self.fn):
@@ -187,7 +162,8 @@ class Hook:
             options = []  # Those that would give it one more argument.
             if "args" in parameters and not self.with_kwargs:
                 options.append("with_kwargs=True")
-            if self.kind.may_have_state and not self.states and not self.host:
+            is_plain = not (self.runner.has_state or self.runner.is_on_host)
+            if self.kind.may_have_state and is_plain:
                 options.append("an initial `state`")
             expects_more = options and accepts(self.fn, count + 1)
             alternative = f", or pass {' or '.join(options)}" if expects_more else ""
@@ -195,17 +171,4 @@ class Hook:
                 f"{self.name} cannot be called with the {count} arguments {signature}. Give "
                 f"it that signature{alternative}."
             )
-        if self.states and callable(self.states.initial):
-            self._check_state_function(self.states.initial, parameters[:-1])
-
-    def _check_state_function(self, fn: Run, parameters: list[str]) -> None:
-        if not accepts(fn, len(parameters)):
-            raise HookError(
-                f"{self.name} has a `state` function that cannot be called with the hook's other "
-                f"arguments ({', '.join(parameters)}). Give it that signature."
-            )
-
-
-def check_reduce(reduce: object) -> None:
-    if reduce is not None and not (callable(reduce) and accepts(reduce, 1)):
-        raise HookError(f"`reduce` must be a function of one array, but got {reduce!r}.")
+        self.runner.check(self, own_parameters)

@@ -1,68 +1,55 @@
 """What kind of hook a registration is."""
 
-from typing import ClassVar
+import dataclasses
+from collections.abc import Callable, Iterable, Set
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from jhooks._core.registration.needs import Need
+
+if TYPE_CHECKING:
+    from jhooks._core.attachments import Attachment
+    from jhooks._core.registration.matches import Match
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Kind:
-    """A kind's name in messages, and the arguments that its hooks are called with.
-
-    The kinds that `call` runs are attributes of this class. Every other kind is defined beside the
-    site that runs it.
+    """PyTorch's four kinds of module hook are attributes of this class. Features define the rest.
 
     Attributes:
-        sees_points: Whether its hooks run at points in the forward pass.
+        title: Its name in messages.
+        parameters: What its functions are called with.
+        attach: If its hooks take part in calls, makes their attachments for a site and its matches.
+        attaches_to_points: Whether that is asked at points too.
+        hides: While a hook of this kind is in use, those that are registered outside a trace are
+            left out if they are of these kinds.
         may_have_state: Whether its hooks can be registered with `state=`.
-        can_be_eager: Whether `eager` runs its hooks as Python, rather than tracing them.
+        is_internal: Whether its functions are ours, whose names would tell the user nothing.
+        warns_of_misses: Whether an `at` that selects nothing gets a warning.
+        blame: What a note on an exception says of the hook that the exception has passed through.
     """
 
     FORWARD_PRE: ClassVar["Kind"]
     FORWARD: ClassVar["Kind"]
-    WRAPPER: ClassVar["Kind"]
-    REMAT: ClassVar["Kind"]
-    PARAMETRIZATION: ClassVar["Kind"]
     BACKWARD_PRE: ClassVar["Kind"]
     BACKWARD: ClassVar["Kind"]
-    CAPTURE: ClassVar["Kind"]
-    ANOMALY: ClassVar["Kind"]
-    WATCH: ClassVar["Kind"]
-    EAGER: ClassVar["Kind"]
 
-    def __init__(
-        self,
-        title: str,
-        *parameters: str,
-        sees_points: bool = False,
-        may_have_state: bool = False,
-        can_be_eager: bool = False,
-    ) -> None:
-        self.title = title
-        self.parameters = parameters
-        self.sees_points = sees_points
-        self.may_have_state = may_have_state
-        self.can_be_eager = can_be_eager
+    title: str
+    parameters: tuple[str, ...] = ()
+    _: dataclasses.KW_ONLY
+    needs: Need = Need.NOTHING
+    attach: Callable[[Any, list["Match"]], Iterable["Attachment"]] | None = None
+    attaches_to_points: bool = False
+    hides: Set["Kind"] = frozenset()
+    may_have_state: bool = False
+    is_internal: bool = False
+    warns_of_misses: bool = True
+    blame: str = "raised this"
 
     def __repr__(self) -> str:
         return f"Kind({self.title!r})"
 
 
-Kind.FORWARD_PRE = Kind(
-    "forward pre-hook", "module", "args", may_have_state=True, can_be_eager=True
-)
-Kind.FORWARD = Kind(
-    "forward hook", "module", "args", "output", may_have_state=True, can_be_eager=True
-)
-Kind.WRAPPER = Kind("forward wrapper", "module", "forward", "args", "kwargs")
-Kind.REMAT = Kind("remat")  # Its function gives the policy.
-Kind.PARAMETRIZATION = Kind("parametrization", "value")
-Kind.BACKWARD_PRE = Kind(
-    "backward pre-hook", "module", "grad_output", may_have_state=True, can_be_eager=True
-)
-Kind.BACKWARD = Kind(
-    "backward hook", "module", "grad_input", "grad_output", may_have_state=True, can_be_eager=True
-)
-Kind.CAPTURE = Kind("capture", "match", "site", sees_points=True)
-Kind.ANOMALY = Kind("anomaly detection", "match", "site")
-Kind.WATCH = Kind("watch", "match", "site")
-Kind.EAGER = Kind("eager function")  # It has no function. Its sites get pauses.
-
-OBSERVERS = Kind.CAPTURE, Kind.ANOMALY, Kind.WATCH  # The functions of these give a `Recorder`.
+Kind.FORWARD_PRE = Kind("forward pre-hook", ("module", "args"), may_have_state=True)
+Kind.FORWARD = Kind("forward hook", ("module", "args", "output"), may_have_state=True)
+Kind.BACKWARD_PRE = Kind("backward pre-hook", ("module", "grad_output"), may_have_state=True)
+Kind.BACKWARD = Kind("backward hook", ("module", "grad_input", "grad_output"), may_have_state=True)

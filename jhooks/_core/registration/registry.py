@@ -7,16 +7,17 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from jhooks._core.functions.functions import Watched
+from jhooks._core.functions.functions import Intercepted
 from jhooks._core.modules import libraries
-from jhooks._core.registration.hook import Hook, State
+from jhooks._core.registration.hook import Hook, Status
 from jhooks._core.registration.index import Index
 from jhooks._core.registration.kinds import Kind
+from jhooks._core.registration.listeners import listeners
+from jhooks._core.registration.needs import Need
 from jhooks._core.reports import ahead_of_time
 from jhooks._core.reports.diagnostics import diagnostics
 from jhooks._core.selectors.selector import Selector
 from jhooks._core.sites import numbering
-from jhooks._hooks.reuse import executables
 from jhooks._jax import Patches, bracket, compat, completely, traces
 from jhooks._jax.cache_key import Keys, SharedKeys
 from jhooks._jax.effects import callbacks
@@ -49,28 +50,28 @@ class View:
         self._needing: dict[Patches, frozenset[int]] = {}
         self.methods = {method for hook in hooks.values() for method in hook.methods}
 
-        by_kind = collections.defaultdict[Kind, list[Hook]](list)
+        self._by_kind = collections.defaultdict[Kind, list[Hook]](list)
         for hook in hooks.values():
-            by_kind[hook.kind].append(hook)
-        self.wrappers = by_kind[Kind.WRAPPER]
-        self.parametrizations = by_kind[Kind.PARAMETRIZATION]
-        self.remats = by_kind[Kind.REMAT]
-
+            self._by_kind[hook.kind].append(hook)
+        self.attaching_kinds = [kind for kind in self._by_kind if kind.attach]
         self.on_functions = [hook for hook in hooks.values() if hook.selector.functions]
         self.functions = {f for hook in self.on_functions for f in hook.selector.functions}
-        self.watched = Watched(self.functions)
-        self.counts_steps = any(hook.counts_steps for hook in hooks.values())
-        # A site without parameters finds its state by those of the modules around it.
-        has_states = any(hook.states for hook in hooks.values())
-        self.sees_calls = bool(self.methods or self.parametrizations or has_states)
-        # A module that no hook selects is usually skipped. But its function calls would then seem
-        # to be its caller's, and its parameters may have a parametrization or place a state.
-        self.needs_every_call = bool(self.functions or self.parametrizations or has_states)
+        self.intercepted = Intercepted(self.functions)
+
+        self.needs = Need.NOTHING
+        for needs in {hook.needs for hook in hooks.values()}:
+            self.needs |= needs
+        # A module that no hook selects is usually skipped.
+        self.needs_every_call = Need.EVERY_CALL in self.needs
+        self.sees_calls = bool(self.methods) or self.needs_every_call
+
+    def of_kind(self, kind: Kind) -> list[Hook]:
+        return self._by_kind.get(kind, [])
 
     def needing(self, patches: Patches) -> frozenset[int]:
         """The ids of the unpinned hooks that need `patches` to see their sites."""
         if patches not in self._needing:
-            hooks = [hook for hook in self.unpinned if patches in hook.target.needs]
+            hooks = [hook for hook in self.unpinned if patches in hook.target.patches]
             self._needing[patches] = frozenset(hook.id for hook in hooks)
         return self._needing[patches]
 
@@ -102,7 +103,7 @@ class Table:
     Attributes:
         hooks: The user's hooks by id, enabled or not.
         enabled: Those of them that are enabled.
-        internal: The hooks of jhooks itself, such as a capture's; see `using`.
+        internal: The hooks of jhooks' own tools; see `using`.
         keys: Chooses JAX's cache key for the enabled hooks.
     """
 
@@ -114,10 +115,10 @@ class Table:
         self._patch_users: dict[Patches, dict[int, Hook]] = {}
         self._cached_view: _CachedView | None = None
 
-    def put(self, hook: Hook, state: State, is_internal: bool = False) -> None:
-        """Puts `hook` in `state`. An interrupt is raised only once all of that is done."""
-        is_live = state is not State.REMOVED
-        is_enabled = state is State.ENABLED
+    def put(self, hook: Hook, status: Status, is_internal: bool = False) -> None:
+        """Puts `hook` in `status`. An interrupt is raised only once all of that is done."""
+        is_live = status is not Status.REMOVED
+        is_enabled = status is Status.ENABLED
         problems = []
 
         # Ctrl-C can land on any line, and `completely` then runs this again from its start. So each
@@ -125,19 +126,18 @@ class Table:
         def change() -> None:
             self.keys.before_change()
             self._cached_view = None
-            self._update_entries(hook, state, is_internal)
+            self._update_entries(hook, status, is_internal)
             self._update_patches(hook, is_live)
             if is_enabled:
                 muted.discard(hook)
             elif callbacks.is_in_callback():
                 muted.add(hook)
-            problems.append(hook.target.on_state_change(hook, state))
+            problems.append(hook.target.on_status_change(hook, status))
             diagnostics.switched(hook, is_enabled)
             if not is_live:
                 self.keys.forget(hook.id)
                 numbering.forget(hook)
-            if hook.states and not is_live:
-                hook.states.release("hook")
+                hook.runner.close()
             # A handle may be used on another thread, whose own cache key must stay as it is.
             if self is shared or self is _thread.table:
                 self.keys.after_change(frozenset(self._patch_users), tuple(self.internal))
@@ -152,24 +152,25 @@ class Table:
         if problem:
             diagnostics.warn_once(hook, "lost", f"{hook.name} {problem}")
 
-    def _update_entries(self, hook: Hook, state: State, is_internal: bool) -> None:
-        is_live = state is not State.REMOVED
+    def _update_entries(self, hook: Hook, status: Status, is_internal: bool) -> None:
+        is_live = status is not Status.REMOVED
         registered = self.internal if is_internal else self.hooks
         _set_or_drop(registered, hook.id, hook, is_live)
-        _set_or_drop(self.enabled, hook.id, hook, state is State.ENABLED and not is_internal)
+        _set_or_drop(self.enabled, hook.id, hook, status is Status.ENABLED and not is_internal)
         tables = live.get(hook.id, {})
         _set_or_drop(tables, self, hook, is_live)
         _set_or_drop(live, hook.id, tables, bool(tables))
 
     def _update_patches(self, hook: Hook, is_live: bool) -> None:
         """Holds each patch that `hook` needs for as long as any hook of this table needs it."""
-        needs = hook.needs
-        if hook.minds_trials:
-            needs += libraries.trial_patches()
-        # A hook that is local to a trace ends before that is compiled, and needs neither.
+        needed = hook.patches
+        if Need.NO_TRIALS in hook.needs:
+            needed += libraries.trial_patches()
+        # A hook that is local to a trace ends before that is compiled, and needs none of these.
         if self is shared:
-            needs = [executables.reuse, ahead_of_time.patches, *needs]
-        for patches in needs:
+            of_listeners = [patches for listener in listeners for patches in listener.patches]
+            needed = [*of_listeners, ahead_of_time.patches, *needed]
+        for patches in needed:
             users = self._patch_users.get(patches, {})
             _set_or_drop(users, hook.id, hook, is_live)
             _set_or_drop(self._patch_users, patches, users, bool(users))
@@ -188,9 +189,8 @@ class Table:
         if cached is None or cached.base is not base:
             with lock:
                 inherited = base.by_id if base else {}
-                if any(hook.kind is Kind.EAGER for hook in self.internal.values()):
-                    # These hooks will run at the pauses of the program that is being traced.
-                    inherited = {i: h for i, h in inherited.items() if not h.kind.can_be_eager}
+                if hidden := {kind for hook in self.internal.values() for kind in hook.kind.hides}:
+                    inherited = {i: h for i, h in inherited.items() if h.kind not in hidden}
                 cached = _CachedView(base, View(inherited | self.enabled | self.internal))
                 self._cached_view = cached
         return cached.view
@@ -220,16 +220,14 @@ def local() -> Table:
 def add(hook: Hook) -> Table:
     """Registers `hook`: for all threads, or inside a trace for the rest of that trace."""
     compat.EVERY_HOOK.require()
-    if hook.host:
-        compat.HOST_HOOKS.require()
-    if hook.states or hook.counts_steps or hook.goes_by_number:
+    if Need.CALL_NUMBERS in hook.needs:
         numbering.start_counting(hook)
     trace = traces.current()
     table = shared if trace is None else local()
 
     def expire() -> None:
         is_unused = hook.id in table.hooks and not diagnostics[hook.selector].has_matched
-        table.put(hook, State.REMOVED)
+        table.put(hook, Status.REMOVED)
         _expired.add(hook.selector)
         # If the trace is ending with an error, the hook may not have had its chance.
         if is_unused and not sys.exception():
@@ -240,38 +238,38 @@ def add(hook: Hook) -> Table:
     try:
         if trace is not None:
             traces.on_end(trace, expire)
-        table.put(hook, State.ENABLED)
+        table.put(hook, Status.ENABLED)
     except BaseException:
-        table.put(hook, State.REMOVED)
+        table.put(hook, Status.REMOVED)
         raise
     return table
 
 
 def using(hooks: Sequence[Hook], fn: Callable[[], T]) -> T:
-    """Calls `fn` with internal `hooks`, such as a capture's, enabled on this thread.
+    """Calls `fn` with the internal `hooks` of a tool enabled on this thread.
 
     Their ids are part of JAX's cache key, so a later call with the same ids reuses the traces.
     """
     compat.EVERY_HOOK.require()
     new = [hook for hook in hooks if hook.id not in local().internal]
     for hook in new:
-        if hook.goes_by_number:
+        if Need.CALL_NUMBERS in hook.needs:
             numbering.start_counting(hook)
 
-    def put(state: State) -> None:
+    def put(status: Status) -> None:
         for hook in new:
-            local().put(hook, state, is_internal=True)
+            local().put(hook, status, is_internal=True)
 
-    return bracket(lambda: put(State.ENABLED), fn, lambda: put(State.REMOVED))
+    return bracket(lambda: put(Status.ENABLED), fn, lambda: put(Status.REMOVED))
 
 
 def patch_every_library(hook: Hook) -> None:
     """Lets `hook` see the calls of each library from now on, until it is removed."""
     with lock:
         for table, registered in live.get(hook.id, {}).items():
-            if not registered.needs_behind_bridges:
+            if not registered.patches_behind_bridges:
                 for library in libraries.imported():
-                    registered.needs_behind_bridges.extend(library.call_patches)
+                    registered.patches_behind_bridges.extend(library.call_patches)
                 table.hold_patches(registered)
 
 
@@ -309,7 +307,5 @@ def consult(is_call: bool = False) -> View:
         if traces.staging():
             local().keys.claim()
             with lock:
-                is_first_program = shared.keys.claim()
-                claimed = list(shared.enabled.values()) if is_first_program else []
-            diagnostics.report_compile(claimed)
+                shared.keys.claim()
     return view()

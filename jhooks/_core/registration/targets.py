@@ -26,24 +26,12 @@ def _every_call() -> tuple[Patches, ...]:
 
 def every_module() -> Target:
     """The target of a global hook."""
-    return Target("global", "No module ran that method.", needs=_every_call(), is_global=True)
+    return Target("global", "No module ran that method.", patches=_every_call(), is_global=True)
 
 
 def any_model() -> Target:
     """The outermost module that is called, whichever that is."""
-    return Target("the model", _NO_INSTANCE, needs=_every_call(), outermost=True)
-
-
-def any_models_parameters() -> Target:
-    """`any_model`, for a parametrization."""
-    needs = [p for library in libraries.importable() for p in library.parameter_patches]
-    return dataclasses.replace(any_model(), needs=(*_every_call(), *needs))
-
-
-def every_new_member() -> Target:
-    """The target of a hook on the construction of modules."""
-    needs = [p for library in libraries.importable() for p in library.construction_patches]
-    return Target("global", None, needs=tuple(needs), is_global=True)
+    return Target("the model", _NO_INSTANCE, patches=_every_call(), outermost=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +50,7 @@ def of_class(cls: type, outermost: bool = False) -> Target:
         label=f"class {cls.__name__}",
         why_unmatched=_NO_INSTANCE,
         accepts=_InstanceOf(cls),
-        needs=library_of(cls).call_patches,
+        patches=library_of(cls).call_patches,
         outermost=outermost,
         cls=cls,
         is_class=True,
@@ -180,7 +168,7 @@ def resolve(target: object, at: Selector, method: str | None) -> Target:
     if method:
         return found
     # A state-dict hook sees no calls, and it is normal for models to run without firing it.
-    return dataclasses.replace(found, needs=found.recognised_by, why_unmatched=None)
+    return dataclasses.replace(found, patches=found.recognised_by, why_unmatched=None)
 
 
 def resolve_or_any(target: object, at: Selector, method: str) -> Target:

@@ -1,6 +1,5 @@
 """Keeps track of what each hook has matched, and warns about hooks that seem not to work."""
 
-import collections
 import itertools
 import sys
 import threading
@@ -9,18 +8,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeGuard
 
 from jhooks._core.registration.hook import Hook
-from jhooks._core.registration.kinds import Kind
 from jhooks._core.registration.matches import Match
 from jhooks._core.reports import suggestions
 from jhooks._core.reports.notes import Notes
-from jhooks._core.selectors import paths
 from jhooks._core.selectors.parts import Part
 from jhooks._core.selectors.selector import Selector
 from jhooks._core.sites.site import Call, Site
 from jhooks._jax import describe, traces, warn
-
-_COMPILES_BEFORE_WARNING = 10
-_BYTES_BEFORE_WARNING = 2**30
 
 
 def _is_redefined(cls: type | None) -> TypeGuard[type]:
@@ -38,16 +32,13 @@ class Diagnostics:
     """The notes on every hook, and the warnings that are drawn from them."""
 
     def __init__(self) -> None:
-        # A capture builds a new `Hook` for each trace, and its notes must carry over. So they are
-        # stored by selector: every registration has its own, and a capture keeps the same one.
+        # A tool may build a new `Hook` for each trace, and its notes must carry over. So they are
+        # stored by selector: every registration has its own, and a tool keeps the same one.
         self._notes = weakref.WeakKeyDictionary[Selector, Notes]()
-        # For the code of each hook function, how many of its registrations have cost a trace.
-        self.compiles = collections.Counter[object]()
         # How often modules, points and optimizers were called while any hook was registered.
         self.calls = 0
         # How often programs that were compiled ahead of time, or exported, were called meanwhile.
         self.fixed_programs = 0
-        self._is_over_memory_limit = False
 
     def __getitem__(self, selector: Selector) -> Notes:
         notes = self._notes.get(selector)
@@ -134,7 +125,7 @@ class Diagnostics:
 
     def has_uncalled(self, hook: Hook) -> bool:
         """Whether `hook` has found its modules but not its function, and has not been told."""
-        is_quiet = hook.kind is Kind.CAPTURE or hook.selector.is_lenient
+        is_quiet = not hook.kind.warns_of_misses or hook.selector.is_lenient
         if is_quiet or "unmatched" in self[hook.selector].warned:
             return False
         # A selector that finds no module at all is left to `report_misses`.
@@ -191,7 +182,7 @@ class Diagnostics:
         return any(id(part.given) not in own for part in misses)
 
     def _warn_of_miss(self, hook: Hook, what: str = "") -> None:
-        if hook.kind is Kind.CAPTURE:  # It raises an error itself, once it has traced.
+        if not hook.kind.warns_of_misses:
             return
         miss = self.explain_miss(hook.selector, f"{what or 'module'} of {hook.target.label}")
         hint = "" if what else " summary() lists them all."
@@ -229,7 +220,7 @@ class Diagnostics:
         """Keeps track of whether anything ran while `hook` was enabled."""
         notes = self[hook.selector]
         activity = self.calls
-        if hook.target.why_unmatched and not hook.target.needs:
+        if hook.target.why_unmatched and not hook.target.patches:
             # This hook patches nothing, so models can run without being counted. JAX's own count
             # of traces and compiles shows that something ran.
             activity += traces.counter().total()
@@ -264,16 +255,6 @@ class Diagnostics:
                 )
             self.warn_once(hook, "unmatched", f"{problem} {why}")
 
-    def report_unused_states(self, hook: Hook) -> None:
-        """As `hook` is removed, warns of a state that was assigned to a path where it never ran."""
-        used, unused = hook.states.paths() if hook.states else ([], [])
-        if unused:
-            problem = (
-                f"{hook.name} never ran at {unused}, so the state assigned there was not used."
-            )
-            hint = paths.closest(unused[0], used)
-            self.warn_once(hook, "state", f"{problem} {hint}".strip())
-
     def report_hidden(self, hook: Hook) -> None:
         """Warns if a class, function or method that `hook` is meant for has been replaced."""
         # A target without `accepts` was matched ahead of time, so classes no longer matter to it.
@@ -294,42 +275,6 @@ class Diagnostics:
             hooked = method if hook.selector.has_methods else hook.method
             if why := site_class.why_hidden(cls, hooked or ""):
                 self.warn_once(hook, "lost", f"{hook.name} stopped firing on {path!r}: {why}")
-
-    def report_compile(self, hooks: Iterable[Hook]) -> None:
-        """Notes that a program is being built for `hooks`, and warns if that keeps happening."""
-        # A lambda in a loop is a new function each time, so hooks are counted by their code.
-        new_by_code = {}
-        for hook in hooks:
-            notes = self[hook.selector]
-            if not notes.is_compiled:
-                notes.is_compiled = True
-                code = getattr(hook.fn, "__code__", type(hook.fn))
-                new_by_code[code] = hook
-        self.compiles.update(new_by_code.keys())
-        for code, hook in new_by_code.items():
-            if self.compiles[code] == _COMPILES_BEFORE_WARNING:
-                warn(
-                    f"{hook.name} has been registered {_COMPILES_BEFORE_WARNING} times, and each "
-                    "time costs a trace, and a compile if it has changed. Register it once and use "
-                    "the handle's disable() and enable(). Keep values that change in a "
-                    "jax.new_ref, or register it inside the jitted function and pass them as "
-                    "arguments."
-                )
-
-    def report_memory(self, held: int) -> None:
-        """Warns when the bytes `held` by the programs of removed hooks come to exceed the limit.
-
-        JAX cannot free the programs of one set of hooks without those of all the others, so that
-        is left to the user.
-        """
-        was_over_limit = self._is_over_memory_limit
-        self._is_over_memory_limit = held > _BYTES_BEFORE_WARNING
-        if self._is_over_memory_limit and not was_over_limit:
-            warn(
-                f"The programs compiled for hooks that have been removed hold at least "
-                f"{held / 2**30:.1f} GB, mostly in copies of arrays that a jitted function closes "
-                "over. Pass weights as arguments instead, and free these with jax.clear_caches()."
-            )
 
 
 diagnostics = Diagnostics()

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 from jhooks._core.sites.site import Site
 
@@ -29,11 +28,6 @@ class Notes:
         switched_by: The id of the thread that last enabled or disabled it.
         had_a_chance: Whether anything ran while it was enabled.
         met_fixed_program: Whether a program that was compiled ahead of time ran then.
-        is_compiled: Whether a program has been built while it was enabled.
-        has_clashed: Whether its mark has made one NNX module's structure differ from another's.
-        traced_calls: How often it has been called other than on the host.
-        has_acted: Whether it has returned a value, changed one, or left an effect in a program.
-        read: The variables that it could read when it was last traced; see `staleness`.
     """
 
     has_matched: bool = False
@@ -52,8 +46,3 @@ class Notes:
     switched_by: int = 0
     had_a_chance: bool = False
     met_fixed_program: bool = False
-    is_compiled: bool = False
-    has_clashed: bool = False
-    traced_calls: int = 0
-    has_acted: bool = False
-    read: Any = None

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, Self
 
 from jhooks._core.functions.functions import Function
@@ -13,6 +13,14 @@ from jhooks._jax import HookError, warn
 # Stands in for the module of a site that has none, such as a point. Classes and predicates need a
 # module, so only a path or a glob can select such a site.
 NAME_ONLY = object()
+
+
+def names_of_parameter(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The paths by which `at` can select a parameter: its own, and each enclosing module's."""
+    yield path, value
+    while path:
+        path, _, _ = path.rpartition(".")
+        yield path, NAME_ONLY
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

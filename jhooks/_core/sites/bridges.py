@@ -7,7 +7,7 @@ inside it needs nothing from here. For a hook from outside, the wrapper's path g
 from collections.abc import Iterable
 
 from jhooks._core.registration import registry
-from jhooks._core.registration.kinds import Kind
+from jhooks._core.registration.needs import Need
 from jhooks._core.reports.diagnostics import diagnostics
 from jhooks._core.sites import stack
 from jhooks._core.sites.site import Bridge, Call, Site
@@ -30,9 +30,9 @@ def entered(own: type[Call]) -> Bridge | None:
     crossings = {hook: crossing for hook in hooks if (crossing := wrapper.crossing(hook))}
     if not crossings:
         return None
-    is_eager = any(hook.kind is Kind.EAGER for hook in crossings)
+    is_kept = any(Need.KEPT_SITES in hook.needs for hook in crossings)
     by_id = {hook.id: crossing for hook, crossing in crossings.items()}
-    return Bridge(by_id, wrapper.for_later() if is_eager else None)
+    return Bridge(by_id, wrapper.for_later() if is_kept else None)
 
 
 def note_sites(bridge: Bridge, sites: Iterable[Site]) -> None:

@@ -233,4 +233,4 @@ def _count_in_transform() -> None:
 
 def forget(hook: Hook) -> None:
     """Called when `hook` is removed."""
-    traces.stop_watching_outermost(hook.id)
+    traces.forget_outermost(hook.id)

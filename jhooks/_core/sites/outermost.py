@@ -1,4 +1,4 @@
-"""The call of the outermost module, which tools that count steps need to know from inside it."""
+"""The call of the outermost module, for the hooks that need to know of it from inside."""
 
 import dataclasses
 import threading
@@ -9,6 +9,7 @@ import jax
 from jax.extend import core
 
 from jhooks._core.registration import registry
+from jhooks._core.registration.needs import Need
 from jhooks._core.sites import numbering
 from jhooks._core.sites.site import Call
 from jhooks._jax import bracket, frames
@@ -48,7 +49,7 @@ _thread = _Thread()
 
 
 def current() -> Outermost | None:
-    """The call in progress. It is kept only if a hook that counts steps was enabled as it began."""
+    """The call in progress. It is kept only if a hook had `Need.OUTERMOST_CALL` as it began."""
     return _thread.call
 
 
@@ -57,7 +58,7 @@ def run(site: Call, fn: Callable[[], T]) -> T:
     if numbering.thread.call is not None:
         return fn()
     view = registry.view()
-    if not view.counts_steps:
+    if Need.OUTERMOST_CALL not in view.needs:
         return numbering.as_outermost(view.by_id, fn)
     call = Outermost(site, jax.sharding.get_abstract_mesh(), frames.is_in_custom_derivative())
 

@@ -11,33 +11,37 @@ from jhooks._core.registration.hook import Hook, Target
 from jhooks._core.registration.matches import Match
 from jhooks._core.selectors.parts import ANY_METHOD
 from jhooks._core.selectors.paths import join, relative, tails
-from jhooks._hooks.state.positions import Position
-from jhooks._hooks.wrappers import checkpoint
-from jhooks._jax.effects.axes import Loops
+from jhooks._jax import HookError
 from jhooks._jax.types import PyTree, Run as Run
 
 T = TypeVar("T")
 
 
 class Packed(NamedTuple):
-    """A module, taken apart for its backward hooks. Its functions hold no tracer.
+    """A module, taken apart for hooks that run after its trace. Its functions hold no tracer.
 
     Attributes:
         rebuild: Makes the module from the saved arrays.
         around: Given the saved arrays, calls a function that runs a hook on that module.
+        contents: Gives a pytree of all that a hook could change in that module.
     """
 
     arrays: list[Any]
     rebuild: Callable[[Sequence[Any]], Any]
     around: Callable[[Sequence[Any], Callable[[], Any]], Any] = lambda arrays, fn: fn()
+    contents: Callable[[Any], PyTree] = lambda module: module
 
 
-class EagerPack(NamedTuple):
-    """Like `Packed`, for eager hooks. `contents` gives all that a hook could change in a module."""
+class RematOptions(NamedTuple):
+    """How to rematerialise a call.
 
-    arrays: list[Any]
-    rebuild: Callable[[Sequence[Any]], Any]
-    contents: Callable[[Any], PyTree]
+    Attributes:
+        policy: That of `jax.checkpoint`.
+        on_repeated_write: Is called if the recomputation repeats a write to a ref.
+    """
+
+    policy: Any
+    on_repeated_write: Callable[[], None]
 
 
 class Pinned(NamedTuple):
@@ -61,7 +65,7 @@ class Bridge:
 
     Attributes:
         crossings: By the id of each hook that leads in.
-        wrapper: For `eager`, the site of that module, which can tell of later hooks too.
+        wrapper: With `Need.KEPT_SITES`, the site of that module, which can tell of later hooks too.
     """
 
     crossings: Mapping[int, Crossing]
@@ -127,7 +131,7 @@ class Site:
         return join(crossing.path, self.path) if crossing else self.path
 
     def outside_bridges(self) -> "Site":
-        """For `eager`, this site, or the outermost bridge around it."""
+        """This site, or with `Need.KEPT_SITES` the outermost bridge around it."""
         if self.bridge and self.bridge.wrapper:
             return self.bridge.wrapper.outside_bridges()
         return self
@@ -137,7 +141,7 @@ class Site:
         return {}
 
     def for_later(self) -> "Site":
-        """A site that can still be matched once the trace has ended, as `eager` needs."""
+        """A site that can still be matched once the trace has ended. It holds no array."""
         return self
 
     def with_original(self, module: Any) -> "Site":
@@ -246,6 +250,10 @@ class Call(Site):
         # A call through `super()` is of the same method, but is no site.
         return self.module is outer.module and outer.runs_own_method()
 
+    def covers_target(self, hook: Hook) -> bool:
+        """False if the hook's target lies around this call, which then runs only a part of it."""
+        return True
+
     def aliases(self) -> list[Site]:
         """Other sites of the module, whose paths also select the functions that it calls."""
         return []
@@ -298,9 +306,9 @@ class Call(Site):
         """`chain(body)`, where `chain` puts the wrappers around a function."""
         return chain(body)
 
-    def rematerialised(self, body: Run, options: checkpoint.Options, is_method: bool = True) -> Run:
+    def rematerialised(self, body: Run, options: RematOptions, is_method: bool = True) -> Run:
         """`body` under remat. It is the module's method, or else a function called by it."""
-        raise NotImplementedError
+        raise self._cannot("be rematerialised")
 
     def pinned_in_model(self, hook: Hook) -> list[Match]:
         """The matches of `hook` anywhere in the model, if it was matched ahead of time."""
@@ -308,7 +316,7 @@ class Call(Site):
 
     def arrays(self) -> list[Any]:
         """The arrays that the module holds or draws on."""
-        raise NotImplementedError
+        raise self._cannot("list its arrays")
 
     def parameters(self) -> list[Any]:
         """The arrays of the parameters in the module. A hook's state lies where these lie."""
@@ -324,31 +332,18 @@ class Call(Site):
 
     def pack(self) -> Packed:
         """The module, taken apart for its backward hooks."""
-        raise NotImplementedError
+        raise self._cannot("be rebuilt for a backward hook")
 
-    def pack_for_eager(self) -> EagerPack:
-        arrays, rebuild, _ = self.pack()
-        return EagerPack(arrays, rebuild, contents=lambda module: module)
+    def pack_as_stored(self) -> Packed:
+        """Like `pack`, for a copy in which a hook's changes are noticed, and not ignored."""
+        return self.pack()
 
     def stand_in(self) -> Any:
         """A module of the same class that holds no arrays."""
-        raise NotImplementedError
+        raise self._cannot("be copied for a host hook")
 
-
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class StoppedCall(Call):
-    """A call or point at which `eager` has stopped. Its subject is the site that was traced.
-
-    Attributes:
-        loops: Where the loops around it stand.
-        position: Where a hook finds its state.
-    """
-
-    loops: Loops
-    position: Position | None
-
-    def stand_in(self) -> Any:
-        return self.module
+    def _cannot(self, what: str) -> HookError:
+        return HookError(f"A module of the class {type(self.module).__name__} cannot {what}.")
 
 
 def match(hook: Hook, site: Site) -> Match | None:

@@ -6,9 +6,9 @@ from jhooks._core import Kind, Match, Site, dispatch, run_plainly
 from jhooks._core.registration import registry
 from jhooks._jax import HookError
 
-PARAMETER = Kind("parameter registration hook", "module", "name", "param")
-BUFFER = Kind("buffer registration hook", "module", "name", "buffer")
-SUBMODULE = Kind("module registration hook", "module", "name", "submodule")
+PARAMETER = Kind("parameter registration hook", ("module", "name", "param"))
+BUFFER = Kind("buffer registration hook", ("module", "name", "buffer"))
+SUBMODULE = Kind("module registration hook", ("module", "name", "submodule"))
 
 
 def hooks_for(kind: Kind, path: str) -> list[Match]:

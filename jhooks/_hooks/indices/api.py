@@ -2,18 +2,22 @@
 
 import itertools
 import zlib
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jhooks._core.sites import numbering, stack
-from jhooks._core.sites.site import StoppedCall
 from jhooks._jax import HookError, frames, traces, trees
 from jhooks._jax.effects import loops
+from jhooks._jax.effects.axes import Loops
 from jhooks._jax.effects.loops import NO_LOOP, Question
 
-F = TypeVar("F")
+
+class InPythonLoops:
+    """A site whose hooks are run after its trace, while Python runs the `loops` around it."""
+
+    loops: Loops
 
 
 def _iteration(function_name: str, question: Question) -> jax.Array | int:
@@ -23,14 +27,15 @@ def _iteration(function_name: str, question: Question) -> jax.Array | int:
         raise HookError(
             f"{function_name}() cannot count the iterations of a loop under jax.disable_jit()."
         )
-    stop = stack.innermost(StoppedCall)
-    in_python = stop.loops if stop else []  # The loops that `eager` is running.
+    stop = stack.innermost(InPythonLoops)
+    in_python = stop.loops if stop else []
     if running.loops is not None:  # A host hook is sent its indices along with its values.
         return loops.answer(question, [*running.loops, *in_python])
-    # An eager hook may itself use a transform. But if it runs a model in one, that has other hooks.
+    # A hook at such a site may itself use a transform. But if it runs a model in one, that model
+    # has other hooks.
     pairs = itertools.pairwise(stack.thread.entries)
-    is_eager_hook = any(inner is running and outer is stop for inner, outer in pairs)
-    if is_eager_hook or traces.current() is None:
+    is_at_stop = any(inner is running and outer is stop for inner, outer in pairs)
+    if is_at_stop or traces.current() is None:
         return loops.answer(question, in_python)
     # A loop's body is traced before the loop is bound, so the index is a placeholder until then.
     return loops.ask(question)
@@ -80,11 +85,6 @@ def loop_index(default: Any = None) -> Any:
     if not (trees.is_array(default) or isinstance(default, int | float)):
         raise HookError(f"In a traced hook `default` must be a number, but got {default!r}.")
     return jnp.where(index == NO_LOOP, default, index)
-
-
-def with_scan_index(fn: F) -> F:
-    """Returns `fn`. `scan_index` works in any function, so wrapping one is optional."""
-    return fn
 
 
 def _is_one_key(x: Any) -> bool:

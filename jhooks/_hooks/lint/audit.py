@@ -12,8 +12,9 @@ import jax
 
 from jhooks._core.registration.matches import Match
 from jhooks._core.reports.diagnostics import diagnostics
+from jhooks._hooks.lint import observations
 from jhooks._jax import closures, compat, traces, trees
-from jhooks._jax.types import Args, Run
+from jhooks._jax.types import Args
 
 ListArrays: TypeAlias = Callable[[], list[Any]]
 
@@ -22,18 +23,19 @@ ListArrays: TypeAlias = Callable[[], list[Any]]
 _CALLS_ALWAYS_AUDITED = 8
 
 
-def run_audited(match: Match, run: Run, args: Args, watched: ListArrays) -> Any:
-    """Returns `run(*args)`, and warns if the hook kept a tracer or had no effect.
+def run_audited(match: Match, args: Args, held_arrays: ListArrays, run: Callable[[], Any]) -> Any:
+    """Returns `run()`, which calls the hook with `args`, and warns of a kept tracer or no effect.
 
-    `watched` lists the arrays that the hook might replace instead of returning something.
+    `held_arrays` lists the arrays that the hook might replace instead of returning something.
     """
     hook = match.hook
-    notes = diagnostics[hook.selector]
+    notes = observations.of(hook)
     notes.traced_calls += 1
     is_trusted = notes.has_acted and notes.traced_calls > _CALLS_ALWAYS_AUDITED
-    is_exempt = hook.host is False or "traced" in notes.warned or is_trusted
+    is_warned = "traced" in diagnostics[hook.selector].warned
+    is_exempt = hook.runner.is_quiet or is_warned or is_trusted
     if is_exempt or traces.current() is None:
-        return run(*args)
+        return run()
 
     def held_tracers() -> dict[int, Any]:
         held = closures.reachable(hook.fn, trees.is_opaque, roughly=True)
@@ -42,7 +44,7 @@ def run_audited(match: Match, run: Run, args: Args, watched: ListArrays) -> Any:
     def replaceable_values() -> list[Any]:
         if notes.has_acted:
             return []
-        return [*jax.tree.leaves(args, trees.is_opaque), *watched()]
+        return [*jax.tree.leaves(args, trees.is_opaque), *held_arrays()]
 
     def warn_if_idle() -> None:
         # If the trace is ending with an error, the hook may not have had its chance.
@@ -55,15 +57,15 @@ def run_audited(match: Match, run: Run, args: Args, watched: ListArrays) -> Any:
 
     tracers_before = held_tracers()
     values_before = replaceable_values()
-    has_added_effect = _watch_effects()
-    result = run(*args)
+    has_added_effect = _effect_detector()
+    result = run()
 
     keeps_new_tracer = not held_tracers().keys() <= tracers_before.keys()
     if keeps_new_tracer:
         _warn(match, "keeps a tracer, which has no value once its transform returns.")
     elif (
         result is not None
-        or hook.states
+        or hook.runner.has_state
         or not trees.same(replaceable_values(), values_before)
         or has_added_effect()
     ):
@@ -74,10 +76,10 @@ def run_audited(match: Match, run: Run, args: Args, watched: ListArrays) -> Any:
     return result
 
 
-def _watch_effects() -> Callable[[], bool]:
+def _effect_detector() -> Callable[[], bool]:
     """Returns a test of whether an effect, such as `jax.debug.print`, has been staged since."""
     if compat.HOOK_EFFECTS.is_available and compat.LOCAL_HOOKS.is_available:
-        new_equations = traces.watch_equations()
+        new_equations = traces.equations_from_here()
         return lambda: any(getattr(eqn, "effects", None) for eqn in new_equations())
     # This version of JAX gives no way to tell, so the hook is assumed to have had an effect.
     return lambda: True

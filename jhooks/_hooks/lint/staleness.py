@@ -13,7 +13,7 @@ from jhooks._core.modules import libraries
 from jhooks._core.registration import registry
 from jhooks._core.registration.hook import Hook
 from jhooks._core.reports.diagnostics import diagnostics
-from jhooks._hooks.lint import hook_variables
+from jhooks._hooks.lint import hook_variables, observations
 from jhooks._hooks.lint.hook_variables import UNBOUND, Variable
 from jhooks._jax import closures, frames, traces, trees
 
@@ -42,7 +42,7 @@ def note_run(hook: Hook, fn: object) -> None:
     if hook.id not in registry.shared.hooks:
         return
     staging = traces.staging()
-    notes = diagnostics[hook.selector]
+    notes = observations.of(hook)
     if not staging or (notes.read and notes.read.trace() is staging[-1]):
         return
     was_kept = bool(notes.read and notes.read.is_kept)
@@ -105,8 +105,9 @@ def _is_stale(variable: Variable) -> bool:
 
 def check(hook: Hook) -> None:
     """Called when a hook is traced again, and when it is removed."""
-    notes = diagnostics[hook.selector]
-    if not notes.read or "traced" in notes.warned:  # That warning has said as much.
+    notes = observations.of(hook)
+    is_warned = "traced" in diagnostics[hook.selector].warned  # That warning has said as much.
+    if not notes.read or is_warned:
         return
     stale = list(filter(_is_stale, notes.read.variables))
     for variable, old_arrays in notes.read.weights:
@@ -127,10 +128,10 @@ def check(hook: Hook) -> None:
         )
 
 
-def check_refs(hook: Hook) -> None:
+def check_refs(hook: Hook, fn: object) -> None:
     """Names a hook that uses a ref in `shard_map`. JAX's own error, which follows, does not."""
     is_in_shard_map = bool(jax.sharding.get_abstract_mesh().manual_axes)
-    if is_in_shard_map and refs.any_in(variable.value for variable in hook_variables.of(hook.fn)):
+    if is_in_shard_map and refs.any_in(variable.value for variable in hook_variables.of(fn)):
         diagnostics.warn_once(
             hook,
             "ref",

@@ -1,12 +1,13 @@
 """Hooks around an Optax update."""
 
-from typing import Any, Literal, TypeAlias, overload
+from typing import Any, Literal, Protocol, TypeAlias, overload
 
 import optax
 
 from jhooks._core import At, Hook, RemovableHandle, Selector
 from jhooks._core.api import protocols
-from jhooks._core.api.protocols import InitialState, Reduce, S, StepHook
+from jhooks._core.api.protocols import InitialState, Reduce, S
+from jhooks._core.api.registering import with_runner
 from jhooks._hooks.optimizer.optimizer_steps import (
     EVERY_OPTIMIZER,
     PARAM_GRAD,
@@ -18,6 +19,10 @@ from jhooks._hooks.optimizer.optimizer_steps import (
 from jhooks._jax import HookError
 
 Optimizer: TypeAlias = optax.GradientTransformation
+
+
+class StepHook(Protocol):
+    def __call__(self, updates: Any, state: Any, params: Any, /) -> object: ...
 
 
 def hooked_optimizer(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -72,8 +77,8 @@ def register_param_grad_hook(
         host: As for `register_forward_hook`, and so are `reduce` and `state`.
     """
     selector = Selector.parse("**" if at is None else at)
-    record = Hook(PARAM_GRAD, hook, target(optimizer), selector, host=host, reduce=reduce)
-    return RemovableHandle(record.with_state(state))
+    record = Hook(PARAM_GRAD, hook, target(optimizer), selector)
+    return RemovableHandle(with_runner(record, host, reduce, state))
 
 
 def register_step_pre_hook(
@@ -84,7 +89,7 @@ def register_step_pre_hook(
     reduce: Reduce = None,
 ) -> RemovableHandle:
     """Calls `hook(grads, state, params)` before each update. It may return new `grads`."""
-    return RemovableHandle(Hook(STEP_PRE, hook, target(optimizer), host=host, reduce=reduce))
+    return RemovableHandle(with_runner(Hook(STEP_PRE, hook, target(optimizer)), host, reduce))
 
 
 def register_step_post_hook(
@@ -98,7 +103,7 @@ def register_step_post_hook(
 
     `state` is the new state, and `params` are those to which the updates will be applied.
     """
-    return RemovableHandle(Hook(STEP_POST, hook, target(optimizer), host=host, reduce=reduce))
+    return RemovableHandle(with_runner(Hook(STEP_POST, hook, target(optimizer)), host, reduce))
 
 
 def register_optimizer_step_pre_hook(
@@ -108,7 +113,7 @@ def register_optimizer_step_pre_hook(
     reduce: Reduce = None,
 ) -> RemovableHandle:
     """`register_step_pre_hook` for every hooked optimizer. It runs before their own."""
-    return RemovableHandle(Hook(STEP_PRE, hook, EVERY_OPTIMIZER, host=host, reduce=reduce))
+    return RemovableHandle(with_runner(Hook(STEP_PRE, hook, EVERY_OPTIMIZER), host, reduce))
 
 
 def register_optimizer_step_post_hook(
@@ -118,4 +123,4 @@ def register_optimizer_step_post_hook(
     reduce: Reduce = None,
 ) -> RemovableHandle:
     """`register_step_post_hook` for every hooked optimizer. It runs after their own."""
-    return RemovableHandle(Hook(STEP_POST, hook, EVERY_OPTIMIZER, host=host, reduce=reduce))
+    return RemovableHandle(with_runner(Hook(STEP_POST, hook, EVERY_OPTIMIZER), host, reduce))

@@ -10,15 +10,15 @@ from jhooks._core import Hook, Kind, Match, Site, Target, diagnostics, dispatch,
 from jhooks._core.gradients.gradient_steps import check_array
 from jhooks._core.modules.libraries import is_variable
 from jhooks._core.registration import registry
+from jhooks._core.running import run_prepared
 from jhooks._core.selectors.paths import stretches
-from jhooks._hooks.parameters import parameter_reads
-from jhooks._hooks.state import stateful
+from jhooks._core.selectors.selector import names_of_parameter
 from jhooks._jax import HookError, trees
 from jhooks._jax.types import PyTree
 
-PARAM_GRAD = Kind("parameter gradient hook", "grad", may_have_state=True)
-STEP_PRE = Kind("step pre-hook", "grads", "state", "params")
-STEP_POST = Kind("step post-hook", "updates", "state", "params")
+PARAM_GRAD = Kind("parameter gradient hook", ("grad",), may_have_state=True)
+STEP_PRE = Kind("step pre-hook", ("grads", "state", "params"))
+STEP_POST = Kind("step post-hook", ("updates", "state", "params"))
 
 _WHY_UNMATCHED = "Only the result of hooked_optimizer(tx) fires it: make the update with that."
 EVERY_OPTIMIZER = Target("every optimizer", _WHY_UNMATCHED, is_global=True)
@@ -52,7 +52,7 @@ class _ParameterGradient(Site):
 
     def names(self, hook: Hook) -> Iterable[tuple[str, Any]]:
         is_hooks_optimizer = self.parent and self.parent.roots(hook.target)
-        return parameter_reads.names(self.path, self.subject) if is_hooks_optimizer else ()
+        return names_of_parameter(self.path, self.subject) if is_hooks_optimizer else ()
 
 
 def _paths(tree: PyTree) -> list[str]:
@@ -87,11 +87,11 @@ def _run_parameter_hooks(step: Site, tree: PyTree, hooks: list[Hook], trained: P
         return match.hook.order
 
     # Each hook runs on all its parameters before the next hook begins.
-    positions = {}
+    prepared = {}
     for match, i in sorted(matches, key=hook_order):
-        if match.hook not in positions:
-            positions[match.hook] = stateful.locate(match, jax.tree.leaves(trained))
-        result = run(match, grads[i], position=positions[match.hook])
+        if match.hook not in prepared:
+            prepared[match.hook] = match.hook.runner.prepare(match, jax.tree.leaves(trained))
+        result = run_prepared(match, prepared[match.hook], grads[i])
         if result is not None:
             grads[i] = check_array(result, jax.typeof(grads[i]), str(match))
     diagnostics.report_misses(hooks, sites, "parameter")

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
@@ -11,20 +11,16 @@ import jax.numpy as jnp
 from jhooks._core import Hook, Kind, Site, diagnostics, matching, run_plainly
 from jhooks._core.dispatch import run_order
 from jhooks._core.registration import registry
+from jhooks._core.registration.needs import Need
 from jhooks._core.selectors.paths import is_under, stretches
-from jhooks._core.selectors.selector import NAME_ONLY
+from jhooks._core.selectors.selector import names_of_parameter
 from jhooks._core.sites import stack
 from jhooks._jax import HookError, bracket, closures, traces, trees
 
 T = TypeVar("T")
 
-
-def names(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """The paths by which `at` can select a parameter: its own, and each enclosing module's."""
-    yield path, value
-    while path:
-        path, _, _ = path.rpartition(".")
-        yield path, NAME_ONLY
+# A module's parameters are found by way of its call, whether or not that has hooks.
+PARAMETRIZATION = Kind("parametrization", ("value",), needs=Need.EVERY_CALL)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -41,7 +37,7 @@ class Parameter(Site):
 
     def names(self, hook: Hook) -> Iterable[tuple[str, Any]]:
         for path in self.paths.get(hook.id, ()):
-            yield from names(path, self.subject)
+            yield from names_of_parameter(path, self.subject)
 
 
 class _Use(threading.local):
@@ -78,9 +74,9 @@ def hooks() -> list[Hook]:
     None apply while one of them runs, so a parametrization itself reads the stored values.
     """
     running = stack.innermost(stack.Running)
-    if running and running.match.hook.kind is Kind.PARAMETRIZATION:
+    if running and running.match.hook.kind is PARAMETRIZATION:
         return []
-    return registry.view().parametrizations
+    return registry.view().of_kind(PARAMETRIZATION)
 
 
 def hooks_for(site: Parameter) -> list[Hook]:
@@ -94,7 +90,7 @@ def hooks_for(site: Parameter) -> list[Hook]:
 def candidates(path: str, pinned: Collection[int] = ()) -> list[Hook]:
     """The parametrizations that may select the parameter at `path`, whose module has `pinned`."""
     found = registry.view().candidates(pinned, stretches(path))
-    return [hook for hook in found if hook.kind is Kind.PARAMETRIZATION]
+    return [hook for hook in found if hook.kind is PARAMETRIZATION]
 
 
 def read(site: Parameter) -> Any:
@@ -201,7 +197,7 @@ def report_misses(
     Listing every parameter is costly, so `list_sites` is called only if a hook may have missed.
     `is_covered` tells whether they include all the parameters of a hook's target.
     """
-    with_misses = filter(_has_unreported_miss, registry.view().parametrizations)
+    with_misses = filter(_has_unreported_miss, registry.view().of_kind(PARAMETRIZATION))
     suspects = list(filter(is_covered, with_misses))
     if not suspects:
         return

@@ -9,7 +9,7 @@ backward pass gets as a residual.
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -45,10 +45,12 @@ class Place:
     leading: tuple[int, ...] = ()
 
 
-class Position(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Position:
     """Where a call finds its state: an index into the flattened leading axes of `place`."""
 
-    place: Place
+    place: Place = dataclasses.field(metadata={"static": True})
     index_in_state: Any
 
 

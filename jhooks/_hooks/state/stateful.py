@@ -11,28 +11,32 @@ from jax.extend import core
 from jhooks._core.registration.matches import Match
 from jhooks._core.selectors.paths import with_call_number
 from jhooks._core.sites import numbering, stack
-from jhooks._core.sites.site import Call, Site, StoppedCall
+from jhooks._core.sites.site import Call, Site
 from jhooks._hooks.state import folds, positions, state_passing, states
 from jhooks._hooks.state.cells import Cell
 from jhooks._hooks.state.positions import Place, Position
-from jhooks._hooks.state.states import Template
+from jhooks._hooks.state.states import States, Template
 from jhooks._jax import HookError, compat, frames, meshes, traces, trees
 from jhooks._jax.effects import loops
 from jhooks._jax.programs import slices
 from jhooks._jax.programs.slices import Slice
-from jhooks._jax.types import Args, PyTree
+from jhooks._jax.types import Args, PyTree, Run
 
 
-def locate(found: Match, parameters: Sequence[Any] | None = None) -> Position | None:
-    """In the forward pass, where the hook finds its state. It is None for a hook without any.
+class KnowsPosition:
+    """A site whose hooks are run from Python after its trace, in which `locate` was called."""
+
+    position: Position | None
+
+
+def locate(all_states: States, found: Match, parameters: Sequence[Any] | None) -> Position:
+    """In the forward pass, where the hook finds its state.
 
     The `parameters` tell one layer from the next. By default they are those of the nearest module.
     """
     hook = found.hook
-    if hook.states is None:
-        return None
     site = stack.innermost(Site)
-    if isinstance(site, StoppedCall) and traces.current() is None:
+    if isinstance(site, KnowsPosition) and traces.current() is None:
         return _position_at(site, found)
     place = Place(str(found), frames.is_in_rule())
     state_passing.refuse_in_shard_map(place.who)
@@ -49,16 +53,16 @@ def locate(found: Match, parameters: Sequence[Any] | None = None) -> Position | 
     calls = [entry for entry in stack.thread.entries if isinstance(entry, Call)]
     for call in calls:
         if parameters := call.parameters():
-            hook.states.with_parameters.add(found.path)
+            all_states.with_parameters.add(found.path)
             return _locate_in(call, found, place, parameters)
     if calls:
         # The next caller of a jitted helper around this site may have parameters.
         numbering.keep_counting(hook)
-    place.is_cut_off = found.path in hook.states.with_parameters and place.is_in_rule
+    place.is_cut_off = found.path in all_states.with_parameters and place.is_in_rule
     return positions.locate(place, [])
 
 
-def _position_at(stop: StoppedCall, found: Match) -> Position:
+def _position_at(stop: KnowsPosition, found: Match) -> Position:
     if stop.position is None:
         raise HookError(
             f"{found} has state, but was registered during a call of an eager function. Register "
@@ -78,11 +82,10 @@ def _locate_in(call: Call, found: Match, place: Place, parameters: Sequence[Any]
         return positions.locate(place, parameters)
 
 
-def run(found: Match, position: Position, *args: Any) -> Any:
+def run(all_states: States, found: Match, position: Position, args: Args) -> Any:
     """Calls the hook with its state, stores the new one, and returns its result."""
-    assert found.hook.states
-    template = _template(found, args)
-    open_cell = functools.partial(found.hook.states.open, str(found), _key(found), template)
+    template = _template(all_states.initial, found, args)
+    open_cell = functools.partial(all_states.open, str(found), _key(found), template)
     if traces.current() is None and not traces.in_trial.value:
         return _run_eagerly(found, args, template, open_cell(position.place.leading), position)
     return _run_traced(found, args, template, open_cell, position)
@@ -159,9 +162,7 @@ def _call(found: Match, args: Args, state: PyTree) -> tuple[Any, list[Any]]:
     return result, [meshes.whole(jnp.asarray(x, want.dtype)) for x, want in pairs]
 
 
-def _template(found: Match, args: Args) -> Template:
-    assert found.hook.states
-    initial = found.hook.states.initial
+def _template(initial: Template | Run, found: Match, args: Args) -> Template:
     if isinstance(initial, Template):
         return initial
     arrays, skeleton = trees.split(args)

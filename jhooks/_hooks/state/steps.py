@@ -6,10 +6,11 @@ import jax
 import numpy as np
 
 from jhooks._core import Hook, Kind, Match, Target
+from jhooks._core.registration.needs import Need
 from jhooks._core.sites import numbering, outermost
 from jhooks._core.sites.outermost import Outermost
-from jhooks._hooks.state import stateful
 from jhooks._hooks.state.positions import Place, Position
+from jhooks._hooks.state.runner import StatefulRunner
 from jhooks._jax import HookError, traces
 
 
@@ -23,6 +24,8 @@ class Steps:
     Only the runs in which the tool asks for the number are counted, so other models are left alone.
     """
 
+    NEEDS = Need.OUTERMOST_CALL | Need.CALL_NUMBERS  # Those of the tool's own hook.
+
     def __init__(self, kind: Kind, tool: str) -> None:
         if traces.current() is not None:
             raise HookError(
@@ -30,7 +33,8 @@ class Steps:
                 "Call it outside, around the loop."
             )
         counter = Hook(kind, _count, Target("steps", why_unmatched=None))
-        self._match = Match(counter.with_state(np.int32(0)), path="", relative="")
+        self._runner = StatefulRunner(np.int32(0), counter.name)
+        self._match = Match(counter, path="", relative="")
 
     def call_in_progress(self, hook: Hook) -> Outermost | None:
         """The step that a site of `hook` belongs to, or None if that cannot be told."""
@@ -49,5 +53,5 @@ class Steps:
 
     def _next(self) -> Any:
         place = Place(self._match.hook.name, is_same_on_devices=True)
-        number = stateful.run(self._match, Position(place, 0))
+        number = self._runner.run(self._match, Position(place, 0), module=(), args=())
         return number if isinstance(number, jax.core.Tracer) else np.int32(number)

@@ -1,16 +1,34 @@
 """Saving and loading a model's arrays as a flat dict, and the hooks on that."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from jhooks._core import At, RemovableHandle
-from jhooks._core.api.module_hooks import register
-from jhooks._core.api.protocols import LoadPostHook, LoadPreHook, SavePostHook, SavePreHook
+from jhooks._core.api.registering import register
 from jhooks._core.modules.module_types import Module, ModuleOrClass
 from jhooks._hooks.state_dict.load import LoadResult, load
 from jhooks._hooks.state_dict.save import save
 from jhooks._hooks.state_dict.traversal import LOAD_POST, LOAD_PRE, SAVE_POST, SAVE_PRE
 from jhooks._jax import HookError
+
+
+class SavePreHook(Protocol):
+    def __call__(self, module: Any, prefix: str, keep_vars: bool, /) -> None: ...
+
+
+class SavePostHook(Protocol):
+    def __call__(self, module: Any, state_dict: Any, prefix: str, metadata: Any, /) -> None: ...
+
+
+class LoadPreHook(Protocol):
+    def __call__(
+        self, module: Any, state_dict: Any, prefix: str, metadata: Any, strict: bool,
+        missing_keys: list[str], unexpected_keys: list[str], error_msgs: list[str], /,
+    ) -> None: ...  # fmt: skip
+
+
+class LoadPostHook(Protocol):
+    def __call__(self, module: Any, incompatible_keys: Any, /) -> None: ...
 
 
 def state_dict(

@@ -11,20 +11,22 @@ from jhooks._core.selectors.paths import natural
 from jhooks._jax import HookError, warn
 from jhooks._jax.types import PyTree
 
-SAVE_PRE = Kind("state-dict pre-hook", "module", "prefix", "keep_vars")
-SAVE_POST = Kind("state-dict post-hook", "module", "state_dict", "prefix", "local_metadata")
+SAVE_PRE = Kind("state-dict pre-hook", ("module", "prefix", "keep_vars"))
+SAVE_POST = Kind("state-dict post-hook", ("module", "state_dict", "prefix", "local_metadata"))
 LOAD_PRE = Kind(
     "load pre-hook",
-    "module",
-    "state_dict",
-    "prefix",
-    "local_metadata",
-    "strict",
-    "missing_keys",
-    "unexpected_keys",
-    "error_msgs",
+    (
+        "module",
+        "state_dict",
+        "prefix",
+        "local_metadata",
+        "strict",
+        "missing_keys",
+        "unexpected_keys",
+        "error_msgs",
+    ),
 )
-LOAD_POST = Kind("load post-hook", "module", "incompatible_keys")
+LOAD_POST = Kind("load post-hook", ("module", "incompatible_keys"))
 
 
 def traverse(model: Module, variables: PyTree, *kinds: Kind) -> VariableTree:

@@ -1,15 +1,18 @@
-"""Changes what happens between a call's input and its output."""
+"""The public functions for wrappers and remat."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
-from jhooks._core import At, Hook, Kind, RemovableHandle, Selector
-from jhooks._core.api.module_hooks import add, register
-from jhooks._core.api.protocols import ForwardWrapper, ValueHook
+from jhooks._core import At, RemovableHandle
+from jhooks._core.api.registering import register
 from jhooks._core.modules.module_types import ModuleOrClass
-from jhooks._core.registration import targets
 from jhooks._core.registration.targets import Method, checked_method
+from jhooks._hooks.wrappers.wrapping import REMAT, WRAPPER
 from jhooks._jax import HookError
+
+
+class ForwardWrapper(Protocol):
+    def __call__(self, module: Any, forward: Any, args: Any, kwargs: Any, /) -> object: ...
 
 
 def register_forward_wrapper(
@@ -34,7 +37,7 @@ def register_forward_wrapper(
         ...     float(jax.jit(lambda x: model(x))(3.0))
         81.0
     """
-    return register(Kind.WRAPPER, target, hook, at, checked_method(method), prepend=prepend)
+    return register(WRAPPER, target, hook, at, checked_method(method), prepend=prepend)
 
 
 def remat(
@@ -68,30 +71,4 @@ def remat(
     def checkpoint() -> Any:
         return policy
 
-    return register(Kind.REMAT, target, checkpoint, at, checked_method(method))
-
-
-def register_parametrization(
-    target: ModuleOrClass, hook: ValueHook, *, at: At = "**"
-) -> RemovableHandle:
-    """Has the model compute with `hook(value)` in place of each selected parameter.
-
-    The stored parameter never changes, and its gradient flows through the hook. Several hooks on
-    one parameter compose in order. Each layer of a scanned stack is seen alone.
-
-    Args:
-        target: As for `register_forward_hook`.
-        hook: Returns an array of the same shape, or None to keep the value.
-        at: A path or glob of parameters (`"fc.kernel"`) or of modules above them (`"fc"`), a
-            predicate `(path, value)`, or a list of these.
-
-    Example:
-        >>> model = nnx.Linear(2, 1, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
-        >>> mask = jnp.array([[1.0], [0.0]])
-        >>> with jhooks.register_parametrization(model, lambda w: mask * w, at="kernel"):
-        ...     model(jnp.array([3.0, 4.0])).tolist()
-        [3.0]
-    """
-    selector = Selector.parse("**" if at is None else at)
-    where = targets.library_of(target).parameter_target(target, selector)
-    return add(Hook(Kind.PARAMETRIZATION, hook, where, selector), "parameter")
+    return register(REMAT, target, checkpoint, at, checked_method(method))

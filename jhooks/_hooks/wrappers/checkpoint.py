@@ -2,26 +2,15 @@
 
 import collections
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
+from jhooks._core.sites.site import RematOptions
 from jhooks._jax import closures, trees
 from jhooks._jax.effects import ref_writes
 from jhooks._jax.errors import is_library
 from jhooks._jax.types import PyTree, Run
-
-
-class Options(NamedTuple):
-    """How to rematerialise a call.
-
-    Attributes:
-        policy: That of `jax.checkpoint`.
-        on_repeated_write: Is called if the recomputation repeats a write to a ref.
-    """
-
-    policy: Any
-    on_repeated_write: Callable[[], None]
 
 
 def _is_traced(x: Any) -> bool:
@@ -35,7 +24,9 @@ def _is_no_container(x: Any) -> bool:
     return callable(x) or trees.is_opaque(x) or is_library(type(x).__module__)
 
 
-def through(transform: Callable[[Run], Any], body: Run, arguments: PyTree, options: Options) -> Any:
+def through(
+    transform: Callable[[Run], Any], body: Run, arguments: PyTree, options: RematOptions
+) -> Any:
     """Runs `body` under `transform`, and returns its result.
 
     `jax.checkpoint` traces every argument and can return only arrays. So `body` closes over its
@@ -51,7 +42,7 @@ def through(transform: Callable[[Run], Any], body: Run, arguments: PyTree, optio
     side_channel: list[Any] = []  # For what `tracers_only` cannot return through `transform`.
 
     def tracers_only(*args: Any) -> list[Any]:
-        has_written_ref = ref_writes.watch()
+        has_written_ref = ref_writes.detector()
         output = body(*args)
         if has_written_ref():
             ref_writes.mark(options.on_repeated_write)

@@ -3,34 +3,62 @@
 import functools
 from typing import Any
 
-from jhooks._core.dispatch import run_plainly
+from jhooks._core import Attachment, Kind, Need, Stage
 from jhooks._core.registration.matches import Match
 from jhooks._core.reports.diagnostics import diagnostics
+from jhooks._core.running import run_plainly
 from jhooks._core.sites import stack
-from jhooks._core.sites.site import Call
-from jhooks._hooks.wrappers import checkpoint
+from jhooks._core.sites.site import Call, RematOptions
 from jhooks._jax import HookError, closures, traces, trees
 from jhooks._jax.effects import ref_writes
 from jhooks._jax.types import PyTree, Run
 
 
-def wrap(site: Call, body: Run, wrappers: list[Match], remats: list[Match]) -> Run:
-    """`body` inside `wrappers`, of which the first is outermost. Remat is innermost."""
-    # Outside every transform there is no backward pass, so remat would save nothing.
-    if remats and traces.current() is not None:
-        body = _rematerialised(site, body, remats[0])
+class _Wrappers(Attachment):
+    """All the wrappers of a call, of which the first is outermost. A library sets them up once."""
 
-    def chain(forward: Run) -> Run:
-        for match in reversed(wrappers):
-            forward = functools.partial(_run_wrapper, match, site, stack.thread.entries, forward)
+    def __init__(self, site: Call, matches: list[Match]) -> None:
+        self._site = site
+        self._matches = matches
+
+    def wrap(self, body: Run) -> Run:
+        return self._site.wrapped(self._chain, body)
+
+    def _chain(self, forward: Run) -> Run:
+        entries = stack.thread.entries
+        for match in reversed(self._matches):
+            forward = functools.partial(_run_wrapper, match, self._site, entries, forward)
         return forward
 
-    return site.wrapped(chain, body) if wrappers else body
+
+class _Remat(Attachment):
+    stage = Stage.AFTER_HOOKS  # So it lies inside the wrappers.
+
+    def __init__(self, site: Call, match: Match) -> None:
+        self._site = site
+        self._match = match
+
+    def wrap(self, body: Run) -> Run:
+        # Outside every transform there is no backward pass, so remat would save nothing.
+        if traces.current() is None:
+            return body
+        return _rematerialised(self._site, body, self._match)
+
+
+WRAPPER = Kind(
+    "forward wrapper",
+    ("module", "forward", "args", "kwargs"),
+    attach=lambda site, matches: [_Wrappers(site, matches)],
+    needs=Need.CALLS_IN_INIT,  # A wrapper may create parameters.
+    blame="was running",  # An error that passes through it may well come from the module inside.
+)
+# Its function gives the policy. A call that is selected twice has the first.
+REMAT = Kind("remat", attach=lambda site, matches: [_Remat(site, matches[0])], is_internal=True)
 
 
 def _rematerialised(site: Call, body: Run, remat: Match) -> Run:
     """`body` under remat, with a warning if one of its tracers escapes."""
-    options = checkpoint.Options(remat.hook.fn(), diagnostics.on_repeated_write(remat))
+    options = RematOptions(remat.hook.fn(), diagnostics.on_repeated_write(remat))
     under_remat = site.rematerialised(body, options)
 
     def dead_tracers(root: object) -> set[int]:

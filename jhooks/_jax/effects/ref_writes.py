@@ -92,9 +92,9 @@ def mark(on_repeat: Callable[[], None]) -> None:
     _marker_p.bind(on_repeat=on_repeat)
 
 
-def watch() -> Callable[[], bool]:
+def detector() -> Callable[[], bool]:
     """Returns a test of whether a write to a ref from outside has been staged since this call."""
-    new_equations = traces.watch_equations() if compat.HOOK_EFFECTS.is_available else list
+    new_equations = traces.equations_from_here() if compat.HOOK_EFFECTS.is_available else list
 
     def has_written() -> bool:
         eqns = [eqn for eqn in new_equations() if getattr(eqn, "effects", None)]

@@ -6,8 +6,8 @@ from numbers import Integral
 from typing import Any, ParamSpec, TypeVar
 
 from jhooks._core import At
+from jhooks._core.host import check_reduce
 from jhooks._core.modules.module_types import ModuleOrClass
-from jhooks._core.registration.hook import check_reduce
 from jhooks._core.registration.targets import Method, checked_method
 from jhooks._jax import HookError
 from jhooks._tools.capture import site_list

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jhooks._core import At, Hook, Kind, Match, Site, diagnostics, new_id
-from jhooks._core.dispatch import run_reduce
+from jhooks._core import At, Hook, Kind, Match, Need, Site, diagnostics, new_id
+from jhooks._core.attachments import Recorder, from_each_hook
+from jhooks._core.host import run_reduce
 from jhooks._core.modules import libraries
 from jhooks._core.modules.mutable_objects import AllMutableObjects
-from jhooks._core.recorder import Recorder
 from jhooks._core.registration import registry, targets
 from jhooks._core.registration.targets import Method
 from jhooks._core.selectors.parts import Part
@@ -25,6 +25,16 @@ from jhooks._tools.capture.details import is_worth_listing
 from jhooks._tools.capture.events import GRADIENTS, Event, name_events
 from jhooks._tools.capture.seeds import with_backward_pass
 from jhooks._tools.capture.traced_calls import Note, traced
+
+CAPTURE = Kind(
+    "capture",
+    ("match", "site"),
+    attach=from_each_hook,
+    attaches_to_points=True,
+    needs=Need.SCOPES | Need.NO_TRIALS,
+    is_internal=True,
+    warns_of_misses=False,  # It raises an error itself, once it has traced.
+)
 
 
 class Miss(Exception):
@@ -115,19 +125,18 @@ class Recording:
         if is_known_by_marks:
             found.append(targets.of_class(type(self.target), outermost=True))
         return [
-            Hook(Kind.CAPTURE, recorder, where, selector, self.method, id=i)
+            Hook(CAPTURE, recorder, where, selector, self.method, id=i)
             for where, (i, selector) in zip(found, self._selectors.items(), strict=False)
         ]
 
     def run(self, args: Args, kwargs: Kwargs, needs_gradients: bool = False) -> Recorded:
         hooks = self.hooks()
         if self._can_mark:
-            notes = diagnostics[hooks[0].selector]
-            notes.has_clashed = False
             try:
                 return self._run(hooks, args, kwargs, needs_gradients)
-            except (TypeError, ValueError):
-                if not notes.has_clashed:
+            except (TypeError, ValueError) as error:
+                has_other_way = len(hooks) > 1
+                if not (has_other_way and libraries.is_caused_by_pins(error)):
                     raise
         # The function maps over the marked model together with an unmarked copy, as Optax does,
         # and JAX has found that their structures differ. The hook on the class marks nothing.

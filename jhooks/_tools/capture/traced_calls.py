@@ -11,9 +11,9 @@ from typing import Any, Literal, cast
 
 import jax
 
-from jhooks._core import Call, Match, Site
+from jhooks._core import Call, Match, Site, Stage
+from jhooks._core.attachments import Recorder
 from jhooks._core.functions.function_sites import FunctionCall, Scope
-from jhooks._core.recorder import Recorder
 from jhooks._core.registration import registry
 from jhooks._jax import closures, trees, warn
 from jhooks._jax.effects import emit
@@ -27,6 +27,9 @@ START = "start"  # The kind of an emit without values, by which a summary knows 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class TracedCall(Recorder):
     """The recorder of a site. If JAX caches the trace, one of these stands for several calls."""
+
+    # With `grad=True` it makes values differentiable, which the other recorders must see.
+    stage = Stage.AFTER_HOOKS
 
     hook_id: int
     path: str
@@ -51,9 +54,9 @@ class TracedCall(Recorder):
         has_inputs = self.site != "point"
         return has_inputs and "grad_input" in self.kinds
 
-    def seed(self, kind: str, floats: list[jax.Array]) -> list[jax.Array]:
+    def seed(self, side: str, floats: list[jax.Array]) -> list[jax.Array]:
         """With `grad=True`, makes the capture's backward pass reach these arrays."""
-        if self.is_seeded and f"grad_{kind}" in self.kinds:
+        if self.is_seeded and f"grad_{side}" in self.kinds:
             return seeds.plant(floats, self.hook_id)
         return floats
 
@@ -146,7 +149,7 @@ def traced(
             path=path,
             kinds=kinds,
             site="function",
-            scope=cast(TracedScope, scope.recorders[hook.id, part.method]),
+            scope=cast(TracedScope, scope.attachments[hook.id, part.method]),
             function_serial=site.function.serial,
             number=site.number_in(scope),
             **common,

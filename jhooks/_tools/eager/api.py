@@ -15,7 +15,7 @@ from jhooks._core.registration import registry, targets
 from jhooks._core.sites import stack
 from jhooks._jax import HookError, describe, traces, warn
 from jhooks._tools.eager import compat, pauses, tracing
-from jhooks._tools.eager.pausing import PausedSite
+from jhooks._tools.eager.pausing import EAGER_KINDS, PausedSite
 from jhooks._tools.eager.schedules import Plan, Schedule
 from jhooks._tools.eager.stops import Hooked, Stops
 from jhooks._tools.eager.tracing import Inputs, Needs, Traced
@@ -78,7 +78,7 @@ class _Compiled:
         if suspects := [hook for hook in expected if diagnostics.misses(hook.selector)]:
             sites = [paused.site for paused in self.traced.sites]
             calls = [x for x in sites if isinstance(x, Call) and not isinstance(x, FunctionCall)]
-            eager = [h for h in suspects if h.kind.can_be_eager and not h.selector.functions]
+            eager = [h for h in suspects if h.kind in EAGER_KINDS and not h.selector.functions]
             diagnostics.report_misses(eager, calls)
 
 

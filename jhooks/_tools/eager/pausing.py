@@ -7,17 +7,22 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jhooks._core.gradients.gradient_steps import Layout, Step
+from jhooks._core import Attachment, Need, Stage
+from jhooks._core.gradients.gradient_steps import GradientLayout, GradientStep
 from jhooks._core.registration import registry
 from jhooks._core.registration.kinds import Kind
 from jhooks._core.registration.matches import Match
-from jhooks._core.sites import numbering
+from jhooks._core.sites import numbering, points
 from jhooks._core.sites.site import Call, Pinned, Site
-from jhooks._hooks.state import stateful
+from jhooks._hooks.parameters.parameter_reads import PARAMETRIZATION
 from jhooks._hooks.state.positions import Place
 from jhooks._jax import Grads, closures, traces, trees
 from jhooks._jax.types import Args, Kwargs, PyTree
 from jhooks._tools.eager import pauses
+
+ON_CALLS = (Kind.FORWARD_PRE, Kind.FORWARD, Kind.BACKWARD_PRE, Kind.BACKWARD)
+ON_POINTS = (points.VALUE, points.TENSOR)
+EAGER_KINDS = frozenset([*ON_CALLS, *ON_POINTS])  # These run as Python. Any other is traced.
 
 _WHO = "A backward hook under jhooks.eager"
 
@@ -58,10 +63,10 @@ class PausedModule:
 
     @classmethod
     def of(cls, call: Call) -> "PausedModule":
-        arrays, make, contents = call.pack_for_eager()
+        arrays, make, _, contents = call.pack_as_stored()
         module = cls([jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays], make, contents)
         # The parameters that were passed in are not those that a parametrized model uses.
-        if not registry.view().parametrizations:
+        if not registry.view().of_kind(PARAMETRIZATION):
             pauses.note_parameters(module, arrays)
         return module
 
@@ -91,7 +96,7 @@ class Note(NamedTuple):
 class GradientShape(NamedTuple):
     """Gradients, of which those that are not None are operands of a pause."""
 
-    layout: Layout
+    layout: GradientLayout
     is_present: tuple[bool, ...]
 
     def fill(self, arrays: Sequence[Any]) -> Grads:
@@ -118,17 +123,16 @@ def _split(tree: PyTree, what: str) -> tuple[list[Any], trees.Skeleton, Shape]:
     return arrays, skeleton, Shape(kept, closures.blind_spot(skeleton.rest, what))
 
 
-def editor(site_pauses: "Pauses | None") -> str | None:
-    """Names, for a tap, whoever may change the gradient at those pauses."""
-    return _WHO if site_pauses else None
-
-
-class Pauses:
+class Pauses(Attachment):
     """Binds the pauses of one site, while that is traced.
 
     `matches` are those of the hooks of `eager` itself. One has every site, and another says which
     sites `at` selects.
     """
+
+    stage = Stage.BEFORE_HOOKS  # The hooks that are registered inside the trace come later.
+    editor = _WHO
+    refuses_forward_mode = False  # Only a stop can tell whether there is a hook to bypass.
 
     def __init__(self, site: Site, matches: Sequence[Match]) -> None:
         every = next(match for match in matches if match.hook.target.is_global)
@@ -138,19 +142,19 @@ class Pauses:
         self._site = PausedSite(site.for_later(), pinned, every.number, is_chosen)
         if thread.traced is not None:
             thread.traced.append(self._site)
-        position = stateful.locate(every)
+        position = every.hook.runner.prepare(every)
         self._site.place = position.place if position else None
         self._position = position.index_in_state if position else pauses.NO_TICKET
         self._module = PausedModule()
+        self._before: trees.Refill | None = None
         if isinstance(site, Call):
             self._call = site
             self._arrays_before = site.arrays()
             self._module = PausedModule.of(site)
 
-    @classmethod
-    def of(cls, site: Site, matches: Sequence[Match]) -> "Pauses | None":
-        is_reached = any(match.hook.target.is_global for match in matches)
-        return cls(site, matches) if is_reached and not traces.in_trial.value else None
+    @property
+    def wants_gradients(self) -> bool:
+        return True
 
     def _pause(
         self,
@@ -168,8 +172,8 @@ class Pauses:
         )
         return ticket, trees.Refill(tree, skeleton, arrays)
 
-    def at_value(self, kind: Kind, value: PyTree) -> PyTree:
-        _, refill = self._pause(kind, value, "its value")
+    def at_point(self, value: PyTree) -> PyTree:
+        _, refill = self._pause(points.VALUE, value, "its value")
         return refill.tree
 
     def before(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
@@ -182,7 +186,7 @@ class Pauses:
         self._arguments_before, _ = trees.split(self._inside.tree, is_traced)
         return self._inside.tree
 
-    def after(self, output: PyTree) -> PyTree:
+    def after(self, args: Args, kwargs: Kwargs, output: PyTree) -> PyTree:
         # The module was given copies of lists and dicts. Its caller must see its changes to them.
         self._inside.write_back()
         if not trees.same(self._call.arrays(), self._arrays_before):
@@ -193,10 +197,13 @@ class Pauses:
         _, refill = self._pause(Kind.FORWARD, output, "its output", [ticket, *arguments], shape)
         return refill.tree
 
-    def finish(self) -> None:
-        self._before.write_back()
+    def finish(self, output: PyTree) -> None:
+        if self._before:
+            self._before.write_back()
 
-    def step(self, kind: Kind, layouts: Sequence[Layout], residuals: list[Any]) -> Step:
+    def gradient_steps(
+        self, kind: Kind, layouts: Sequence[GradientLayout], residuals: list[Any]
+    ) -> list[GradientStep]:
         """The pause of the backward pass, as if it were a hook of that kind."""
         # Programs keep the step, which must not hold `self` and its tracers.
         site = self._site
@@ -214,4 +221,20 @@ class Pauses:
             _, *values = pauses.pause(site, Note(kind, module, *shapes), values, others)
             return shapes[0].fill(values)
 
-        return Step(_WHO, run, is_hoisted=True)
+        return [GradientStep(_WHO, run, is_hoisted=True)]
+
+
+def _attach(site: Site, matches: list[Match]) -> list[Pauses]:
+    is_reached = any(match.hook.target.is_global for match in matches)
+    return [Pauses(site, matches)] if is_reached and not traces.in_trial.value else []
+
+
+# Its hooks have no function. They hide the user's, which will run at the pauses instead.
+EAGER = Kind(
+    "eager function",
+    attach=_attach,
+    attaches_to_points=True,
+    needs=Need.NO_TRIALS,
+    hides=EAGER_KINDS,
+    is_internal=True,
+)

@@ -8,11 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jhooks._core import Kind, Match, diagnostics
+from jhooks._core import Call, Kind, Match, diagnostics
 from jhooks._core.call import HookedCall
 from jhooks._core.gradients import backward, gradient_steps
 from jhooks._core.sites import points
-from jhooks._core.sites.site import StoppedCall
+from jhooks._hooks.indices.api import InPythonLoops
+from jhooks._hooks.state.positions import Position
+from jhooks._hooks.state.stateful import KnowsPosition
 from jhooks._hooks.state.states import is_of_dtype, show
 from jhooks._jax import HookError, meshes, trees
 from jhooks._jax.effects.axes import Loops
@@ -21,12 +23,26 @@ from jhooks._tools.eager.edits import Example
 from jhooks._tools.eager.pauses import Pause
 from jhooks._tools.eager.pausing import GradientShape, Shape
 
-ON_CALLS = (Kind.FORWARD_PRE, Kind.FORWARD, Kind.BACKWARD_PRE, Kind.BACKWARD)
-ON_POINTS = (points.VALUE, points.TENSOR)
 _FIX = (
     "Return the same structure, shapes and dtypes, since the rest of the model is compiled. "
     "If the model can take such a change, call it without `eager`."
 )
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class StoppedCall(Call, InPythonLoops, KnowsPosition):
+    """A call or point at which `eager` has stopped. Its subject is the site that was traced.
+
+    Attributes:
+        loops: Where the loops around it stand.
+        position: Where a hook finds its state.
+    """
+
+    loops: Loops
+    position: Position | None
+
+    def stand_in(self) -> Any:
+        return self.module
 
 
 def row(x: Any, example: Example) -> jax.Array:

@@ -14,7 +14,6 @@ from jhooks._core.dispatch import candidates, in_order, matching
 from jhooks._core.gradients import gradient_steps, taps
 from jhooks._core.registration import registry
 from jhooks._core.sites import points, stack
-from jhooks._core.sites.site import StoppedCall
 from jhooks._hooks.state.positions import Position
 from jhooks._jax import HookError, meshes, trees
 from jhooks._jax.effects.axes import Loops
@@ -22,8 +21,15 @@ from jhooks._tools.eager import pauses, running
 from jhooks._tools.eager.edits import UNREACHABLE, Edits, Example, Name, is_zero
 from jhooks._tools.eager.module_copies import ModuleCopy
 from jhooks._tools.eager.pauses import Linear
-from jhooks._tools.eager.pausing import Note, PausedModule, PausedSite
-from jhooks._tools.eager.running import Stop, row
+from jhooks._tools.eager.pausing import (
+    EAGER_KINDS,
+    ON_CALLS,
+    ON_POINTS,
+    Note,
+    PausedModule,
+    PausedSite,
+)
+from jhooks._tools.eager.running import Stop, StoppedCall, row
 from jhooks._tools.eager.schedules import Listener, Plan
 
 _BACKWARD_KINDS = (Kind.BACKWARD_PRE, Kind.BACKWARD, points.TENSOR)
@@ -44,14 +50,14 @@ class Hooked:
         view = registry.view()
         if view is not self._view:
             self._view = view
-            has_hooks = any(hook.kind.can_be_eager for hook in view.by_id.values())
+            has_hooks = any(hook.kind in EAGER_KINDS for hook in view.by_id.values())
             found = {site: self._match(site) for site in self._sites} if has_hooks else {}
             self._matches = {site: matches for site, matches in found.items() if matches}
         return self._matches
 
     def _match(self, paused: PausedSite) -> list[Match]:
         site = self.current_form(paused)
-        kinds = running.ON_CALLS if isinstance(site, Call) else running.ON_POINTS
+        kinds = ON_CALLS if isinstance(site, Call) else ON_POINTS
         matches = matching(site, [hook for hook in candidates(site) if hook.kind in kinds])
         return in_order(site, [match._replace(number=paused.number) for match in matches])
 
@@ -217,7 +223,7 @@ class Stops(Listener):
                 "with an entry for each.",
             )
         for match in matches:
-            if match.hook.states:
+            if match.hook.runner.has_state:
                 diagnostics.warn_once(
                     match.hook,
                     "examples",

@@ -106,7 +106,7 @@ class Tape:
         try:
             _thread.tape = self
             with core.set_current_trace(_recorder):
-                return fn()
+                return traces.with_real_gradients(fn)
         finally:
             _thread.tape = outer
 
@@ -149,11 +149,6 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-
-
-def is_recording() -> bool:
-    """Whether real arrays may be differentiated here, though no transform is in progress."""
-    return _thread.tape is not None
 
 
 def _current_tape() -> Tape:

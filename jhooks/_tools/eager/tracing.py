@@ -9,16 +9,18 @@ from typing import Any, NamedTuple
 import jax
 
 from jhooks._core import At, Hook, Kind, Selector, diagnostics
+from jhooks._core.api.registering import with_runner
 from jhooks._core.functions.functions import Function
 from jhooks._core.modules import libraries
 from jhooks._core.modules.mutable_objects import AllMutableObjects, candidates
 from jhooks._core.registration import registry, targets
+from jhooks._core.registration.needs import Need
 from jhooks._core.selectors.parts import Calls
 from jhooks._hooks.state import state_passing
 from jhooks._jax import HookError, cache_key, closures, describe, meshes, trees, warn
 from jhooks._jax.types import Args, Kwargs, Program, PyTree, Run
 from jhooks._tools.eager import pausing
-from jhooks._tools.eager.pausing import PausedSite
+from jhooks._tools.eager.pausing import EAGER, EAGER_KINDS, PausedSite
 
 
 @jax.tree_util.register_static
@@ -111,13 +113,13 @@ class Needs(NamedTuple):
     @classmethod
     def now(cls) -> "Needs":
         hooks = registry.view().by_id.values()
-        eager = [hook for hook in hooks if hook.kind.can_be_eager]
+        eager = [hook for hook in hooks if hook.kind in EAGER_KINDS]
         return cls(
-            traced=frozenset(hook.id for hook in hooks if not hook.kind.can_be_eager),
+            traced=frozenset(hook.id for hook in hooks if hook.kind not in EAGER_KINDS),
             on_objects=frozenset(hook.id for hook in eager if hook.target.accepts is None),
             methods=frozenset({"__call__", *(name for hook in eager for name in hook.methods)}),
             functions=frozenset(function for hook in eager for function in hook.selector.functions),
-            has_states=any(hook.states for hook in eager),
+            has_states=any(hook.runner.has_state for hook in eager),
         )
 
 
@@ -159,6 +161,9 @@ class Traced:
         )
 
 
+_MARKING = Kind(EAGER.title, is_internal=True)
+
+
 def _no_function() -> None:
     """The hooks of `eager` only say which sites are which."""
 
@@ -169,8 +174,9 @@ def _hooks_on_every_site(needs: Needs) -> list[Hook]:
     hooks = []
     for method in sorted(needs.methods):
         every = dataclasses.replace(targets.selector(at), is_lenient=True)
-        hook = Hook(Kind.EAGER, _no_function, targets.every_module(), every, method)
-        hooks.append(hook.with_state(() if needs.has_states else None))
+        target = targets.every_module()
+        hook = Hook(EAGER, _no_function, target, every, method, own_needs=Need.KEPT_SITES)
+        hooks.append(with_runner(hook, state=() if needs.has_states else None))
     return hooks
 
 
@@ -178,11 +184,11 @@ def choosing_hook(target: object, at: At, with_marks: bool = True) -> Hook:
     """The hook that selects the sites at which to cut ahead of time."""
     selector = dataclasses.replace(targets.selector(at), is_lenient=True)
     if target is None:
-        return Hook(Kind.EAGER, _no_function, targets.any_model(), selector, "__call__")
+        return Hook(EAGER, _no_function, targets.any_model(), selector, "__call__")
     found = targets.resolve(target, selector, "__call__")
     if found.accepts is None and not with_marks:
         found = targets.of_class(type(target), outermost=True)
-    return Hook(Kind.EAGER, _no_function, found, selector, "__call__")
+    return Hook(EAGER, _no_function, found, selector, "__call__")
 
 
 def _marking_hooks(roots: Sequence[object]) -> dict[int, Hook]:
@@ -191,9 +197,7 @@ def _marking_hooks(roots: Sequence[object]) -> dict[int, Hook]:
     for i, root in enumerate(roots):
         if libraries.is_module(root):
             selector = dataclasses.replace(Selector.parse("**"), is_lenient=True)
-            hooks[i] = Hook(
-                Kind.EAGER, _no_function, targets.resolve(root, selector, None), selector
-            )
+            hooks[i] = Hook(_MARKING, _no_function, targets.resolve(root, selector, None), selector)
     return hooks
 
 
@@ -203,9 +207,8 @@ def trace(fn: Run, target: object, at: At, inputs: Inputs, needs: Needs) -> Trac
     marking = _marking_hooks(inputs.objects.roots)
     try:
         return _trace(fn, inputs, needs, choosing, marking)
-    except (TypeError, ValueError):
-        hooks = [choosing, *marking.values()]
-        if not any(diagnostics[hook.selector].has_clashed for hook in hooks):
+    except (TypeError, ValueError) as error:
+        if not libraries.is_caused_by_pins(error):
             raise
     # The function maps over a marked model together with an unmarked copy, as Optax does.
     return _trace(fn, inputs, needs, choosing_hook(target, at, with_marks=False), {})

@@ -16,10 +16,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jhooks._core import At, Call, Hook, Kind, Match, RemovableHandle, Site
-from jhooks._core.api.module_hooks import check_selector_of_tool
+from jhooks._core import At, Call, Hook, HostRunner, Kind, Match, Need, RemovableHandle, Site
+from jhooks._core.api.registering import check_selector_of_tool
+from jhooks._core.attachments import Recorder, RecordLater, from_each_hook
 from jhooks._core.modules.module_types import ModuleOrClass
-from jhooks._core.recorder import Recorder, RecordLater
 from jhooks._core.registration import targets
 from jhooks._core.selectors.paths import is_under
 from jhooks._hooks.state.steps import Steps
@@ -31,6 +31,13 @@ from jhooks._jax.types import PyTree
 from jhooks._tools.nonfinite.finding import NonFinite, Origin, Phase, is_bad, place
 
 _WHO = "detect_anomaly"
+ANOMALY = Kind(
+    "anomaly detection",
+    ("match", "site"),
+    attach=from_each_hook,
+    attaches_to_points=True,
+    is_internal=True,
+)
 _Flag: TypeAlias = jax.Array | np.bool_  # Whether some value has a NaN or Inf.
 _logger = logging.getLogger("jhooks")
 
@@ -81,7 +88,7 @@ class _Detector:
         self._suspects: dict[str, _Place] = {}  # Those in progress, by path, outermost first.
         # A NaN spreads to every later module. An error hides those by itself, but if the loop goes
         # on, only the number of the step can tell them from the next step's first NaN.
-        self._steps = None if on_anomaly is None else Steps(Kind.ANOMALY, _WHO)
+        self._steps = None if on_anomaly is None else Steps(ANOMALY, _WHO)
         self._reported_steps = collections.deque[int](maxlen=1024)
 
     def __call__(self, match: Match, site: Site) -> Recorder:
@@ -251,8 +258,9 @@ def detect_anomaly(
     selector = targets.selector(at)
     where = targets.resolve_or_any(target, selector, "__call__")
     detector = _Detector(inf, on_anomaly)
+    needs = Steps.NEEDS if counts_steps else Need.NOTHING
     hook = Hook(
-        Kind.ANOMALY, detector, where, selector, "__call__", host=True, counts_steps=counts_steps
+        ANOMALY, detector, where, selector, "__call__", runner=HostRunner(), own_needs=needs
     )
     if at != "**":  # A model that has no `__call__` may still have points.
         check_selector_of_tool(hook)

@@ -15,6 +15,7 @@ from jhooks._core import Hook, Kind, Target
 from jhooks._core.functions.function_sites import FunctionCall
 from jhooks._core.modules import libraries
 from jhooks._core.registration import registry
+from jhooks._core.registration.runners import QUIETLY_TRACED
 from jhooks._core.selectors.paths import with_call_number
 from jhooks._core.sites import numbering, points, stack
 from jhooks._hooks.indices.api import scan_index
@@ -152,7 +153,9 @@ class Edit:
             # The plan has checked the selector.
             selector = dataclasses.replace(met.selector, is_lenient=True)
             own_counter = counter if selector.has_call_numbers else None
-            return Hook(kind, fn, target, selector, method, host=False, counter=own_counter)
+            return Hook(
+                kind, fn, target, selector, method, runner=QUIETLY_TRACED, counter=own_counter
+            )
 
         if self.value == "input":
             hooks = [hook(Kind.FORWARD_PRE, before, met.target, met.method)]

@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jhooks._core import At, Hook, Kind, RemovableHandle, Selector
-from jhooks._core.api.module_hooks import check_selector_of_tool
+from jhooks._core import At, Hook, HostRunner, RemovableHandle, Selector
+from jhooks._core.api.registering import check_selector_of_tool
+from jhooks._core.host import check_reduce
+from jhooks._core.modules import libraries
 from jhooks._core.modules.module_types import ModuleOrClass
 from jhooks._core.registration import targets
-from jhooks._core.registration.hook import check_reduce
+from jhooks._core.registration.runners import QUIETLY_TRACED
+from jhooks._hooks.parameters.parameter_reads import PARAMETRIZATION
 from jhooks._jax import HookError, accepts
 from jhooks._jax.effects import callbacks
 from jhooks._tools.capture.api import checked_kinds
@@ -20,7 +23,7 @@ from jhooks._tools.reducers.api import stats
 from jhooks._tools.watch import plotting
 from jhooks._tools.watch.assembly import Assembler, Values
 from jhooks._tools.watch.history import History, Record, Records
-from jhooks._tools.watch.sending import Sender, Watcher
+from jhooks._tools.watch.sending import WATCH, Sender, Watcher
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -162,9 +165,7 @@ def watch(
     watcher = Watcher(Sender(every, reduce, assembler), kinds, has_instance)
     selector = targets.selector(at)
     where = targets.resolve_or_any(target, selector, "__call__")
-    watcher.hook = Hook(
-        Kind.WATCH, watcher, where, selector, "__call__", host=True, counts_steps=True
-    )
+    watcher.hook = Hook(WATCH, watcher, where, selector, "__call__", runner=HostRunner())
     check_selector_of_tool(watcher.hook)
     on_parameters = None
     if "param" in kinds or "param_grad" in kinds:
@@ -176,10 +177,14 @@ def _hook_on_parameters(watcher: Watcher, target: ModuleOrClass | None) -> Hook:
     """It is shown every parameter, and comes first, so that it sees the stored value."""
     everything = dataclasses.replace(Selector.parse("**"), is_lenient=True)
     if target is None:
-        where = targets.any_models_parameters()
+        where = targets.any_model()
+        for_reads = [p for library in libraries.importable() for p in library.parameter_patches]
+        where = dataclasses.replace(where, patches=(*where.patches, *for_reads))
     else:
         where = targets.library_of(target).parameter_target(target, everything)
     where = dataclasses.replace(where, why_unmatched=None)
     fn = watcher.watch_parameter
     name = watcher.hook.name
-    return Hook(Kind.PARAMETRIZATION, fn, where, everything, prepend=True, host=False, alias=name)
+    return Hook(
+        PARAMETRIZATION, fn, where, everything, prepend=True, runner=QUIETLY_TRACED, alias=name
+    )

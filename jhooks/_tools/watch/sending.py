@@ -15,10 +15,10 @@ import numpy as np
 from jax.extend import core
 
 from jhooks._core import Hook, Kind, Match, Site, diagnostics
-from jhooks._core.dispatch import run_reduce
+from jhooks._core.attachments import Recorder, RecordLater, from_each_hook
 from jhooks._core.functions.function_sites import FunctionCall
 from jhooks._core.gradients import refs
-from jhooks._core.recorder import Recorder, RecordLater
+from jhooks._core.host import run_reduce
 from jhooks._core.registration import targets
 from jhooks._core.selectors.paths import split_method, with_call_number
 from jhooks._core.sites import outermost, points, stack
@@ -35,6 +35,15 @@ from jhooks._tools.capture.results.captured import MAX_SCALARS
 from jhooks._tools.reducers.api import Histogram
 from jhooks._tools.watch import derivatives
 from jhooks._tools.watch.assembly import Assembler, Message, Source
+
+WATCH = Kind(
+    "watch",
+    ("match", "site"),
+    attach=from_each_hook,
+    attaches_to_points=True,
+    needs=Steps.NEEDS,
+    is_internal=True,
+)
 
 _WHO = "The watch"
 _OF_PARAMETER = {"output": "param", "grad_output": "param_grad"}
@@ -151,9 +160,9 @@ class _SiteRecorder(Recorder):
     def wants_gradients(self) -> bool:
         return _named(self.source, "grad_output") in self.kinds
 
-    def seed(self, kind: str, floats: list[Any]) -> list[Any]:
+    def seed(self, side: str, floats: list[Any]) -> list[Any]:
         # This comes before the output's tap, so a backward pass gets here after the gradient.
-        if kind == "output":
+        if side == "output":
             report = functools.partial(self.sender.signal, self.sender.assembler.passed)
             self.awaited = derivatives.count(floats, self.number, report)
         return floats
@@ -197,7 +206,7 @@ class Watcher:
         self._sender = sender
         self._kinds = kinds
         self._has_instance = has_instance
-        self._steps = Steps(Kind.WATCH, "watch")
+        self._steps = Steps(WATCH, "watch")
         self._first_class: type | None = None  # That of the first model whose run was a step.
 
     def _path_of(self, found: Match) -> str:

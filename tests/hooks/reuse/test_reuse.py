@@ -116,7 +116,7 @@ def test_the_programs_of_removed_hooks_warn_once_when_they_are_large(library, mo
     jax.clear_caches()
     gc.collect()
     monkeypatch.setattr(
-        sys.modules["jhooks._core.reports.diagnostics"], "_BYTES_BEFORE_WARNING", 15_000
+        sys.modules["jhooks._hooks.reuse.listener"], "_BYTES_BEFORE_WARNING", 15_000
     )
     net = Net(library, scale())
 
