@@ -42,12 +42,12 @@ class _InnerKey(NamedTuple):
     serial: int = 0
 
 
-class _Thread(threading.local):
+class _KeyOfThread(threading.local):
     def __init__(self) -> None:
         self.inner = _InnerKey(serial=_new_key())
 
 
-_thread = _Thread()
+_thread = _KeyOfThread()
 
 
 def set_inner(**changes: Any) -> None:

@@ -22,7 +22,7 @@ from jhooks._linen import compat, modules, parameters, wrapped_methods
 from jhooks._linen.places import (
     CallInModel,
     CloneAncestors,
-    Model,
+    LinenModel,
     before_transforms,
     get_scopes_with_origin,
 )
@@ -41,7 +41,7 @@ class LinenCall(CallInModel):
     fn: Run  # The function that Linen runs for the method.
 
     @classmethod
-    def of(cls, context: "InterceptorContext", model: Model) -> "LinenCall":
+    def of(cls, context: "InterceptorContext", model: LinenModel) -> "LinenCall":
         fn = _function_of(context)
         method = context.method_name
         if hasattr(fn, ORIGINAL_METHOD):
@@ -175,7 +175,7 @@ class _LinenLocator(Locator):
         if is_init and Need.CALLS_IN_INIT not in view.needs:
             return Located()
 
-        model = Model.current()
+        model = LinenModel.current()
         site = LinenCall.of(context, model)
         is_outermost = not model.called
         model.called.append(site)

@@ -12,7 +12,7 @@ from jhooks._jax import HookError, trees
 from jhooks._jax.types import Args, Kwargs, Run
 from jhooks._linen import calls, modules
 from jhooks._linen.calls import LinenCall
-from jhooks._linen.places import CloneAncestors, Model
+from jhooks._linen.places import CloneAncestors, LinenModel
 
 if TYPE_CHECKING:  # `flax.linen` does not export it.
     from flax.linen.module import InterceptorContext
@@ -33,7 +33,7 @@ def named_modules(model: nn.Module, args: Args, kwargs: Kwargs) -> list[tuple[st
 def _run_init(model: nn.Module, args: Args, kwargs: Kwargs) -> list[tuple[str, nn.Module]]:
     """Runs `init` under `jax.eval_shape`, and lists the modules that took part."""
     found = {"": model}
-    this_run = Model()
+    this_run = LinenModel()
 
     def add(site: Site | None) -> None:
         """Lists the module of `site`, after those of its ancestors that are still missing."""

@@ -25,7 +25,7 @@ from jhooks._jax import HookError, Patches, bracket, frames, trees
 from jhooks._jax.types import PyTree
 from jhooks._linen import compat
 from jhooks._linen.modules import in_init
-from jhooks._linen.places import CallInModel, Model, Place
+from jhooks._linen.places import CallInModel, LinenModel, ModulePlace
 
 T = TypeVar("T")
 
@@ -33,23 +33,25 @@ T = TypeVar("T")
 _UNREAD_FLAG = "jhooks_unread"
 
 
-class _Thread(threading.local):
+class _ReadersOfThread(threading.local):
     def __init__(self) -> None:
         # The modules whose attributes may hold a parametrized value, by id.
         self.readers: dict[int, nn.Module] = {}
 
 
-_thread = _Thread()
+_thread = _ReadersOfThread()
 
 
-def _child_place(place: Place, name: str) -> Place:
+def _child_place(place: ModulePlace, name: str) -> ModulePlace:
     """The place of a submodule. Its subject is None if a compact method has yet to build it."""
     child = compat.children(place.subject).get(name) if place.subject is not None else None
     module = child if isinstance(child, nn.Module) else None
-    return Place(join(place.path, str(name)), module, place, base=place.base, bridge=place.bridge)
+    return ModulePlace(
+        join(place.path, str(name)), module, place, base=place.base, bridge=place.bridge
+    )
 
 
-def _place_of(scope: Scope) -> Place | None:
+def _place_of(scope: Scope) -> ModulePlace | None:
     """The place of `scope`, or None if its parameters are to be read as they are stored.
 
     A scope does not know its module, so the search starts from the innermost running module that
@@ -58,7 +60,7 @@ def _place_of(scope: Scope) -> Place | None:
     for module in reversed(compat.module_stack()):
         if module is None or not _contains(module.scope, scope):
             continue
-        place = Model.current().place_of(module)
+        place = LinenModel.current().place_of(module)
         for name in scope.path[len(module.scope.path) :]:
             place = _child_place(place, name)
         return None if in_init(module) else place
@@ -71,7 +73,7 @@ def _contains(outer: Scope | None, inner: Scope) -> bool:
     return inner.path[: len(outer.path)] == outer.path
 
 
-def _site(place: Place, name: str, value: Any, hooks: list[Hook] | None) -> Parameter:
+def _site(place: ModulePlace, name: str, value: Any, hooks: list[Hook] | None) -> Parameter:
     path = join(place.path, name)
     paths = {}
     for hook in hooks or parameter_reads.candidates(path):
@@ -83,7 +85,7 @@ def _site(place: Place, name: str, value: Any, hooks: list[Hook] | None) -> Para
 
 
 def _sites(
-    place: Place, name: str, value: PyTree, hooks: list[Hook] | None = None
+    place: ModulePlace, name: str, value: PyTree, hooks: list[Hook] | None = None
 ) -> list[Parameter]:
     """A site for each array in `value`, which is the entry `name` of a module's parameters.
 
@@ -95,7 +97,7 @@ def _sites(
     return [_site(place, leaf.path, leaf.value, hooks) for leaf in named_leaves(str(name), value)]
 
 
-def _read(place: Place, name: str, value: PyTree) -> PyTree:
+def _read(place: ModulePlace, name: str, value: PyTree) -> PyTree:
     """What the model gets for `value`, which is the entry `name` of a module's parameters."""
     if isinstance(value, Mapping):
         return _read_mapping(_child_place(place, name), value)
@@ -126,7 +128,7 @@ def _refuse_box(sites: list[Parameter]) -> None:
 
 def _check_earlier_reads(site: Parameter, is_class_known: bool) -> None:
     """Warns of a hook that missed a read, because the parameter's module had yet to be built."""
-    earlier = Model.current().read_early
+    earlier = LinenModel.current().read_early
     if is_class_known and site.path not in earlier:
         return
     matches = matching(site, parameter_reads.hooks_for(site))
@@ -144,7 +146,7 @@ def _check_earlier_reads(site: Parameter, is_class_known: bool) -> None:
             )
 
 
-def _read_mapping(place: Place, stored: Mapping[str, PyTree]) -> Mapping[str, PyTree]:
+def _read_mapping(place: ModulePlace, stored: Mapping[str, PyTree]) -> Mapping[str, PyTree]:
     """What the model gets for `stored`, which has all the parameters of the module at `place`."""
     has_submodules = any(isinstance(entry, Mapping) for entry in stored.values())
     if has_submodules:
@@ -161,7 +163,7 @@ class _LazyParameters(dict[Any, Any]):
     not run on the stack merely because the model looks up another entry.
     """
 
-    def __init__(self, place: Place, stored: Mapping[Any, Any]) -> None:
+    def __init__(self, place: ModulePlace, stored: Mapping[Any, Any]) -> None:
         super().__init__(stored)
         self._place = place
 
@@ -210,7 +212,7 @@ def during(outermost: CallInModel, run: Callable[[], T]) -> T:
     return output
 
 
-def _parametrize_attributes(place: Place) -> None:
+def _parametrize_attributes(place: ModulePlace) -> None:
     """Parametrizes the attributes of the module at `place`, and those of its submodules.
 
     A bound module runs `setup` once and keeps the parameters as attributes, so later calls do not

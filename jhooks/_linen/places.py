@@ -20,7 +20,7 @@ _ORIGIN_FLAG = "jhooks_origin"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Place(Site):
+class ModulePlace(Site):
     """Where a module lies in its model.
 
     Attributes:
@@ -31,18 +31,18 @@ class Place(Site):
     base: str
 
     @classmethod
-    def of(cls, module: nn.Module, parent: Site | None, base: str) -> "Place":
+    def of(cls, module: nn.Module, parent: Site | None, base: str) -> "ModulePlace":
         bridge = parent.bridge if parent else None
         return cls(join(base, path_of(module)), module, parent, base=base, bridge=bridge)
 
 
 class _CachedPlace(NamedTuple):
     module: nn.Module  # Held so that no other module can take its id.
-    place: Place
+    place: ModulePlace
 
 
 @dataclasses.dataclass
-class Model:
+class LinenModel:
     """What has been found out about a model during one call of its outermost module.
 
     Attributes:
@@ -59,12 +59,12 @@ class Model:
     read_early: dict[str, set[int]] = dataclasses.field(default_factory=dict)
 
     @staticmethod
-    def current() -> "Model":
+    def current() -> "LinenModel":
         """The model of the call in progress, or a new one outside any call."""
         enclosing = stack.innermost(CallInModel)
-        return enclosing.model if enclosing else Model()
+        return enclosing.model if enclosing else LinenModel()
 
-    def place_of(self, module: nn.Module) -> Place:
+    def place_of(self, module: nn.Module) -> ModulePlace:
         if id(module) not in self.places:
             self.places[id(module)] = _CachedPlace(module, self._find(module))
         return self.places[id(module)].place
@@ -91,15 +91,15 @@ class Model:
             return Site(join(sharers[0].path, module.name), place.subject, sharers[0])
         return place
 
-    def _shares(self, call: "CallInModel", place: Place) -> bool:
+    def _shares(self, call: "CallInModel", place: ModulePlace) -> bool:
         # Every model has the empty path, and so has a module that is not bound yet.
         is_placed = place.parent is not None and place.subject.scope is not None
         return is_placed and self.place_of(call.module).path == place.path
 
-    def _find(self, module: nn.Module) -> Place:
+    def _find(self, module: nn.Module) -> ModulePlace:
         if isinstance(module.parent, nn.Module):
             parent = self.place_of(module.parent)
-            return Place.of(module, parent, parent.base)
+            return ModulePlace.of(module, parent, parent.base)
 
         # A lifted transform runs a clone that has no parent module, but its scope has our flag.
         origin = module.scope.flags.get(_ORIGIN_FLAG) if module.scope else None
@@ -107,23 +107,23 @@ class Model:
             return origin.place_of(module)
 
         if bridge := bridges.entered(CallInModel):
-            return Place(path_of(module), module, base="", bridge=bridge)
+            return ModulePlace(path_of(module), module, base="", bridge=bridge)
 
         # `self.child.apply(...)` also runs a clone without a parent. That clone is recognised by
         # being equal to the child.
         child = _applied_child(module.name)
         if child is not None and equal(snapshot(child), module):
             child_place = self.place_of(child)
-            return Place.of(module, child_place.parent, base=child_place.path)
+            return ModulePlace.of(module, child_place.parent, base=child_place.path)
 
-        return Place.of(module, parent=None, base="")
+        return ModulePlace.of(module, parent=None, base="")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class CallInModel(Call):
-    """A call of a Linen module, through which the calls inside it find their `Model`."""
+    """A call of a Linen module, through which the calls inside it find their `LinenModel`."""
 
-    model: Model
+    model: LinenModel
 
     def aliases(self) -> list[Site]:
         place = self.model.place_of(self.module)
@@ -156,7 +156,7 @@ def _has_parents_scope(module: nn.Module) -> bool:
     return module.path == parent.path
 
 
-class _Origin:
+class _CloneOrigin:
     """The place of a module that a lifted transform has cloned.
 
     The clone has no parent module from which to find its place. The stack of calls is no help
@@ -167,7 +167,7 @@ class _Origin:
     modules at different paths, which may have different hooks.
     """
 
-    def __init__(self, place: Place, view: registry.View) -> None:
+    def __init__(self, place: ModulePlace, view: registry.View) -> None:
         self._roots = {target.likeness: place.roots(target) for target in view.targets}
         self._path = place.path
         self._base = place.base
@@ -180,7 +180,7 @@ class _Origin:
         self._first_module = weakref.ref(before_transforms(place.subject))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Origin) and self._key == other._key
+        return isinstance(other, _CloneOrigin) and self._key == other._key
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -191,7 +191,7 @@ class _Origin:
         place = self._place()
         return place.roots(target) if place else self._roots.get(target.likeness, ())
 
-    def place_of(self, clone: nn.Module) -> Place:
+    def place_of(self, clone: nn.Module) -> ModulePlace:
         path = join(self._base, path_of(clone))
         original = self._module()
         # Given `class Sub(nn.scan(Base))`, the clone of a `Sub` is a plain `Base`. Targets and
@@ -199,7 +199,7 @@ class _Origin:
         has_lost_class = path == self._path and _extends_lifted(type(original), type(clone))
         subject = original if has_lost_class else clone
         ancestors = CloneAncestors(path, self, bridge=self._bridge)
-        return Place(path, subject, ancestors, base=self._base, bridge=self._bridge)
+        return ModulePlace(path, subject, ancestors, base=self._base, bridge=self._bridge)
 
     def original_of(self, clone: nn.Module) -> nn.Module | None:
         """What the outermost transform was applied to, if `clone` is of that and not of a child."""
@@ -227,7 +227,7 @@ def get_scopes_with_origin(original: Run, module: nn.Module, *args: Any, **kwarg
     """Wraps Linen's `get_module_scopes`, which a lifted transform calls before it clones."""
     result = original(module, *args, **kwargs)
     scopes, _, _ = result
-    origin = _Origin(Model.current().place_of(module), registry.consult())
+    origin = _CloneOrigin(LinenModel.current().place_of(module), registry.consult())
     for scope in filter(None, scopes):  # An unbound module has None.
         scope.flags = scope.flags.copy({_ORIGIN_FLAG: origin})
     return result

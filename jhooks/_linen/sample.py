@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 
-class Scale(nn.Module):
+class LinenScale(nn.Module):
     factor: float
 
     @nn.compact
@@ -17,7 +17,7 @@ class Scale(nn.Module):
         return jax.nn.relu(w * x)
 
 
-class Model(nn.Module):
+class LinenSample(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         scan = nn.scan(
@@ -26,12 +26,12 @@ class Model(nn.Module):
             split_rngs={"params": True},
             length=2,
         )
-        x = Scale(2, name="first")(x)
-        return scan(Scale(3, name="layers"), x, None)[0]
+        x = LinenScale(2, name="first")(x)
+        return scan(LinenScale(3, name="layers"), x, None)[0]
 
 
 def build() -> tuple[nn.Module, Any, Callable[[jax.Array], Any]]:
     """A model, its variables, and a function that runs it."""
-    model = Model()
+    model = LinenSample()
     variables = model.init(jax.random.key(0), jnp.float32(1))
     return model, variables, lambda x: model.apply(variables, x)

@@ -28,7 +28,7 @@ from jhooks._jax.types import Args, Kwargs, Run
 from jhooks._nnx import classes, compat, graph, labels, marks
 from jhooks._nnx.kept_calls import KeptCall
 from jhooks._nnx.mutation import NnxObjects
-from jhooks._nnx.survey import Model, Positions, ToMark, position_of
+from jhooks._nnx.survey import NnxModel, Positions, ToMark, position_of
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ _MUTATING_KINDS = (Kind.FORWARD_PRE, WRAPPER, Kind.FORWARD, points.VALUE)
 class NnxCall(Call):
     """One call of an NNX module's method. Its hooks were matched ahead of time."""
 
-    model: Model
+    model: NnxModel
     positions: Positions
 
     # The latest result of `pinned`, after what it was made from. Each hook asks for it again.
@@ -54,7 +54,7 @@ class NnxCall(Call):
             self._latest[:] = position, pins, self._combine(position, pins)
         return self._latest[2]
 
-    def _combine(self, position: marks.Position, pins: marks.Pins) -> dict[int, Pinned]:
+    def _combine(self, position: marks.PositionInModel, pins: marks.Pins) -> dict[int, Pinned]:
         found = dict(position.hooks)
         for hook_id, pin in pins.items():
             # A path starts at the outermost module called. But if that is only a part of the hook's
@@ -246,7 +246,7 @@ def _make_site(
     if enclosing and class_hooks <= enclosing.model.considered:
         model = enclosing.model
     else:
-        model = Model(module, class_hooks, bridge)
+        model = NnxModel(module, class_hooks, bridge)
 
     positions = enclosing.positions if enclosing else Positions()
     position = position_of(module, positions)

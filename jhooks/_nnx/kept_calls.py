@@ -12,7 +12,7 @@ from typing import Any
 from jhooks._core import Call, Hook, Match, Site
 from jhooks._core.sites.site import Pinned, match
 from jhooks._nnx import graph, marks
-from jhooks._nnx.survey import Model
+from jhooks._nnx.survey import NnxModel
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -30,7 +30,7 @@ class KeptCall(Call):
     original: Any = None
 
     @classmethod
-    def of(cls, call: Call, model: Model) -> "KeptCall":
+    def of(cls, call: Call, model: NnxModel) -> "KeptCall":
         known = model.kept_sites
         if call.path not in known:  # It is an argument, or was made during the call.
             parent_path, _, _ = call.path.rpartition(".")

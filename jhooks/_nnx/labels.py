@@ -23,7 +23,7 @@ from jhooks._jax.types import PyTree
 from jhooks._nnx import compat, graph, marks
 from jhooks._nnx.compat import Variable
 from jhooks._nnx.parameter_places import (
-    Place,
+    ParameterPlace,
     as_site,
     parts_that_may_select,
     paths_from_targets,
@@ -65,7 +65,7 @@ class _Labelled:
 _labelled: dict[int, _Labelled] = {}  # By the id of the variable.
 
 
-def _refuse_hijax(place: Place, hooks: list[Hook]) -> None:
+def _refuse_hijax(place: ParameterPlace, hooks: list[Hook]) -> None:
     for match in matching(as_site(place, hooks), hooks):
         raise HookError(
             f"{match} cannot see the reads of a variable with the experimental hijax=True. Make "
@@ -73,7 +73,7 @@ def _refuse_hijax(place: Place, hooks: list[Hook]) -> None:
         )
 
 
-def _new_labels(places: list[Place]) -> list[_NewLabels]:
+def _new_labels(places: list[ParameterPlace]) -> list[_NewLabels]:
     found: dict[int, _NewLabels] = {}
     for place in places:
         variable = place.variable
@@ -139,7 +139,7 @@ def with_labels(
     return output
 
 
-def _refuse_replacements(places: list[Place]) -> None:
+def _refuse_replacements(places: list[ParameterPlace]) -> None:
     """Raises if the model has read a parameter and replaced it, and puts the old one back."""
     for owner, name, variable in places:
         current = vars(owner.subject).get(name, variable)

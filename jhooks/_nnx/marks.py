@@ -6,7 +6,7 @@ that says which of its attributes are data. That table travels in the graphdef a
 the state, so a `Mark` takes its place. The mark behaves as the table does, and also holds:
 
 - a `Pin` for each hook that was registered on an object and selects this module;
-- during a call, the module's `Position`, with the hooks on classes that select it.
+- during a call, the module's `PositionInModel`, with the hooks on classes that select it.
 
 Once its hooks are removed, a mark compares equal to the plain table. Every mark pickles and
 deep-copies as the plain table.
@@ -51,7 +51,7 @@ class Selected(NamedTuple):
     pin: Pin
 
 
-class Position(NamedTuple):
+class PositionInModel(NamedTuple):
     """Where a module lies in the model being called, and the hooks on classes that select it."""
 
     path: str
@@ -78,7 +78,7 @@ _UNMARKED = _Comparable(pins={})
 class Mark(compat.NodeTable):
     """A module's table of data attributes, with the hooks that select the module."""
 
-    def __init__(self, plain: _Table, pins: Pins, position: Position | None) -> None:
+    def __init__(self, plain: _Table, pins: Pins, position: PositionInModel | None) -> None:
         self.__dict__ = dict(vars(plain))
         self.plain = plain
         self.pins = pins
@@ -88,7 +88,7 @@ class Mark(compat.NodeTable):
         """The pins of the hooks that are still registered."""
         return {hook_id: pin for hook_id, pin in self.pins.items() if hook_id in registry.live}
 
-    def live_position(self) -> Position | None:
+    def live_position(self) -> PositionInModel | None:
         """The position, if any hook that it was worked out for is still registered."""
         if self.position is None:
             return None
@@ -135,7 +135,7 @@ class Mark(compat.NodeTable):
         )
 
 
-class _Record:
+class _WantedMark:
     """The mark that one particular module should have.
 
     When a transform ends, it writes its copy's attributes back to the module, and so may replace
@@ -151,8 +151,8 @@ class _Record:
     def __init__(self, module: nnx.Module) -> None:
         self.pins: Pins = {}
         self.own_pins: set[int] = set()
-        self.position: Position | None = None
-        self.positions_by_call: dict[object, Position] = {}
+        self.position: PositionInModel | None = None
+        self.positions_by_call: dict[object, PositionInModel] = {}
         table = vars(module).get(NODE_TABLE)
         if isinstance(table, Mark):
             self.pins = table.live_pins()
@@ -162,19 +162,19 @@ class _Record:
         self._ref = weakref.ref(module, lambda _: forget(key, None))
 
 
-_records: dict[int, _Record] = {}  # By the id of the module.
+_records: dict[int, _WantedMark] = {}  # By the id of the module.
 
 
-def _record_of(module: nnx.Module) -> _Record:
+def _record_of(module: nnx.Module) -> _WantedMark:
     """The module's record, which is made if it has none."""
     record = _records.get(id(module))
     if record is None:
-        record = _Record(module)
+        record = _WantedMark(module)
         _records[id(module)] = record
     return record
 
 
-def _set_mark(module: nnx.Module, pins: Pins, position: Position | None) -> None:
+def _set_mark(module: nnx.Module, pins: Pins, position: PositionInModel | None) -> None:
     table = vars(module).get(NODE_TABLE)
     if table is None:  # Another thread's transform has emptied the module, and is refilling it.
         return
@@ -204,7 +204,7 @@ def pins_of(module: nnx.Module) -> Pins:
     return getattr(source, "pins", {})
 
 
-def inherited_position(module: nnx.Module) -> Position | None:
+def inherited_position(module: nnx.Module) -> PositionInModel | None:
     """If `module` is a transform's copy, the position of the module that was copied."""
     source = _records.get(id(module)) or vars(module).get(NODE_TABLE)
     return getattr(source, "position", None)
@@ -237,7 +237,9 @@ def set_pin(module: nnx.Module, hook_id: int, pin: Pin | None) -> None:
     _restore_mark(module)
 
 
-def with_positions(positions: Sequence[tuple[nnx.Module, Position]], fn: Callable[[], T]) -> T:
+def with_positions(
+    positions: Sequence[tuple[nnx.Module, PositionInModel]], fn: Callable[[], T]
+) -> T:
     """Calls `fn` with the modules marked, so that the copies which it makes know their position."""
 
     def enter() -> None:

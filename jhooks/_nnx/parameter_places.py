@@ -18,7 +18,7 @@ from jhooks._nnx.compat import Variable
 from jhooks._nnx.marks import Pin, Selected
 
 
-class Place(NamedTuple):
+class ParameterPlace(NamedTuple):
     """One place in a model where a parameter lies. A tied parameter has several."""
 
     owner: Site  # The nearest module around the parameter.
@@ -36,11 +36,11 @@ _TiedPaths: TypeAlias = dict[str, tuple[str, ...]]
 _tied_paths = weakref.WeakKeyDictionary[Selector, _TiedPaths]()
 
 
-def places_in(module: nnx.Module, path: str = "") -> Iterator[Place]:
+def places_in(module: nnx.Module, path: str = "") -> Iterator[ParameterPlace]:
     """Each place of a parameter in `module`, whose own path is `path`."""
     for member_path, member, owner in graph.walk_with_owners(module, path):
         if owner and _is_parameter(member):
-            yield Place(owner, relative(member_path, owner.path), member)
+            yield ParameterPlace(owner, relative(member_path, owner.path), member)
 
 
 def _is_parameter(x: object) -> bool:
@@ -63,7 +63,7 @@ def parts_that_may_select(selector: Selector, path: str) -> set[int]:
     }
 
 
-def _untied_places(model: nnx.Module, selector: Selector) -> list[Place]:
+def _untied_places(model: nnx.Module, selector: Selector) -> list[ParameterPlace]:
     """The places of the parameters that plain paths name, if they can be had without a walk.
 
     To register a hook on each layer in turn would walk the model once for every layer. The walk is
@@ -79,7 +79,7 @@ def _untied_places(model: nnx.Module, selector: Selector) -> list[Place]:
     single = _count_references({"": object()}, "")
     if any(_count_references(vars(owner.subject), name) != single for owner, name in found):
         return []
-    return [Place(owner, name, vars(owner.subject)[name]) for owner, name in found]
+    return [ParameterPlace(owner, name, vars(owner.subject)[name]) for owner, name in found]
 
 
 def _named_by(model: nnx.Module, path: str) -> list[tuple[Site, str]]:
@@ -100,7 +100,7 @@ def _count_references(attributes: dict[str, Any], name: str) -> int | None:
 
 def owners(model: nnx.Module, selector: Selector) -> list[Selected]:
     """The modules to pin for a hook on the object `model`: those whose parameters it may select."""
-    by_variable = collections.defaultdict[int, list[Place]](list)
+    by_variable = collections.defaultdict[int, list[ParameterPlace]](list)
     for place in _untied_places(model, selector) or places_in(model):
         by_variable[id(place.variable)].append(place)
 
@@ -123,7 +123,7 @@ def owners(model: nnx.Module, selector: Selector) -> list[Selected]:
     return list(selected.values())
 
 
-def paths_from_targets(hook: Hook, place: Place) -> tuple[str, ...]:
+def paths_from_targets(hook: Hook, place: ParameterPlace) -> tuple[str, ...]:
     """The paths to a parameter from each of the hook's targets around it."""
     owner = place.owner
     pin = marks.pins_of(owner.subject).get(hook.id)
@@ -132,6 +132,6 @@ def paths_from_targets(hook: Hook, place: Place) -> tuple[str, ...]:
     return tuple(join(relative(owner.path, root), place.name) for root in owner.roots(hook.target))
 
 
-def as_site(place: Place, hooks: list[Hook]) -> Parameter:
+def as_site(place: ParameterPlace, hooks: list[Hook]) -> Parameter:
     paths = {hook.id: paths_from_targets(hook, place) for hook in hooks}
     return Parameter(place.path, place.variable.get_raw_value(), paths=paths)

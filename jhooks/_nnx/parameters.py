@@ -28,11 +28,11 @@ T = TypeVar("T")
 _TYPE_ATTRIBUTES = ("shape", "ndim", "size", "dtype", "sharding", "aval")
 
 
-class _Thread(threading.local):
+class _ReadingThread(threading.local):
     is_paused = False
 
 
-_thread = _Thread()
+_thread = _ReadingThread()
 
 
 def _is_parametrized(variable: Variable) -> bool:

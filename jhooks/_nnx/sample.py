@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 
-class Scale(nnx.Module):
+class NnxScale(nnx.Module):
     def __init__(self, factor: float | list[float]) -> None:
         self.w = nnx.Param(jnp.array(factor, jnp.float32))
 
@@ -15,10 +15,10 @@ class Scale(nnx.Module):
         return jax.nn.relu(self.w[...] * x)
 
 
-class Model(nnx.Module):
+class NnxSample(nnx.Module):
     def __init__(self) -> None:
-        self.first = Scale(2)
-        self.layers = Scale([3, 3])
+        self.first = NnxScale(2)
+        self.layers = NnxScale([3, 3])
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return jax.lax.scan(lambda x, layer: (layer(x), None), self.first(x), self.layers)[0]
@@ -26,5 +26,5 @@ class Model(nnx.Module):
 
 def build() -> tuple[nnx.Module, None, Callable[[jax.Array], jax.Array]]:
     """A model, its separate variables (it has none), and a function that runs it."""
-    model = Model()
+    model = NnxSample()
     return model, None, lambda x: model(x)

@@ -17,11 +17,13 @@ from jhooks._core.registration import registry
 from jhooks._core.registration.index import Index
 from jhooks._core.sites.site import Bridge, Crossing, Pinned
 from jhooks._nnx import classes, graph, marks
-from jhooks._nnx.marks import Pin, Position
+from jhooks._nnx.marks import Pin, PositionInModel
 
-_NOT_SURVEYED = Position(path="", hooks=(), considered=frozenset())
-Positions: TypeAlias = collections.ChainMap[int, Position]  # By the id of each module surveyed.
-ToMark: TypeAlias = list[tuple[nnx.Module, Position]]
+_NOT_SURVEYED = PositionInModel(path="", hooks=(), considered=frozenset())
+Positions: TypeAlias = collections.ChainMap[
+    int, PositionInModel
+]  # By the id of each module surveyed.
+ToMark: TypeAlias = list[tuple[nnx.Module, PositionInModel]]
 # By the id of the module and the hooks then enabled. The module is held to keep its id in use.
 LabelledModules: TypeAlias = dict[tuple[int, registry.View], nnx.Module]
 
@@ -32,7 +34,7 @@ class Survey(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Model:
+class NnxModel:
     """The outermost module being called, and what the calls inside it share.
 
     If a hook on a class is added in the middle of a call, the next module called starts a new one.
@@ -82,7 +84,7 @@ class Model:
 
     def survey(self, sites: list[Site], hooks: list[Hook], known: Positions) -> Survey:
         """Decides which of `hooks` select each module. What is already `known` of a hook stands."""
-        unselected = Position(path="", hooks=(), considered=self.considered)
+        unselected = PositionInModel(path="", hooks=(), considered=self.considered)
         positions = known.new_child({id(site.subject): unselected for site in sites})
         if not hooks:
             return Survey(positions, to_mark=[])
@@ -102,7 +104,7 @@ class Model:
             crossings = dict(so_far.crossings)
             if classes.is_bridge(type(module)):
                 crossings = _crossings(site, hooks, earlier) | crossings
-            positions[id(module)] = Position(
+            positions[id(module)] = PositionInModel(
                 so_far.path, tuple(matches.items()), self.considered, tuple(crossings.items())
             )
             modules[id(module)] = module
@@ -117,7 +119,7 @@ def _add_matches(matches: dict[int, Pinned], site: Site, hooks: list[Hook]) -> d
     return matches
 
 
-def _crossings(bridge: Site, hooks: list[Hook], earlier: Position) -> dict[int, Crossing]:
+def _crossings(bridge: Site, hooks: list[Hook], earlier: PositionInModel) -> dict[int, Crossing]:
     crossings = {}
     for hook in hooks:
         crossing = None if hook.id in earlier.considered else bridge.crossing(hook)
@@ -129,6 +131,6 @@ def _crossings(bridge: Site, hooks: list[Hook], earlier: Position) -> dict[int, 
     return crossings
 
 
-def position_of(module: nnx.Module, known: Positions) -> Position:
+def position_of(module: nnx.Module, known: Positions) -> PositionInModel:
     """Looks among the modules that were surveyed, and then in the mark that a copy inherits."""
     return known.get(id(module)) or marks.inherited_position(module) or _NOT_SURVEYED

@@ -34,14 +34,14 @@ _RULES = ("jvp", "jvp_fun", "fwd", "bwd", "vmap_rule", "nondiff_argnums", "stati
 _serial = itertools.count().__next__
 _lock = threading.RLock()
 _functions = weakref.WeakValueDictionary[Hashable, "Function"]()
-_entries = weakref.WeakValueDictionary[int, "_Entry"]()
+_entries = weakref.WeakValueDictionary[int, "_EntryPoint"]()
 
 
 class Intercepted:
     """Some functions, looked up by entry, since a tool may ask for hundreds."""
 
     def __init__(self, functions: Iterable["Function"]) -> None:
-        self.by_entry = collections.defaultdict["_Entry", list["Function"]](list)
+        self.by_entry = collections.defaultdict["_EntryPoint", list["Function"]](list)
         serials = set()
         for function in functions:
             serials.add(function.serial)
@@ -50,12 +50,12 @@ class Intercepted:
         self.serials = frozenset(serials)
 
 
-class _Thread(threading.local):
+class _InterceptingThread(threading.local):
     intercepted: "Intercepted | None" = None
     intercept: Interceptor
 
 
-_thread = _Thread()
+_thread = _InterceptingThread()
 
 
 def intercepted() -> Intercepted | None:
@@ -76,7 +76,7 @@ class Function:
     def __init__(self, fn: Any) -> None:
         self.fn = fn
         self.serial = _serial()
-        self.handlers = {_Entry.of(entry): handler for entry, handler in _handlers(fn)}
+        self.handlers = {_EntryPoint.of(entry): handler for entry, handler in _handlers(fn)}
         self.patches = tuple(entry.patches for entry in self.handlers)
         if not self.handlers:
             raise HookError(
@@ -209,7 +209,7 @@ def _wrapped_function(fn: Any) -> Any:
     return inspect.unwrap(fn)
 
 
-class _Entry:
+class _EntryPoint:
     """A Python function. Several callables may share one, as all `custom_jvp`s do."""
 
     def __init__(self, fn: types.FunctionType) -> None:
@@ -218,7 +218,7 @@ class _Entry:
         self.known_codes = [fn.__code__]  # Its own code, and our latest replacement for that.
 
     @classmethod
-    def of(cls, fn: types.FunctionType) -> "_Entry":
+    def of(cls, fn: types.FunctionType) -> "_EntryPoint":
         entry = _entries.get(id(fn))
         if entry is None:
             entry = _entries.setdefault(id(fn), cls(fn))
@@ -243,7 +243,7 @@ class _Entry:
 class _Redirect:
     """Runs an entry's original code, inside the handlers of the functions this thread asks for."""
 
-    def __init__(self, entry: _Entry, original: types.FunctionType) -> None:
+    def __init__(self, entry: _EntryPoint, original: types.FunctionType) -> None:
         # A code object holds this one, and the garbage collector cannot see cycles through code.
         self._entry = weakref.ref(entry)
         self._original = original

@@ -31,7 +31,7 @@ from jhooks._jax.trees import Grads
 _NO_TOKEN = np.zeros((), np.float32)
 
 
-class _Vmap(NamedTuple):
+class _VmapAroundTap(NamedTuple):
     """A vmap around a tap, and the axis that it maps in the values and in each residual."""
 
     axis: Any
@@ -46,7 +46,7 @@ class Arrival(NamedTuple):
     perturbed: Sequence[bool]  # Which values are differentiated.
     linked_tap_runs: bool  # Whether the tap that gave the token is differentiated too.
     residuals: list[Any]
-    vmaps: tuple[_Vmap, ...]  # Innermost first.
+    vmaps: tuple[_VmapAroundTap, ...]  # Innermost first.
 
     @property
     def is_reached(self) -> bool:
@@ -92,7 +92,7 @@ class _Tap:
     editing_hook: str | None = None  # Names a hook that may change the gradient, if there is one.
     is_strict: bool = True  # Whether forward mode, which would bypass that hook, is refused.
     is_again: bool = False  # Whether the tap has been differentiated once already.
-    vmaps: tuple[_Vmap, ...] = ()
+    vmaps: tuple[_VmapAroundTap, ...] = ()
     perturbed: tuple[bool, ...] = ()  # On tangents: which of the tapped values they belong to.
     copies: int = 1  # How often the values are returned; see `_split_for_remat`.
     # The flags of the experimental operations around it. All versions of one tap share this set.
@@ -233,7 +233,7 @@ def _batch(primitive: core.Primitive, axis: Any, args: Any, dims: Any, *, tap: _
             batching.bdim_at_front(x, d, axis.size, axis.explicit_mesh_axis)
             for x, d in zip(values, value_dims, strict=True)
         ]
-    tap = dataclasses.replace(tap, vmaps=(*tap.vmaps, _Vmap(axis, dim, residual_dims)))
+    tap = dataclasses.replace(tap, vmaps=(*tap.vmaps, _VmapAroundTap(axis, dim, residual_dims)))
     outs = primitive.bind(token, *values, *args[1 + tap.values :], tap=tap)
     return outs, [token_dim] + [dim] * (len(outs) - 1)
 

@@ -203,13 +203,13 @@ def _set_or_drop(entries: dict[K, T], key: K, value: T, is_wanted: bool) -> None
         entries.pop(key, None)
 
 
-class _Thread(threading.local):
+class _TableOfThread(threading.local):
     def __init__(self) -> None:
         self.table = Table(Keys)
 
 
 shared = Table(SharedKeys)
-_thread = _Thread()
+_thread = _TableOfThread()
 
 
 def local() -> Table:

@@ -26,7 +26,7 @@ from jhooks._jax import bracket, cache_key, compat, frames, traces
 T = TypeVar("T")
 
 
-class _Call(NamedTuple):
+class _CountedCall(NamedTuple):
     """The outermost module's call."""
 
     depth: int  # How many programs were being built when it began.
@@ -34,19 +34,19 @@ class _Call(NamedTuple):
     frame: int  # The id of the Python frame that makes it.
 
 
-class _Thread(threading.local):
-    call: _Call | None = None
+class _CountingThread(threading.local):
+    call: _CountedCall | None = None
     is_counting_in_transform = False
 
 
-thread = _Thread()
+thread = _CountingThread()
 _counting_hooks = weakref.WeakValueDictionary[int, Hook]()  # Those that depend on a number.
 _counts_by_transform = weakref.WeakKeyDictionary[Any, Counts]()
 
 
 def as_outermost(hooks: Container[int], fn: Callable[[], T]) -> T:
     """Calls `fn` as the outermost module's call. `hooks` holds the ids of the enabled hooks."""
-    call = _Call(len(traces.staging()), Counts(), id(sys._getframe()))
+    call = _CountedCall(len(traces.staging()), Counts(), id(sys._getframe()))
 
     def enter() -> None:
         thread.call = call

@@ -41,11 +41,11 @@ class Outermost:
             return fn()
 
 
-class _Thread(threading.local):
+class _OutermostOfThread(threading.local):
     call: Outermost | None = None
 
 
-_thread = _Thread()
+_thread = _OutermostOfThread()
 
 
 def current() -> Outermost | None:

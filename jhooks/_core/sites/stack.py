@@ -22,11 +22,11 @@ class Running(NamedTuple):
 Entries: TypeAlias = tuple[Site | Running, ...]  # Innermost first.
 
 
-class _Thread(threading.local):
+class _StackOfThread(threading.local):
     entries: Entries = ()
 
 
-thread = _Thread()
+thread = _StackOfThread()
 
 
 def innermost(cls: type[T]) -> T | None:

@@ -29,7 +29,7 @@ _PROGRAMS_PER_STORE = 64
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Compiled:
+class _Executable:
     executable: object
     size: int  # Of its module in bytes, which has a copy of each constant.
 
@@ -39,16 +39,16 @@ class _Lowered:
     """A lowered program that JAX's caches hold. So long as they do, its executable is kept."""
 
     module: weakref.ref[ir.Module]
-    compiled: _Compiled
+    compiled: _Executable
     key: Hashable  # That of the set of hooks.
 
 
-class _Thread(threading.local):
+class _StoreOfThread(threading.local):
     store: "Store | None" = None
 
 
-_thread = _Thread()
-_compiled = weakref.WeakValueDictionary[Hashable, _Compiled]()  # By `_identity`.
+_thread = _StoreOfThread()
+_compiled = weakref.WeakValueDictionary[Hashable, _Executable]()  # By `_identity`.
 _lowered: dict[int, _Lowered] = {}  # By the id of the module.
 
 
@@ -159,7 +159,7 @@ def _digest_of_names(module: ir.Module, with_arguments: bool) -> bytes:
     return digest.digest()
 
 
-def _keep_while_alive(module: ir.Module, compiled: _Compiled) -> None:
+def _keep_while_alive(module: ir.Module, compiled: _Executable) -> None:
     key = id(module)
     forget = _lowered.pop  # At exit, the callback below may outlive the globals.
     ref = weakref.ref(module, lambda _: forget(key, None))
@@ -176,7 +176,7 @@ def _reusing(compile_module: Any) -> Callable[..., object]:
         identity = _identity(module, *args) if is_understood else None
         if _thread.store and identity:
             return _thread.store.find(identity, compile_now)
-        compiled = _compiled.get(identity) or _Compiled(compile_now(), _size(module))
+        compiled = _compiled.get(identity) or _Executable(compile_now(), _size(module))
         if identity:
             _compiled[identity] = compiled
         _keep_while_alive(module, compiled)

@@ -17,7 +17,7 @@ from jax.interpreters import batching
 
 from jhooks._hooks.state import positions
 from jhooks._hooks.state.cells import Cell
-from jhooks._hooks.state.positions import Place, Position
+from jhooks._hooks.state.positions import Position, StatePlace
 from jhooks._jax import compat, meshes
 from jhooks._jax.errors import HookError
 from jhooks._jax.programs import slices
@@ -25,7 +25,7 @@ from jhooks._jax.programs.slices import Slice
 from jhooks._jax.types import Program
 
 
-class _Vmap(NamedTuple):
+class _FoldedVmap(NamedTuple):
     """A vmap around a fold, and whether it maps the position and each of the update's values."""
 
     size: int
@@ -44,7 +44,7 @@ class Fold:
 
     open_cell: Callable[[tuple[int, ...]], Cell] = dataclasses.field(repr=False)
     update: Slice = dataclasses.field(repr=False)
-    vmaps: tuple[_Vmap, ...] = ()
+    vmaps: tuple[_FoldedVmap, ...] = ()
 
     @property
     def operand_count(self) -> int:
@@ -60,7 +60,7 @@ class Fold:
         return self._over_examples(self.vmaps, rows, operands), old
 
     def _over_examples(
-        self, vmaps: Sequence[_Vmap], rows: list[Any], operands: Sequence[Any]
+        self, vmaps: Sequence[_FoldedVmap], rows: list[Any], operands: Sequence[Any]
     ) -> list[Any]:
         if not vmaps:
             position, *values = operands
@@ -163,7 +163,7 @@ def run(
 
 
 @fold_p.def_impl
-def _fold_eagerly(*operands: Any, fold: Fold, place: Place, **params: Any) -> list[Any]:
+def _fold_eagerly(*operands: Any, fold: Fold, place: StatePlace, **params: Any) -> list[Any]:
     cell = fold.open_cell(place.leading)
     with cell.lock:
         rows = as_rows(cell, meshes.beside(cell.latest(), operands))
@@ -183,7 +183,7 @@ def _fold_batch(
     pairs = zip(args[:count], dims[:count], strict=True)
     operands = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in pairs]
     maps = tuple(dim is not None for dim in dims[:count])
-    fold = dataclasses.replace(fold, vmaps=(_Vmap(axis.size, maps), *fold.vmaps))
+    fold = dataclasses.replace(fold, vmaps=(_FoldedVmap(axis.size, maps), *fold.vmaps))
     outs = fold_p.bind(*operands, *args[count:], fold=fold, **params)
     return outs, [0 if maps[0] else None] * len(outs)
 

@@ -27,7 +27,7 @@ state_effect = PendingEffect()
 
 
 @dataclasses.dataclass(eq=False)
-class Place:
+class StatePlace:
     """One `locate`, in all the programs that JAX derives from it.
 
     Attributes:
@@ -50,7 +50,7 @@ class Place:
 class Position:
     """Where a call finds its state: an index into the flattened leading axes of `place`."""
 
-    place: Place = dataclasses.field(metadata={"static": True})
+    place: StatePlace = dataclasses.field(metadata={"static": True})
     index_in_state: Any
 
 
@@ -61,13 +61,13 @@ def state_primitive(name: str, types: Callable[..., list[Any]]) -> OncePerCall:
         outs = primitive.bind(*primals, **params)
         return outs, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in outs]
 
-    def refuse_transposition(*args: Any, place: Place, **params: Any) -> Any:
+    def refuse_transposition(*args: Any, place: StatePlace, **params: Any) -> Any:
         raise HookError(
             f"{place.who} has state, which it cannot update inside jax.linear_transpose: that "
             "never computes the forward values. Use jax.vjp in its place."
         )
 
-    def refuse_lowering(*args: Any, place: Place, **params: Any) -> Any:
+    def refuse_lowering(*args: Any, place: StatePlace, **params: Any) -> Any:
         raise refusal(place.who, "an operation that hides its effects, such as lax.composite")
 
     def refuse_flag(eqn: core.JaxprEqn, flag: str) -> None:
@@ -84,7 +84,7 @@ def _vmap_sizes(axes: Sequence[Axis]) -> tuple[int, ...]:
     return tuple(axis.size for axis in reversed(axes) if axis.kind == "vmap")
 
 
-def _locate_types(*args: Any, place: Place, axes: Sequence[Axis]) -> list[Any]:
+def _locate_types(*args: Any, place: StatePlace, axes: Sequence[Axis]) -> list[Any]:
     return [jax.typeof(np.zeros(_vmap_sizes(axes), np.int32))]
 
 
@@ -93,7 +93,7 @@ def _locate_types(*args: Any, place: Place, axes: Sequence[Axis]) -> list[Any]:
 locate_p = state_primitive("jhooks_locate", _locate_types)
 
 
-def locate(place: Place, parameters: Sequence[Any]) -> Position:
+def locate(place: StatePlace, parameters: Sequence[Any]) -> Position:
     traced = [x for x in parameters if isinstance(x, jax.core.Tracer)]
     (index,) = locate_p.stage(*traced, place=place)
     return Position(place, index)
@@ -114,13 +114,13 @@ def flat_index(axes: Sequence[tuple[int, Any]]) -> jax.Array:
 
 
 @locate_p.def_impl
-def _locate_eagerly(*args: Any, place: Place, axes: Sequence[Axis]) -> list[Any]:
+def _locate_eagerly(*args: Any, place: StatePlace, axes: Sequence[Axis]) -> list[Any]:
     place.leading = _vmap_sizes(axes)
     return [np.arange(math.prod(place.leading), dtype=np.int32).reshape(place.leading)]
 
 
 def _locate_batch(
-    axis: Any, args: Sequence[Any], dims: Sequence[Any], *, place: Place, axes: Sequence[Axis]
+    axis: Any, args: Sequence[Any], dims: Sequence[Any], *, place: StatePlace, axes: Sequence[Axis]
 ) -> Any:
     parameter_dims, _ = values_and_indices(dims, axes)
     if all(dim is None for dim in parameter_dims):

@@ -7,7 +7,7 @@ from typing import Any, cast
 import jax.numpy as jnp
 from jax.extend import core
 
-from jhooks._hooks.state.positions import Place, locate_p, two_layouts
+from jhooks._hooks.state.positions import StatePlace, locate_p, two_layouts
 from jhooks._jax import compat
 from jhooks._jax.effects.axes import values_and_indices
 from jhooks._jax.programs import operations
@@ -15,7 +15,7 @@ from jhooks._jax.programs.operations import CallOp, CondOp, ScanOp, WhileOp
 from jhooks._jax.types import Program
 
 
-class _Source(enum.IntEnum):
+class _Provenance(enum.IntEnum):
     """Where a value in a scan's body comes from. Of several sources, the highest counts."""
 
     CONSTANT = 0
@@ -26,19 +26,19 @@ class _Source(enum.IntEnum):
 _ONE_FOR_ONE = ("optimization_barrier", "device_put")
 
 
-def stacked_places(scan: ScanOp) -> set[Place]:
+def stacked_places(scan: ScanOp) -> set[StatePlace]:
     body, _ = compat.open_jaxpr(scan.body)
     consts, carry, scanned = scan.split(body.invars)
-    sources = [_Source.CONSTANT] * len(consts)
+    sources = [_Provenance.CONSTANT] * len(consts)
     passed_on = _passed_on(body)
     for i, var in enumerate(carry):
         if passed_on[i] is var:  # NNX carries a whole module, though its parameters never change.
-            sources.append(_Source.CONSTANT)
+            sources.append(_Provenance.CONSTANT)
         elif _is_counter(body, var, body.outvars[i]):  # As in `fori_loop`, for `stack[i]`.
-            sources.append(_Source.SCANNED)
+            sources.append(_Provenance.SCANNED)
         else:
-            sources.append(_Source.CARRIED)
-    sources += [_Source.SCANNED] * len(scanned)
+            sources.append(_Provenance.CARRIED)
+    sources += [_Provenance.SCANNED] * len(scanned)
     flow = _Flow()
     flow.through_program(body, sources)
 
@@ -81,17 +81,17 @@ class _Flow:
 
     def __init__(self) -> None:
         # JAX may use one trace in several calls, so a `locate` is known by the calls around it too.
-        self.is_stacked: dict[tuple[Place, tuple[core.JaxprEqn, ...]], bool] = {}
+        self.is_stacked: dict[tuple[StatePlace, tuple[core.JaxprEqn, ...]], bool] = {}
         self._around: tuple[core.JaxprEqn, ...] = ()
 
-    def through_program(self, program: Program, inputs: Sequence[_Source]) -> list[_Source]:
+    def through_program(self, program: Program, inputs: Sequence[_Provenance]) -> list[_Provenance]:
         jaxpr, _ = compat.open_jaxpr(program)
         sources = dict(zip(jaxpr.invars, inputs, strict=True))
 
-        def read(var: Any) -> _Source:
+        def read(var: Any) -> _Provenance:
             if isinstance(var, core.Literal):
-                return _Source.CONSTANT
-            return sources.get(var, _Source.CONSTANT)
+                return _Provenance.CONSTANT
+            return sources.get(var, _Provenance.CONSTANT)
 
         around = self._around
         for eqn in jaxpr.eqns:
@@ -101,10 +101,10 @@ class _Flow:
         self._around = around
         return list(map(read, jaxpr.outvars))
 
-    def _through_equation(self, eqn: core.JaxprEqn, inputs: list[_Source]) -> list[_Source]:
+    def _through_equation(self, eqn: core.JaxprEqn, inputs: list[_Provenance]) -> list[_Provenance]:
         if eqn.primitive is locate_p:
             parameters, _ = values_and_indices(inputs, eqn.params["axes"])
-            self.is_stacked[eqn.params["place"], self._around] = _Source.SCANNED in parameters
+            self.is_stacked[eqn.params["place"], self._around] = _Provenance.SCANNED in parameters
         if eqn.primitive.name in _ONE_FOR_ONE:
             return inputs
 
@@ -122,11 +122,11 @@ class _Flow:
                 return [max(sources) for sources in zip(*branches, strict=True)]
             case CallOp():
                 return self.through_program(operation.body, inputs)
-        return [max(inputs, default=_Source.CONSTANT)] * len(eqn.outvars)
+        return [max(inputs, default=_Provenance.CONSTANT)] * len(eqn.outvars)
 
     def _through_loop(
-        self, body: Program, inputs: list[_Source], num_consts: int, num_carry: int
-    ) -> list[_Source]:
+        self, body: Program, inputs: list[_Provenance], num_consts: int, num_carry: int
+    ) -> list[_Provenance]:
         """Runs through the body until the sources of its carry no longer change."""
         inputs = list(inputs)
         carry = slice(num_consts, num_consts + num_carry)

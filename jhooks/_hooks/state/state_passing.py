@@ -21,7 +21,7 @@ from jax.interpreters import batching
 from jhooks._hooks.state import compat, folds, positions, stacking
 from jhooks._hooks.state.cells import Cell
 from jhooks._hooks.state.folds import Fold, fold_p
-from jhooks._hooks.state.positions import Place, locate_p, refusal, state_effect
+from jhooks._hooks.state.positions import StatePlace, locate_p, refusal, state_effect
 from jhooks._jax import frames, meshes
 from jhooks._jax.effects.axes import count_loops
 from jhooks._jax.patches import LastingPatches, Patches, completely
@@ -52,7 +52,7 @@ def first_user(program: Program) -> str | None:
     return next((eqn.params["place"].who for eqn in uses), None)
 
 
-def _check_can_enter(outer: core.JaxprEqn, place: Place) -> None:
+def _check_can_enter(outer: core.JaxprEqn, place: StatePlace) -> None:
     operation = operations.of(outer)
     if isinstance(operation, ShardMapOp) and not place.is_same_on_devices:
         raise refusal(place.who, "shard_map or pmap", _PER_DEVICE)
@@ -81,9 +81,9 @@ class _Layout:
     """The leading axes of each state in a program."""
 
     def __init__(self) -> None:
-        self._stacked: dict[int, set[Place]] = {}  # By the id of a scan.
+        self._stacked: dict[int, set[StatePlace]] = {}  # By the id of a scan.
 
-    def layers(self, place: Place, loop: core.JaxprEqn) -> int | None:
+    def layers(self, place: StatePlace, loop: core.JaxprEqn) -> int | None:
         """The length of `loop`, if it is a scan over layers for that place."""
         scan = operations.of(loop)
         if not isinstance(scan, ScanOp):
@@ -120,7 +120,7 @@ class _Layout:
 
 def _settle_places(program: Program, layout: _Layout) -> None:
     """Gives each place its leading axes. A cached trace may put one in a program many times."""
-    settled: dict[Place, tuple[int, ...]] = {}
+    settled: dict[StatePlace, tuple[int, ...]] = {}
     for eqn, around in _uses_of_state(program.eqns):
         place = eqn.params["place"]
         for outer in around:

@@ -14,7 +14,7 @@ from jhooks._core.sites import numbering, stack
 from jhooks._core.sites.site import Call, Site
 from jhooks._hooks.state import folds, positions, state_passing, states
 from jhooks._hooks.state.cells import Cell
-from jhooks._hooks.state.positions import Place, Position
+from jhooks._hooks.state.positions import Position, StatePlace
 from jhooks._hooks.state.states import States, Template
 from jhooks._jax import HookError, compat, frames, meshes, traces, trees
 from jhooks._jax.effects import loops
@@ -38,7 +38,7 @@ def locate(all_states: States, found: Match, parameters: Sequence[Any] | None) -
     site = stack.innermost(Site)
     if isinstance(site, KnowsPosition) and traces.current() is None:
         return _position_at(site, found)
-    place = Place(str(found), frames.is_in_rule())
+    place = StatePlace(str(found), frames.is_in_rule())
     state_passing.refuse_in_shard_map(place.who)
     if frames.is_in_unrolled_loop():
         raise HookError(
@@ -71,7 +71,7 @@ def _position_at(stop: KnowsPosition, found: Match) -> Position:
     return stop.position
 
 
-def _locate_in(call: Call, found: Match, place: Place, parameters: Sequence[Any]) -> Position:
+def _locate_in(call: Call, found: Match, place: StatePlace, parameters: Sequence[Any]) -> Position:
     """A transform may lie between `call` and the site, and is given only the integer.
 
     It would differentiate the parameters too if it closed over those, which a `custom_vjp` refuses.

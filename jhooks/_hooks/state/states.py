@@ -34,7 +34,7 @@ class Template(NamedTuple):
         return cls(types_of(state), lambda: jax.tree.leaves(state))
 
 
-class _Entry(NamedTuple):
+class _TypedCell(NamedTuple):
     like: PyTree  # With the axes of layers.
     cell: Cell
 
@@ -101,7 +101,7 @@ class States:
         self.with_parameters: set[str] = set()
         self._who = who
         self._lock = threading.RLock()
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, _TypedCell] = {}
         self._waiting: dict[str, PyTree] = {}
         self._holders = {"hook", "handle"}
         self._numbered: set[str] = set()  # The functions that have been named with a number.
@@ -149,7 +149,7 @@ class States:
             cell.close()
 
         def add() -> None:
-            self._entries[path] = _Entry(like, cell)
+            self._entries[path] = _TypedCell(like, cell)
             self._waiting.pop(path, None)
 
         completely(add)

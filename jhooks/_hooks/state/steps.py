@@ -9,7 +9,7 @@ from jhooks._core import Hook, Kind, Match, Target
 from jhooks._core.registration.needs import Need
 from jhooks._core.sites import numbering, outermost
 from jhooks._core.sites.outermost import Outermost
-from jhooks._hooks.state.positions import Place, Position
+from jhooks._hooks.state.positions import Position, StatePlace
 from jhooks._hooks.state.runner import StatefulRunner
 from jhooks._jax import HookError, traces
 
@@ -52,6 +52,6 @@ class Steps:
         return call.notes[self]
 
     def _next(self) -> Any:
-        place = Place(self._match.hook.name, is_same_on_devices=True)
+        place = StatePlace(self._match.hook.name, is_same_on_devices=True)
         number = self._runner.run(self._match, Position(place, 0), module=(), args=())
         return number if isinstance(number, jax.core.Tracer) else np.int32(number)

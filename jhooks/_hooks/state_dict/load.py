@@ -61,7 +61,7 @@ def load(model: Any, state: Mapping[Any, Any], variables: PyTree, strict: bool) 
     return loader.result
 
 
-class _Entry(NamedTuple):
+class _LoadedArray(NamedTuple):
     """An entry of the state dict."""
 
     key: str
@@ -78,7 +78,7 @@ class _Loader:
     def __init__(self) -> None:
         self.result = LoadResult([], [])
         self.errors: list[str] = []
-        self._first_entry: dict[Slot, _Entry] = {}
+        self._first_entry: dict[Slot, _LoadedArray] = {}
         self._missing_key: dict[Slot, str] = {}
 
     def visit(self, node: Node, prefix: str, state: dict[str, Any]) -> None:
@@ -126,7 +126,7 @@ class _Loader:
 
         array = as_array(plain_value(given))
         old = slot.get()
-        first = self._first_entry.setdefault(slot, _Entry(key, array))
+        first = self._first_entry.setdefault(slot, _LoadedArray(key, array))
         if array is None:
             self.errors.append(f"{key!r} is a {type(given).__name__}, but expected an array.")
             return

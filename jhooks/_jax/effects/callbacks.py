@@ -28,11 +28,11 @@ from jhooks._jax.effects.emit import (
 from jhooks._jax.errors import HookError, warn
 
 
-class _Thread(threading.local):
+class _CallbackThread(threading.local):
     in_callback = False
 
 
-_thread = _Thread()
+_thread = _CallbackThread()
 
 
 def prepare() -> None:

@@ -18,7 +18,7 @@ from jhooks._tools.eager import compat, pauses, tracing
 from jhooks._tools.eager.pausing import EAGER_KINDS, PausedSite
 from jhooks._tools.eager.schedules import Plan, Schedule
 from jhooks._tools.eager.stops import Hooked, Stops
-from jhooks._tools.eager.tracing import Inputs, Needs, Traced
+from jhooks._tools.eager.tracing import EagerInputs, PausedProgram, TraceDemands
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -26,10 +26,10 @@ _TRACES_KEPT = 32
 _REPEATS_BEFORE_WARNING = 5
 
 
-class _Compiled:
+class _CutTrace:
     """A trace, cut at the sites that `at` selects and at all that have had a hook since."""
 
-    def __init__(self, traced: Traced) -> None:
+    def __init__(self, traced: PausedProgram) -> None:
         self.traced = traced
         self._cuts: Set[PausedSite] = {site for site in traced.sites if site.is_chosen}
         self._scheduled: tuple[Plan, Schedule] | None = None
@@ -42,7 +42,7 @@ class _Compiled:
             self._cuts = cuts
         return self._scheduled
 
-    def _current_form(self, inputs: Inputs) -> Callable[[PausedSite], Site]:
+    def _current_form(self, inputs: EagerInputs) -> Callable[[PausedSite], Site]:
         @functools.cache
         def modules(root: int) -> dict[str, Any]:
             model = inputs.objects.roots[root]
@@ -56,7 +56,7 @@ class _Compiled:
 
         return current_form
 
-    def run(self, inputs: Inputs) -> Any:
+    def run(self, inputs: EagerInputs) -> Any:
         hooked = Hooked(self.traced.sites, self._current_form(inputs))
         self._report_mistakes(hooked)
         plan, schedule = self._schedule(hooked.now().keys())
@@ -89,11 +89,11 @@ class _Kept:
     __slots__ = ("_latest_cause", "_newest_first", "_repeats")
 
     def __init__(self) -> None:
-        self._newest_first = collections.deque[_Compiled](maxlen=_TRACES_KEPT)
+        self._newest_first = collections.deque[_CutTrace](maxlen=_TRACES_KEPT)
         self._latest_cause: object = None
         self._repeats = 0
 
-    def note_trace(self, fn: object, inputs: Inputs, needs: Needs) -> None:
+    def note_trace(self, fn: object, inputs: EagerInputs, needs: TraceDemands) -> None:
         """Warns if the function keeps being traced, though its arrays and hooks stay alike."""
         cause = inputs.types, needs
         self._repeats = self._repeats + 1 if cause == self._latest_cause else 0
@@ -105,10 +105,10 @@ class _Kept:
                 "without a hash; or it adds to an NNX object. Pass changing values as arrays."
             )
 
-    def add(self, compiled: _Compiled) -> None:
+    def add(self, compiled: _CutTrace) -> None:
         self._newest_first.appendleft(compiled)
 
-    def find(self, inputs: Inputs, needs: Needs) -> _Compiled | None:
+    def find(self, inputs: EagerInputs, needs: TraceDemands) -> _CutTrace | None:
         candidates = list(self._newest_first)  # Another thread may add to them.
         return next((x for x in candidates if x.traced.serves(inputs, needs)), None)
 
@@ -171,15 +171,15 @@ def eager(
                 "grad, where there are no real arrays. Put the transform inside: eager(grad(fn))."
             )
         registry.consult(is_call=True)
-        inputs = Inputs(fn, target, args, kwargs)
-        needs = Needs.now()
+        inputs = EagerInputs(fn, target, args, kwargs)
+        needs = TraceDemands.now()
         if compiled := kept.find(inputs, needs):
             return compiled.run(inputs)
 
         kept.note_trace(fn, inputs, needs)
         # A hook may be what calls this, and the model must not seem to run inside that hook's site.
         trace = functools.partial(tracing.trace, fn, target, at, inputs, needs)
-        compiled = _Compiled(stack.resuming((), trace))
+        compiled = _CutTrace(stack.resuming((), trace))
         if compiled.traced.signature is not None:
             kept.add(compiled)
             return compiled.run(inputs)

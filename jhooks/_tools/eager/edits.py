@@ -22,19 +22,19 @@ from jhooks._tools.eager.tape import Node, Replay, Tape
 Example = tuple[int, ...]  # An index for each vmap.
 
 
-class Name(NamedTuple):
+class ValueName(NamedTuple):
     """A value: the ticket of the stop that it came to, which of its values, and of what example."""
 
     ticket: int
     number: int
     example: Example
 
-    def of(self, example: Example) -> "Name":
+    def of(self, example: Example) -> "ValueName":
         """The name of its tangent. A vmap may map the tangents alone, as `jacfwd` does."""
-        return Name(self.ticket, self.number, example)
+        return ValueName(self.ticket, self.number, example)
 
 
-UNREACHABLE = Name(0, 0, ())  # For a value that comes to no stop, such as a parameter.
+UNREACHABLE = ValueName(0, 0, ())  # For a value that comes to no stop, such as a parameter.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,8 +76,8 @@ class Edits:
         self.has_cut = False
         self.new_ticket = itertools.count(1).__next__
         self._edits: dict[int, _Edit] = {}
-        self._tangents: dict[Name, Any] = {}
-        self._held: dict[Name, tuple[str, Any]] = {}
+        self._tangents: dict[ValueName, Any] = {}
+        self._held: dict[ValueName, tuple[str, Any]] = {}
 
     def note(self, who: str, pause: Pause, ticket: int, edited: dict[int, Any]) -> None:
         """Called with the new values, by their numbers, that a stop is about to return."""
@@ -122,7 +122,7 @@ class Edits:
 
     def _forward(self, ticket: int, example: Example, tangents: dict[int, Any]) -> dict[int, Any]:
         for i, tangent in tangents.items():
-            self._tangents[Name(ticket, i, example)] = tangent
+            self._tangents[ValueName(ticket, i, example)] = tangent
         edit = self._edits.get(ticket)
         if edit is None:
             return tangents
@@ -145,13 +145,13 @@ class Edits:
             for source, grad in zip(replay.sources, of_sources, strict=True):
                 self._hold(edit.who, source.name.of(example), grad)
         for i in grads:
-            if held := self._held.pop(Name(ticket, i, example), None):
+            if held := self._held.pop(ValueName(ticket, i, example), None):
                 _, grad = held
                 results[i] = results[i] + grad if i in results else grad
         self.has_cut = self.has_cut or len(results) < len(grads)
         return results
 
-    def _hold(self, who: str, key: Name, grad: Any) -> None:
+    def _hold(self, who: str, key: ValueName, grad: Any) -> None:
         if key in self._held:
             grad = grad + self._held[key][1]
         self._held[key] = who, grad

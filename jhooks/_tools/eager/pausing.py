@@ -15,7 +15,7 @@ from jhooks._core.registration.matches import Match
 from jhooks._core.sites import numbering, points
 from jhooks._core.sites.site import Call, Pinned, Site
 from jhooks._hooks.parameters.parameter_reads import PARAMETRIZATION
-from jhooks._hooks.state.positions import Place
+from jhooks._hooks.state.positions import StatePlace
 from jhooks._jax import Grads, closures, traces, trees
 from jhooks._jax.types import Args, Kwargs, PyTree
 from jhooks._tools.eager import pauses
@@ -44,7 +44,7 @@ class PausedSite:
     pinned: Mapping[int, Pinned]
     number: int
     is_chosen: bool
-    place: Place | None = None
+    place: StatePlace | None = None
     is_out_of_reach: str = ""
 
 
@@ -78,7 +78,7 @@ class Shape(NamedTuple):
     blind_spot: str | None
 
 
-class Note(NamedTuple):
+class PausePurpose(NamedTuple):
     """What a pause is for. Its other operands are a ticket, a position, and the arrays of `seen`.
 
     Attributes:
@@ -104,11 +104,11 @@ class GradientShape(NamedTuple):
         return [next(given) if is_present else None for is_present in self.is_present]
 
 
-class _Thread(threading.local):
+class _SitesOfThread(threading.local):
     traced: list[PausedSite] | None = None
 
 
-thread = _Thread()  # `traced` gathers the sites of the trace in progress.
+thread = _SitesOfThread()  # `traced` gathers the sites of the trace in progress.
 
 
 def is_traced(x: object) -> bool:
@@ -168,7 +168,7 @@ class Pauses(Attachment):
         ticket_of_seen, *seen_arrays = seen or [pauses.NO_TICKET]
         others = [ticket_of_seen, self._position, *seen_arrays]
         ticket, *arrays = pauses.pause(
-            self._site, Note(kind, self._module, own_shape, shape), arrays, others
+            self._site, PausePurpose(kind, self._module, own_shape, shape), arrays, others
         )
         return ticket, trees.Refill(tree, skeleton, arrays)
 
@@ -218,7 +218,7 @@ class Pauses(Attachment):
             ]
             values, *seen = ([grad for grad in flat if grad is not None] for flat in grads)
             others = [pauses.NO_TICKET, residuals[position_at], *jax.tree.leaves(seen)]
-            _, *values = pauses.pause(site, Note(kind, module, *shapes), values, others)
+            _, *values = pauses.pause(site, PausePurpose(kind, module, *shapes), values, others)
             return shapes[0].fill(values)
 
         return [GradientStep(_WHO, run, is_hoisted=True)]

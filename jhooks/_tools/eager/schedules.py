@@ -28,7 +28,7 @@ from jhooks._tools.eager.flattening import Flat
 from jhooks._tools.eager.pieces import Piece
 
 
-class Listener(Protocol):
+class StopHandler(Protocol):
     """The Python that runs between the pieces."""
 
     def wants(self, sites: Set[Any]) -> bool:
@@ -41,7 +41,7 @@ class Listener(Protocol):
         """Raises, because one of those sites is wanted but lies where Python cannot run."""
 
 
-class _Deaf(Listener):
+class _Deaf(StopHandler):
     def wants(self, sites: Set[Any]) -> bool:
         return False
 
@@ -52,7 +52,7 @@ class _Deaf(Listener):
         raise AssertionError("It wants no site.")
 
 
-_Run = Callable[[list[Any], Listener, Loops], Sequence[Any]]
+_Run = Callable[[list[Any], StopHandler, Loops], Sequence[Any]]
 
 
 # Finds an array that is at hand during a whole run, given the inputs of the outermost program. It
@@ -60,7 +60,7 @@ _Run = Callable[[list[Any], Listener, Loops], Sequence[Any]]
 _Origin = Callable[[Sequence[Any]], Any] | None
 
 
-class _Step(NamedTuple):
+class _Instruction(NamedTuple):
     run: _Run
     inputs: Sequence[core.Var]
     outputs: Sequence[core.Var]
@@ -152,7 +152,7 @@ class Schedule:
         """How many steps Python takes to run it, if no site is wanted."""
         return sum(step.run.length if isinstance(step.run, _Nested) else 1 for step in self._steps)
 
-    def _make_steps(self, parts: list[Any], flat: Flat) -> list[_Step]:
+    def _make_steps(self, parts: list[Any], flat: Flat) -> list[_Instruction]:
         """It goes backwards, so that it knows which results of each part are read later."""
         steps = []
         read_later = set(self._outputs)
@@ -168,7 +168,7 @@ class Schedule:
                 run = self._make_stop(part, inputs)
             last_uses = [var for var in {*inputs, *outputs} if var not in read_later]
             read_later.update(inputs)
-            steps.append(_Step(run, inputs, outputs, last_uses))
+            steps.append(_Instruction(run, inputs, outputs, last_uses))
         return steps[::-1]
 
     def _make_stop(self, eqn: core.JaxprEqn, inputs: list[core.Var]) -> _Run:
@@ -188,7 +188,7 @@ class Schedule:
                 return _NestedCond(eqn, self._plan, operation, origins)
         return _Nested(eqn, self._plan)
 
-    def __call__(self, args: Sequence[Any], listener: Listener, loops: Loops) -> list[Any]:
+    def __call__(self, args: Sequence[Any], listener: StopHandler, loops: Loops) -> list[Any]:
         values = dict(self._constants)
         values.update(zip(self._inputs, args, strict=True))
         for run, inputs, outputs, last_uses in self._steps:
@@ -221,7 +221,7 @@ def _makes_ref(eqn: core.JaxprEqn) -> bool:
     return eqn.primitive.name in ("new_ref", "empty_ref", "freeze", "free_ref")
 
 
-def _run_piece(piece: Piece, operands: list[Any], listener: Listener, loops: Loops) -> Any:
+def _run_piece(piece: Piece, operands: list[Any], listener: StopHandler, loops: Loops) -> Any:
     return piece(*operands)
 
 
@@ -230,7 +230,7 @@ def _run_pause(
     sites: Set[Any],
     ticket: Any,
     operands: list[Any],
-    listener: Listener,
+    listener: StopHandler,
     loops: Loops,
 ) -> list[Any]:
     if listener.wants(sites):
@@ -250,7 +250,7 @@ class _Nested:
         self._is_rehearsed = False
         self._can_rehearse = pauses.has_no_other_effect(eqn)
 
-    def __call__(self, operands: list[Any], listener: Listener, loops: Loops) -> Sequence[Any]:
+    def __call__(self, operands: list[Any], listener: StopHandler, loops: Loops) -> Sequence[Any]:
         if self.length > 1 or listener.wants(self.sites):
             return self.in_python(operands, listener, loops)
         if self._can_rehearse and not self._is_rehearsed:
@@ -258,7 +258,7 @@ class _Nested:
             self._is_rehearsed = True
         return self._whole(*operands)
 
-    def in_python(self, operands: list[Any], listener: Listener, loops: Loops) -> Sequence[Any]:
+    def in_python(self, operands: list[Any], listener: StopHandler, loops: Loops) -> Sequence[Any]:
         listener.refuse(self.sites, self._where)
         return self._whole(*operands)
 
@@ -288,7 +288,7 @@ class _NestedScan(_Nested):
             self.length = unrolled
 
     def _iterate(
-        self, operands: list[Any], indices: Sequence[int], listener: Listener, loops: Loops
+        self, operands: list[Any], indices: Sequence[int], listener: StopHandler, loops: Loops
     ) -> tuple[list[Any], list[list[Any]]]:
         consts, carry, stacks = self._scan.split(operands)
         num_carry = len(carry)
@@ -303,7 +303,7 @@ class _NestedScan(_Nested):
     def _order(self) -> slice:
         return slice(None, None, -1 if self._scan.is_reversed else 1)
 
-    def in_python(self, operands: list[Any], listener: Listener, loops: Loops) -> Sequence[Any]:
+    def in_python(self, operands: list[Any], listener: StopHandler, loops: Loops) -> Sequence[Any]:
         if not self._scan.length:
             return self._whole(*operands)
         indices = range(self._scan.length)[self._order()]
@@ -337,7 +337,7 @@ class _NestedWhile(_Nested):
         self._body = Schedule(loop.body, plan, of_body)
 
     def _iterate(
-        self, operands: list[Any], listener: Listener, loops: Loops, limit: int | None = None
+        self, operands: list[Any], listener: StopHandler, loops: Loops, limit: int | None = None
     ) -> list[Any]:
         cond_consts, body_consts, carry = self._loop.split(operands)
         index = 0
@@ -349,7 +349,7 @@ class _NestedWhile(_Nested):
             index += 1
         return carry
 
-    def in_python(self, operands: list[Any], listener: Listener, loops: Loops) -> Sequence[Any]:
+    def in_python(self, operands: list[Any], listener: StopHandler, loops: Loops) -> Sequence[Any]:
         if self._loop.has_batched_condition:
             listener.refuse(self.sites, "a while_loop whose condition is batched by vmap")
         return self._iterate(operands, listener, loops)
@@ -366,7 +366,7 @@ class _NestedCond(_Nested):
         super().__init__(eqn, plan)
         self._branches = [Schedule(branch, plan, origins[1:]) for branch in cond.branches]
 
-    def in_python(self, operands: list[Any], listener: Listener, loops: Loops) -> Sequence[Any]:
+    def in_python(self, operands: list[Any], listener: StopHandler, loops: Loops) -> Sequence[Any]:
         index, *args = operands
         return self._branches[int(index)](args, listener, loops)
 

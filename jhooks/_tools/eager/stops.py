@@ -18,19 +18,19 @@ from jhooks._hooks.state.positions import Position
 from jhooks._jax import HookError, meshes, trees
 from jhooks._jax.effects.axes import Loops
 from jhooks._tools.eager import pauses, running
-from jhooks._tools.eager.edits import UNREACHABLE, Edits, Example, Name, is_zero
+from jhooks._tools.eager.edits import UNREACHABLE, Edits, Example, ValueName, is_zero
 from jhooks._tools.eager.module_copies import ModuleCopy
 from jhooks._tools.eager.pauses import Linear
 from jhooks._tools.eager.pausing import (
     EAGER_KINDS,
     ON_CALLS,
     ON_POINTS,
-    Note,
     PausedModule,
     PausedSite,
+    PausePurpose,
 )
 from jhooks._tools.eager.running import Stop, StoppedCall, row
-from jhooks._tools.eager.schedules import Listener, Plan
+from jhooks._tools.eager.schedules import Plan, StopHandler
 
 _BACKWARD_KINDS = (Kind.BACKWARD_PRE, Kind.BACKWARD, points.TENSOR)
 
@@ -66,7 +66,7 @@ class Hooked:
         return [match for match in self.now().get(paused, ()) if match.hook.kind is kind]
 
 
-class Stops(Listener):
+class Stops(StopHandler):
     """Runs the hooks during one call. `inputs` are the arrays that the program was given."""
 
     def __init__(self, hooked: Hooked, plan: Plan, inputs: Sequence[Any]) -> None:
@@ -163,7 +163,7 @@ class Stops(Listener):
 
     def _run_hooks(self, stop: Stop, matches: list[Match]) -> dict[int, Any]:
         pause = stop.pause
-        note: Note = pause.note
+        note: PausePurpose = pause.note
         tape = self._edits.tape
         may_be_differentiated = bool(pause.order)
         if note.kind not in _BACKWARD_KINDS:
@@ -236,19 +236,20 @@ class Stops(Listener):
         """Has the tape watch the arrays of `stop` that are differentiated, or of one example."""
         pause = stop.pause
 
-        def watch(x: Any, name: Name, operand: int) -> Any:
+        def watch(x: Any, name: ValueName, operand: int) -> Any:
             is_moving = operand in pause.moving
             if is_moving or (pause.batch and trees.is_float(x)):
                 return self._edits.tape.watch(x, name, is_moving)
             return x
 
         stop.values = [
-            watch(x, Name(stop.ticket, i, stop.example), i) for i, x in enumerate(stop.values)
+            watch(x, ValueName(stop.ticket, i, stop.example), i) for i, x in enumerate(stop.values)
         ]
         first_seen = pause.operands - len(stop.seen)
         ticket = stop.ticket_of_seen
         stop.seen = [
-            watch(x, Name(ticket, i, stop.example), first_seen + i) for i, x in enumerate(stop.seen)
+            watch(x, ValueName(ticket, i, stop.example), first_seen + i)
+            for i, x in enumerate(stop.seen)
         ]
 
     def _module(self, module: PausedModule, may_be_differentiated: bool) -> ModuleCopy:

@@ -28,7 +28,7 @@ _new_serial = itertools.count().__next__
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Source:
+class WatchedArray:
     """An array that is watched. `name` is for whoever has it watched."""
 
     name: Any
@@ -37,7 +37,7 @@ class Source:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Operation:
+class _TapedOperation:
     run: Callable[..., Sequence[Any]]
     inputs: Sequence[Any]  # A `Node` for each that depends on a source, and otherwise its value.
     serial: int = dataclasses.field(default_factory=_new_serial)
@@ -45,12 +45,12 @@ class _Operation:
 
 @dataclasses.dataclass(frozen=True)
 class _Output:
-    operation: _Operation
+    operation: _TapedOperation
     index: int
     has_gradient: bool = dataclasses.field(compare=False, default=False)
 
 
-Node = Source | _Output
+Node = WatchedArray | _Output
 
 
 class Tape:
@@ -64,7 +64,7 @@ class Tape:
 
     def watch(self, x: jax.Array, name: object, has_gradient: bool) -> jax.Array:
         """Returns `x` as a new object, since other code may hold `x` itself as a constant."""
-        return self._note(x, Source(name, x, has_gradient))
+        return self._note(x, WatchedArray(name, x, has_gradient))
 
     def node_of(self, x: object) -> Node | None:
         entry = self._nodes.get(id(x))
@@ -95,7 +95,7 @@ class Tape:
                 "An eager hook puts a differentiated array into a ref, where `eager` cannot follow "
                 "it. Use jax.lax.stop_gradient on it, or do without the ref."
             )
-        operation = _Operation(run, [self.node_of(x) or x for x in args])
+        operation = _TapedOperation(run, [self.node_of(x) or x for x in args])
         return [
             self._note(x, _Output(operation, i, has_gradient)) if trees.is_float(x) else x
             for i, x in enumerate(outs)
@@ -120,11 +120,11 @@ class Replay:
 
     def __init__(self, outputs: Sequence[Node]) -> None:
         self._outputs = outputs
-        sources: dict[Source, None] = {}
+        sources: dict[WatchedArray, None] = {}
         operations = set()
         nodes = list(outputs)
         for node in nodes:  # The list grows as it is read.
-            if isinstance(node, Source):
+            if isinstance(node, WatchedArray):
                 sources[node] = None
             elif node.operation not in operations:
                 operations.add(node.operation)
@@ -144,11 +144,11 @@ class Replay:
         return [known[node] for node in self._outputs]
 
 
-class _Thread(threading.local):
+class _TapeOfThread(threading.local):
     tape: Tape | None = None
 
 
-_thread = _Thread()
+_thread = _TapeOfThread()
 
 
 def _current_tape() -> Tape:
@@ -175,7 +175,7 @@ def _refuse_to_differentiate(run: Callable[..., Sequence[Any]], name: str, count
     return call
 
 
-class _Recorder(traces.EvalTrace):
+class _TapingTrace(traces.EvalTrace):
     """Evaluates each operation as JAX does outside any transform, by way of the current tape."""
 
     def process_primitive(self, primitive: core.Primitive, args: Any, params: Any, /) -> Any:
@@ -221,4 +221,4 @@ class _Recorder(traces.EvalTrace):
 
 
 # JAX's caches go by the current trace, so one serves every tape.
-_recorder = _Recorder()
+_recorder = _TapingTrace()

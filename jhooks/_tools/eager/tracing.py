@@ -34,7 +34,7 @@ def _settings() -> _Token:
     return _Token()
 
 
-class Inputs:
+class EagerInputs:
     """What one call is given.
 
     Attributes:
@@ -96,7 +96,7 @@ def _is_same(a: object, b: object) -> bool:
     return False
 
 
-class Needs(NamedTuple):
+class TraceDemands(NamedTuple):
     """What the hooks of the moment need from a trace.
 
     Attributes:
@@ -111,7 +111,7 @@ class Needs(NamedTuple):
     has_states: bool
 
     @classmethod
-    def now(cls) -> "Needs":
+    def now(cls) -> "TraceDemands":
         hooks = registry.view().by_id.values()
         eager = [hook for hook in hooks if hook.kind in EAGER_KINDS]
         return cls(
@@ -123,7 +123,7 @@ class Needs(NamedTuple):
         )
 
 
-class Origin(NamedTuple):
+class ModuleAddress(NamedTuple):
     """Where to find the user's own module for a site: in which of the objects, and at what path."""
 
     root: int
@@ -131,7 +131,7 @@ class Origin(NamedTuple):
 
 
 @dataclasses.dataclass
-class Traced:
+class PausedProgram:
     """A function as a program.
 
     Attributes:
@@ -143,13 +143,13 @@ class Traced:
 
     program: Program
     sites: list[PausedSite]
-    needs: Needs
-    origins: dict[PausedSite, Origin]
+    needs: TraceDemands
+    origins: dict[PausedSite, ModuleAddress]
     follows_objects: bool
-    finish: Callable[[Inputs, list[Any], Set[int]], PyTree]
+    finish: Callable[[EagerInputs, list[Any], Set[int]], PyTree]
     signature: list[object] | None
 
-    def serves(self, inputs: Inputs, needs: Needs) -> bool:
+    def serves(self, inputs: EagerInputs, needs: TraceDemands) -> bool:
         own = self.needs
         return (
             needs.traced == own.traced
@@ -168,7 +168,7 @@ def _no_function() -> None:
     """The hooks of `eager` only say which sites are which."""
 
 
-def _hooks_on_every_site(needs: Needs) -> list[Hook]:
+def _hooks_on_every_site(needs: TraceDemands) -> list[Hook]:
     functions = needs.functions
     at: list[At] = ["**", *(Calls(function, str(function.serial), "**") for function in functions)]
     hooks = []
@@ -201,7 +201,9 @@ def _marking_hooks(roots: Sequence[object]) -> dict[int, Hook]:
     return hooks
 
 
-def trace(fn: Run, target: object, at: At, inputs: Inputs, needs: Needs) -> Traced:
+def trace(
+    fn: Run, target: object, at: At, inputs: EagerInputs, needs: TraceDemands
+) -> PausedProgram:
     """Traces `fn`. NNX's transforms copy its models, so those are marked if `fn` allows that."""
     choosing = choosing_hook(target, at)
     marking = _marking_hooks(inputs.objects.roots)
@@ -217,8 +219,8 @@ def trace(fn: Run, target: object, at: At, inputs: Inputs, needs: Needs) -> Trac
 @jax.disable_jit(False)  # Else scans would be unrolled, and their layers would have no index.
 @jax.check_tracer_leaks(False)  # The sites are kept, though their tracers are never used again.
 def _trace(
-    fn: Run, inputs: Inputs, needs: Needs, choosing: Hook, marking: dict[int, Hook]
-) -> Traced:
+    fn: Run, inputs: EagerInputs, needs: TraceDemands, choosing: Hook, marking: dict[int, Hook]
+) -> PausedProgram:
     needs = needs._replace(
         methods=needs.methods | choosing.methods,
         functions=needs.functions | choosing.selector.functions,
@@ -258,7 +260,7 @@ def _trace(
 
     origins = {site: origin for site in sites if (origin := _origin(site, marking))}
     unknown = [site for site in sites if site.pinned and site not in origins]
-    return Traced(
+    return PausedProgram(
         program=state_passing.with_positions(program),
         sites=sites,
         needs=needs,
@@ -270,10 +272,10 @@ def _trace(
     )
 
 
-def _origin(site: PausedSite, marking: dict[int, Hook]) -> Origin | None:
+def _origin(site: PausedSite, marking: dict[int, Hook]) -> ModuleAddress | None:
     for root, hook in marking.items():
         if pinned := site.pinned.get(hook.id):
-            return Origin(root, pinned.relative)
+            return ModuleAddress(root, pinned.relative)
     return None
 
 
@@ -308,7 +310,7 @@ class _End:
 
     @classmethod
     def of(
-        cls, fn: Run, result: PyTree, inputs: Inputs, held: PyTree, structure: list[object]
+        cls, fn: Run, result: PyTree, inputs: EagerInputs, held: PyTree, structure: list[object]
     ) -> tuple["_End", list[Any]]:
         objects = inputs.objects
         arrays, skeleton = trees.split(result, is_leaf=objects.holds)
@@ -334,7 +336,7 @@ class _End:
 
         return cls(skeleton, returns_copies, (), write_changes), [*arrays, *new_arrays]
 
-    def finish(self, inputs: Inputs, outputs: list[Any], constants: Set[int]) -> PyTree:
+    def finish(self, inputs: EagerInputs, outputs: list[Any], constants: Set[int]) -> PyTree:
         """Updates the objects, and returns the result. `constants` has the ids of kept arrays."""
         objects = inputs.objects
         outputs = _each_its_own(outputs, inputs.arrays, constants)

@@ -55,7 +55,7 @@ class Anomaly(NonFinite):
     indices: tuple[int, ...]
 
 
-class _Place(NamedTuple):
+class _CheckedSite(NamedTuple):
     """A call or point, and on the host also where the loops around it stand."""
 
     path: str
@@ -85,7 +85,7 @@ class _Detector:
         self.is_bad = is_bad if inf else _has_nan
         self._what = "NaN or Inf" if inf else "NaN"
         self._on_anomaly = on_anomaly
-        self._suspects: dict[str, _Place] = {}  # Those in progress, by path, outermost first.
+        self._suspects: dict[str, _CheckedSite] = {}  # Those in progress, by path, outermost first.
         # A NaN spreads to every later module. An error hides those by itself, but if the loop goes
         # on, only the number of the step can tell them from the next step's first NaN.
         self._steps = None if on_anomaly is None else Steps(ANOMALY, _WHO)
@@ -95,9 +95,11 @@ class _Detector:
         call = self._steps and self._steps.call_in_progress(match.hook)
         step = [self._steps.number(call)] if self._steps and call else []
         cls = type(site.subject) if isinstance(site, Call) else None
-        return _FlagRecorder(self, _Place(match.path, cls and targets.declared_class(cls)), step)
+        return _FlagRecorder(
+            self, _CheckedSite(match.path, cls and targets.declared_class(cls)), step
+        )
 
-    def receive(self, at: _Place, kind: str, values: list[np.ndarray], loops: Loops) -> None:
+    def receive(self, at: _CheckedSite, kind: str, values: list[np.ndarray], loops: Loops) -> None:
         """Runs on the host if a flag is set. `values` has the flags, and then any step's number.
 
         The first flag is that of the value of `kind`.
@@ -125,7 +127,7 @@ class _Detector:
             raise HookError(f"{_WHO}: {finding}")
         self._on_anomaly(finding)
 
-    def _explain(self, at: _Place, kind: str) -> Anomaly:
+    def _explain(self, at: _CheckedSite, kind: str) -> Anomaly:
         what = self._what
         if kind == "grad_output":
             source = "the loss, or from code between modules"
@@ -146,7 +148,7 @@ class _Detector:
                 message += " If the argument is a mask of -inf, pass inf=False."
         return first.finding("forward", "between" if first.path else "input", message)
 
-    def _outermost_suspect_around(self, path: str) -> _Place:
+    def _outermost_suspect_around(self, path: str) -> _CheckedSite:
         return next(suspect for suspect in self._suspects.values() if is_under(path, suspect.path))
 
 
@@ -166,7 +168,7 @@ class _FlagRecorder(Recorder):
     """Computes the flags of one call on the device, and sends them to the host."""
 
     detector: _Detector
-    at: _Place
+    at: _CheckedSite
     step: list[Any]  # Its number, if that is needed and known.
     argument_flags: Sequence[_Flag] = ()
 
@@ -212,7 +214,7 @@ def _any_set(flags: list[_Flag]) -> _Flag:
     return functools.reduce(jnp.logical_or, flags) if flags else np.False_
 
 
-def _send(detector: _Detector, at: _Place, kind: str, values: list[Any]) -> None:
+def _send(detector: _Detector, at: _CheckedSite, kind: str, values: list[Any]) -> None:
     """Sends `values` to the host, if one of the flags among them is set."""
     is_due = _any_set([x for x in values if x.dtype == bool])
     if manual_axes := jax.sharding.get_abstract_mesh().manual_axes:

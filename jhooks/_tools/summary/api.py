@@ -16,7 +16,7 @@ from jhooks._tools.capture.recording import Recording
 from jhooks._tools.capture.results import display
 from jhooks._tools.capture.site_list import Listed, all_sites
 from jhooks._tools.capture.traced_calls import START, Note
-from jhooks._tools.summary.costs import Costs, Mark, Span
+from jhooks._tools.summary.costs import Costs, Span, SpanEdge
 
 _COLUMNS = ("path", "kind", "type", "output", "params", "bytes", "flops")
 
@@ -107,7 +107,7 @@ def _is_idle_operator(site: Listed, span: Span) -> bool:
     return is_operator and not span.cost.equations
 
 
-class _Outermost(NamedTuple):
+class _TopModule(NamedTuple):
     """A module that the function itself calls."""
 
     path: str
@@ -115,12 +115,12 @@ class _Outermost(NamedTuple):
     params: int
 
     @classmethod
-    def of(cls, site: Listed, row: Row) -> "_Outermost":
+    def of(cls, site: Listed, row: Row) -> "_TopModule":
         path, _ = split_method(site.event.call.path)
         return cls(path, row.type, row.params)
 
 
-def _total_params(modules: list[_Outermost]) -> int:
+def _total_params(modules: list[_TopModule]) -> int:
     """A module counts once however often it is called, and not at all if its parent counts."""
     paths = {module.path for module in modules}
     return sum(
@@ -130,7 +130,7 @@ def _total_params(modules: list[_Outermost]) -> int:
     )
 
 
-def _footer(modules: list[_Outermost], costs: Costs, is_of_one_model: bool) -> Iterator[str]:
+def _footer(modules: list[_TopModule], costs: Costs, is_of_one_model: bool) -> Iterator[str]:
     yield f"Total: {_count(_total_params(modules))} parameters, {_count(costs.total.flops)} FLOPs"
     if not is_of_one_model and len(set(modules)) < len(modules):
         yield "Models of one class and size count as one in the parameters."
@@ -172,9 +172,9 @@ def summary(
         sites, program = all_sites(fn, target, args, kwargs, more)
         listed = {site.event.call for site in sites}
 
-        def mark_of(note: object) -> Mark | None:
+        def mark_of(note: object) -> SpanEdge | None:
             if isinstance(note, Note) and note.call in listed:
-                return Mark(note.call, is_start=note.kind == START)
+                return SpanEdge(note.call, is_start=note.kind == START)
             return None
 
         costs = Costs(program, mark_of)
@@ -185,7 +185,7 @@ def summary(
             if not _is_idle_operator(site, span):
                 rows.append(_row(site, span))
                 if span.is_outermost and rows[-1].kind == "module":
-                    outermost.append(_Outermost.of(site, rows[-1]))
+                    outermost.append(_TopModule.of(site, rows[-1]))
         result = Summary(rows)
         is_of_one_model = target is not None and not isinstance(target, type)
         result._footer = list(_footer(outermost, costs, is_of_one_model))

@@ -39,7 +39,7 @@ class Span(NamedTuple):
     is_outermost: bool
 
 
-class Mark(NamedTuple):
+class SpanEdge(NamedTuple):
     """What an emit stands for: the start or the end of the span with that key."""
 
     key: Hashable
@@ -56,7 +56,7 @@ class Costs:
         has_while_loop: Whether a span has or lies in one, of which one iteration is counted.
     """
 
-    def __init__(self, program: Program, mark_of: Callable[[Any], Mark | None]) -> None:
+    def __init__(self, program: Program, mark_of: Callable[[Any], SpanEdge | None]) -> None:
         self.spans = collections.defaultdict[Hashable, list[Span]](list)
         self.uncounted: set[str] = set()
         self.has_while_loop = False
@@ -105,7 +105,7 @@ class Costs:
             totals.append(self.total)
         self.total = max(totals)
 
-    def _note(self, mark: Mark | None) -> None:
+    def _note(self, mark: SpanEdge | None) -> None:
         if mark is None:
             return
         if mark.is_start:

@@ -21,7 +21,7 @@ from jhooks._tools.capture.compiled import Compiler, Inputs
 from jhooks._tools.capture.recording import Recording
 from jhooks._tools.capture.results.captured import Values
 from jhooks._tools.sweep.growth import growing_vmap
-from jhooks._tools.sweep.runs import Edit, Plan
+from jhooks._tools.sweep.runs import RunPlan, SweptEdit
 
 _SECONDS_BEFORE_PROGRESS = 1.0
 
@@ -114,7 +114,7 @@ def sweep(
         # again too, and cannot be stale either.
         recording = Recording(fn, target, at, method, [value], reduce=None)
         inputs = Inputs([fn, edit], target, args, kwargs, is_vmapped=True)
-        editing = Edit(edit, value, recording)
+        editing = SweptEdit(edit, value, recording)
         results = _run_all(compiler, inputs, editing, items, items_shape, batch_size)
         if not editing.has_edited:
             warn(
@@ -129,12 +129,12 @@ def sweep(
 def _run_all(
     compiler: Compiler,
     inputs: Inputs,
-    editing: Edit,
+    editing: SweptEdit,
     items: PyTree,
     items_shape: tuple[int, ...],
     batch_size: int | None,
 ) -> Values:
-    make_plan = functools.partial(Plan.of, editing.recording, items_shape)
+    make_plan = functools.partial(RunPlan.of, editing.recording, items_shape)
     trace = jax.make_jaxpr(lambda arrays: inputs.call(make_plan, arrays), return_shape=True)
     program, plan = trace(inputs.arrays)
     if who := state_passing.first_user(program):

@@ -34,7 +34,7 @@ class Path(NamedTuple):
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class RunPlan:
     """The runs of a sweep, numbered path by path, layer by layer and item by item."""
 
     paths: tuple[Path, ...]
@@ -42,7 +42,9 @@ class Plan:
     by_class: bool  # Whether the target's class had to stand in for it.
 
     @classmethod
-    def of(cls, recording: Recording, items: tuple[int, ...], args: Args, kwargs: Kwargs) -> "Plan":
+    def of(
+        cls, recording: Recording, items: tuple[int, ...], args: Args, kwargs: Kwargs
+    ) -> "RunPlan":
         _, events, hook, _ = site_list.run(recording, args, kwargs)
         calls = {_name_of(event) for event in events if event.call.site != "point"}
         paths: dict[str, Path] = {}
@@ -91,7 +93,7 @@ def _name_of(event: Event) -> str:
     return with_call_number(call.label, event.call_number, call.site == "function")
 
 
-class Edit:
+class SweptEdit:
     """A user's edit, as hooks that apply it only in the run whose site is being executed."""
 
     def __init__(self, fn: Callable[[Any, Any], Any], value: str, recording: Recording) -> None:
@@ -101,7 +103,7 @@ class Edit:
         self.has_edited = False
 
     def run(
-        self, plan: Plan, items: PyTree, numbers: Sequence[Any], args: Args, kwargs: Kwargs
+        self, plan: RunPlan, items: PyTree, numbers: Sequence[Any], args: Args, kwargs: Kwargs
     ) -> PyTree:
         """Calls the swept function as one run.
 
@@ -169,7 +171,9 @@ class Edit:
             run = functools.partial(counter.during, run)
         return registry.using(hooks, run)
 
-    def _apply(self, plan: Plan, index: int, number: Any, items: PyTree, value: PyTree) -> PyTree:
+    def _apply(
+        self, plan: RunPlan, index: int, number: Any, items: PyTree, value: PyTree
+    ) -> PyTree:
         """The value at the path with that `index`, in the run with that `number`."""
         runs_per_layer = math.prod(plan.items)
         item = jax.tree.map(lambda x: x[number % runs_per_layer], items)

@@ -22,7 +22,7 @@ from jhooks._tools.capture.api import checked_kinds
 from jhooks._tools.reducers.api import stats
 from jhooks._tools.watch import plotting
 from jhooks._tools.watch.assembly import Assembler, Values
-from jhooks._tools.watch.history import History, Record, Records
+from jhooks._tools.watch.history import History, StepRecord, StepRecords
 from jhooks._tools.watch.sending import WATCH, Sender, Watcher
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ _KINDS = ("input", "output", "grad_output", "param", "param_grad")
 @dataclasses.dataclass(frozen=True)
 class _Results:
     kinds: Sequence[str]
-    records: Records
+    records: StepRecords
     assembler: Assembler
 
 
@@ -52,7 +52,7 @@ class Watch(RemovableHandle):
             self._remove(quietly=True)
             raise
 
-    def _records(self) -> list[Record]:
+    def _records(self) -> list[StepRecord]:
         callbacks.wait()
         if self._live() is None:  # As after `remove_all_hooks`.
             self._results.assembler.close()
@@ -147,7 +147,7 @@ def watch(
         raise HookError("`reduce` must be a function of one array, such as jhooks.stats, not None.")
     check_reduce(reduce)
     every = _checked_count("every", every, least=1)
-    records = Records(_checked_count("keep", keep, least=0))
+    records = StepRecords(_checked_count("keep", keep, least=0))
     if log is not None and not (callable(log) and accepts(log, 2)):
         raise HookError(f"`log` must be a function of (values, step), but got {log!r}.")
 

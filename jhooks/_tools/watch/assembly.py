@@ -73,7 +73,7 @@ class Message(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Step:
+class _ArrivingStep:
     outer_loops: int  # How many loops lie around the outermost module.
     messages: list[Message] = dataclasses.field(default_factory=list)
     awaited: int = 0
@@ -91,7 +91,7 @@ class Assembler:
         self._kinds = kinds
         self._deliver = deliver
         self._lock = threading.RLock()
-        self._steps: dict[int, _Step] = {}
+        self._steps: dict[int, _ArrivingStep] = {}
         self._is_closed = False
         self._is_delivering = False
         self._has_warned = False
@@ -105,7 +105,7 @@ class Assembler:
                     "turn. Run the model in the loop, or after it."
                 )
             if not self._is_closed:
-                self._steps[number] = _Step(outer_loops=len(loops))
+                self._steps[number] = _ArrivingStep(outer_loops=len(loops))
 
     def add(self, number: int, message: Message, awaited: int) -> None:
         with self._lock:
@@ -151,7 +151,7 @@ class Assembler:
                 self._is_delivering = False
 
 
-def _values(step: _Step, kinds: Sequence[str]) -> Values:
+def _values(step: _ArrivingStep, kinds: Sequence[str]) -> Values:
     """The record of a step. Within each kind, the sites are in the order of the forward pass."""
     outputs = [message for message in step.messages if message.kind in _OUTPUTS]
     shared = _shared_paths(outputs)

@@ -11,7 +11,7 @@ from jhooks._tools.reducers.api import Histogram
 from jhooks._tools.watch.assembly import Values
 
 
-class Record(NamedTuple):
+class StepRecord(NamedTuple):
     """One step's values. A dict for each would take many times the memory of the numbers."""
 
     step: int
@@ -20,11 +20,11 @@ class Record(NamedTuple):
     histograms: Mapping[str, Histogram]
 
 
-class Records:
+class StepRecords:
     """The last `keep` records."""
 
     def __init__(self, keep: int) -> None:
-        self._records = collections.deque[Record](maxlen=keep)
+        self._records = collections.deque[StepRecord](maxlen=keep)
         # Training and evaluation take turns, and each has keys of its own.
         self._recent_columns = collections.deque[dict[str, int]](maxlen=4)
 
@@ -39,16 +39,16 @@ class Records:
             for key, x in values.items()
             if isinstance(x, Histogram)
         }
-        self._records.append(Record(step, shared, numbers, histograms))
+        self._records.append(StepRecord(step, shared, numbers, histograms))
 
-    def now(self) -> list[Record]:
+    def now(self) -> list[StepRecord]:
         return list(self._records.copy())  # Unlike iterating, copying is safe while steps run.
 
 
 class History(Mapping[str, Any]):
     """Maps each key to an array with an entry for each record, which is NaN if that lacks it."""
 
-    def __init__(self, records: Sequence[Record]) -> None:
+    def __init__(self, records: Sequence[StepRecord]) -> None:
         self._records = records
         layouts = {id(record.columns): record.columns for record in records}
         self._keys = dict.fromkeys(key for columns in layouts.values() for key in columns)

@@ -50,7 +50,7 @@ _OF_PARAMETER = {"output": "param", "grad_output": "param_grad"}
 
 
 @dataclasses.dataclass
-class _Step:
+class _TracedStep:
     """What a watch knows of the step that is being traced.
 
     Attributes:
@@ -213,10 +213,10 @@ class Watcher:
         """As in a capture, paths count from an instance, or else from the outermost module."""
         return found.relative if self._has_instance else found.path
 
-    def _step(self, call: Outermost) -> _Step:
+    def _step(self, call: Outermost) -> _TracedStep:
         if self not in call.notes:
             known = filter(_is_of_module, call.site.pinned_in_model(self.hook))
-            call.notes[self] = _Step(paths=set(map(self._path_of, known)))
+            call.notes[self] = _TracedStep(paths=set(map(self._path_of, known)))
         return call.notes[self]
 
     def __call__(self, found: Match, site: Site) -> Recorder:
@@ -317,7 +317,7 @@ class Watcher:
                 "that is read inside it. Use register_param_grad_hook, or leave it out of `at`.",
             )
 
-    def _is_in_watched_module(self, step: _Step, path: str) -> bool:
+    def _is_in_watched_module(self, step: _TracedStep, path: str) -> bool:
         names = path.split(".")
         if any(".".join(names[:i]) in step.paths for i in range(len(names))):
             return True

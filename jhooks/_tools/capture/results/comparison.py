@@ -19,7 +19,7 @@ _MAX_LISTED = 20  # The most unmatched paths that are printed for each side.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Entry:
+class LayerValue:
     """The value at one site, in one layer if that is scanned."""
 
     kind: str
@@ -43,7 +43,9 @@ class Entry:
 _Address: TypeAlias = tuple[str, str, tuple[int, ...]]  # A kind, a spelling of a key, and an index.
 
 
-def entries(kind: str, values: Mapping[str, PyTree], timings: Mapping[str, Timing]) -> list[Entry]:
+def entries(
+    kind: str, values: Mapping[str, PyTree], timings: Mapping[str, Timing]
+) -> list[LayerValue]:
     """An entry for each layer of each value. One without a timing goes by its place in `values`."""
     found = []
     for position, (key, value) in enumerate(values.items()):
@@ -53,7 +55,7 @@ def entries(kind: str, values: Mapping[str, PyTree], timings: Mapping[str, Timin
             timing = Timing((), timing.position)
         for index in np.ndindex(*(scan.length for scan in timing.scans)):
             layer = {label: _layer(x, timing.scans, index) for label, x in arrays.items()}
-            found.append(Entry(kind, key, index, layer, timing))
+            found.append(LayerValue(kind, key, index, layer, timing))
     return found
 
 
@@ -98,7 +100,7 @@ def _names(key: str) -> list[str]:
     return re.sub(r"_(\d+)(?=[.:#]|$)", r".\1", normalise(key)).split(".")
 
 
-def _addresses(entry: Entry) -> Iterator[_Address]:
+def _addresses(entry: LayerValue) -> Iterator[_Address]:
     """The exact address of `entry`, and then those that it would have in a scanned model."""
     yield entry.kind, entry.key, entry.index
     # Whatever follows the module's path stays, as in `blocks.3:relu`.
@@ -113,7 +115,7 @@ def _addresses(entry: Entry) -> Iterator[_Address]:
             yield entry.kind, ".".join(rest) + tail, entry.index or index
 
 
-def _pairs(ours: list[Entry], theirs: list[Entry]) -> dict[Entry, Entry]:
+def _pairs(ours: list[LayerValue], theirs: list[LayerValue]) -> dict[LayerValue, LayerValue]:
     """Pairs entries that have one key, and then a scanned layer with its unrolled twin."""
     exact = {next(_addresses(entry)): entry for entry in theirs}
     pairs = {}
@@ -122,7 +124,7 @@ def _pairs(ours: list[Entry], theirs: list[Entry]) -> dict[Entry, Entry]:
             pairs[entry] = twin
 
     unpaired = dict.fromkeys(exact.values())
-    by_address: dict[_Address, list[Entry]] = {}
+    by_address: dict[_Address, list[LayerValue]] = {}
     for entry in unpaired:
         for address in _addresses(entry):
             by_address.setdefault(address, []).append(entry)
@@ -138,8 +140,8 @@ def _pairs(ours: list[Entry], theirs: list[Entry]) -> dict[Entry, Entry]:
     return pairs
 
 
-class _Row(NamedTuple):
-    entry: Entry
+class _ComparedArray(NamedTuple):
+    entry: LayerValue
     label: str  # Which array of the value, if that has several.
     error: float | None  # None if the shapes differ.
     result: str
@@ -158,19 +160,23 @@ def _compare_arrays(
         return float(error), np.allclose(ours, theirs, rtol, atol, equal_nan=True)
 
 
-def _rows(ours: Entry, theirs: Entry, rtol: float, atol: float) -> Iterator[_Row]:
+def _rows(
+    ours: LayerValue, theirs: LayerValue, rtol: float, atol: float
+) -> Iterator[_ComparedArray]:
     labels = list(dict.fromkeys([*ours.value, *theirs.value]))
     for label in labels:
         shown = label if len(labels) > 1 else ""
         x = ours.value.get(label)
         y = theirs.value.get(label)
         if x is None or y is None:
-            yield _Row(ours, shown, None, "only there" if x is None else "only here")
+            yield _ComparedArray(ours, shown, None, "only there" if x is None else "only here")
         elif x.shape != y.shape:
-            yield _Row(ours, shown, None, f"shapes differ: {list(x.shape)} and {list(y.shape)}")
+            yield _ComparedArray(
+                ours, shown, None, f"shapes differ: {list(x.shape)} and {list(y.shape)}"
+            )
         else:
             error, is_close = _compare_arrays(x, y, rtol, atol)
-            yield _Row(ours, shown, error, "ok" if is_close else "differs")
+            yield _ComparedArray(ours, shown, error, "ok" if is_close else "differs")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -190,7 +196,9 @@ class Comparison:
         return self._text
 
 
-def compare(ours: list[Entry], theirs: list[Entry], rtol: float, atol: float) -> Comparison:
+def compare(
+    ours: list[LayerValue], theirs: list[LayerValue], rtol: float, atol: float
+) -> Comparison:
     ours = sorted(ours, key=lambda entry: entry.time)
     pairs = _pairs(ours, theirs)
     rows = [row for x in ours if x in pairs for row in _rows(x, pairs[x], rtol, atol)]
@@ -212,7 +220,7 @@ def compare(ours: list[Entry], theirs: list[Entry], rtol: float, atol: float) ->
     return Comparison(first.key, first.index[-1] if first.index else None, "\n".join(lines))
 
 
-def _cells(row: _Row, with_kind: bool) -> dict[str, str]:
+def _cells(row: _ComparedArray, with_kind: bool) -> dict[str, str]:
     cells = {"kind": row.entry.kind} if with_kind else {}
     cells["path"] = f"{row.entry.name} [{row.label}]" if row.label else row.entry.name
     cells["max error"] = "" if row.error is None else f"{row.error:.2g}"
@@ -220,14 +228,16 @@ def _cells(row: _Row, with_kind: bool) -> dict[str, str]:
     return cells
 
 
-def _unmatched(title: str, left_over: list[Entry]) -> list[str]:
+def _unmatched(title: str, left_over: list[LayerValue]) -> list[str]:
     names = list(dict.fromkeys(entry.name for entry in left_over))
     if len(names) > _MAX_LISTED:
         names[_MAX_LISTED:] = [f"and {len(names) - _MAX_LISTED} more"]
     return [f"{title}: {', '.join(names)}"] if names else []
 
 
-def _why_nothing(ours: list[Entry], theirs: list[Entry], rows: list[_Row]) -> str:
+def _why_nothing(
+    ours: list[LayerValue], theirs: list[LayerValue], rows: list[_ComparedArray]
+) -> str:
     if rows:
         example = f"{rows[0].entry.name}, {rows[0].result}"
         return f"Where both have a path, its arrays are unlike. For example: {example}."
