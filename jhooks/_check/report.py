@@ -1,6 +1,7 @@
-"""Runs the trials on each library, and prints what works."""
+"""Runs the checks on each library, and prints what works."""
 
 import importlib
+import pathlib
 import platform
 import warnings
 
@@ -8,10 +9,21 @@ import jax
 import numpy as np
 
 import jhooks
-from jhooks._check.trials import TRIALS, Sample, Trial
+from jhooks._check import of_kernel
+from jhooks._check.sample import Check, Sample
 from jhooks._jax import features
 
 _SAMPLES = {"Linen": "jhooks._linen.sample", "NNX": "jhooks._nnx.sample"}
+
+
+def all_checks() -> list[Check]:
+    """Those of the kernel, and those in the `check.py` of each feature's folder."""
+    checks = list(of_kernel.CHECKS)
+    package = pathlib.Path(jhooks.__file__).parent
+    for path in sorted(package.glob("*/*/check.py")):
+        folders = path.parent.relative_to(package).parts
+        checks += importlib.import_module(".".join(["jhooks", *folders, "check"])).CHECKS
+    return checks
 
 
 def _describe(error: Exception) -> str:
@@ -19,15 +31,15 @@ def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {first_line}"
 
 
-def _problem(trial: Trial, sample: Sample) -> str | None:
+def _problem(check: Check, sample: Sample) -> str | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", jhooks.HookWarning)
-            result = np.asarray(trial.run(sample)).tolist()
+            result = np.asarray(check.run(sample)).tolist()
     except Exception as error:
         return _describe(error)
-    if result != trial.expected:
-        return f"got {result}, but expected {trial.expected}"
+    if result != check.expected:
+        return f"got {result}, but expected {check.expected}"
     return None
 
 
@@ -44,11 +56,11 @@ def _try_library(sample_module: str) -> list[bool]:
         sample = Sample(importlib.import_module(sample_module).build)
     except Exception as error:
         return [_report("the library itself, without hooks", _describe(error))]
-    return [_report(trial.feature, _problem(trial, sample)) for trial in TRIALS]
+    return [_report(check.feature, _problem(check, sample)) for check in all_checks()]
 
 
 def main() -> int:
-    """Returns the exit status, which is 0 if every trial gave the right result."""
+    """Returns the exit status, which is 0 if every check gave the right result."""
     print(f"Python {platform.python_version()}, {features.installed_versions()}")
     print(f"Device: {jax.devices()[0].device_kind}")
     print(f"jhooks is tested on {features.TESTED_VERSIONS}.")

@@ -1,4 +1,4 @@
-"""The model on which `python -m jhooks` tries each feature; see `_check/trials.py`."""
+"""The model on which `python -m jhooks` tries each feature; see `_check/sample.py`."""
 
 from collections.abc import Callable
 

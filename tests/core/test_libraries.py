@@ -148,13 +148,14 @@ def test_linen_hooks_work_when_nnx_cannot_be_imported():
     run_python("""
         import sys
         sys.modules["flax.nnx"] = None
-        from jhooks._check.trials import TRIALS, Sample
+        from jhooks._check.report import all_checks
+        from jhooks._check.sample import Sample
         from jhooks._linen.sample import build
         import numpy as np
 
         sample = Sample(build)
-        for trial in TRIALS:
-            assert np.asarray(trial.run(sample)).tolist() == trial.expected, trial.feature
+        for check in all_checks():
+            assert np.asarray(check.run(sample)).tolist() == check.expected, check.feature
     """)
 
 
