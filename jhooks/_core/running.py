@@ -33,19 +33,18 @@ def run_prepared(
     runner = found.hook.runner
     if runner.is_on_host:
         return runner.run(found, prepared, module, args)
-    all_args = (*module, *args)
-    traced = functools.partial(run_plainly, found, *all_args, prepared=prepared)
+    traced = functools.partial(run_plainly, found, *args, module=module, prepared=prepared)
     for listener in listeners:
-        traced = functools.partial(listener.around_run, found, all_args, held, traced)
+        traced = functools.partial(listener.around_run, found, (*module, *args), held, traced)
     return traced()
 
 
-def run_plainly(found: Match, *args: Any, prepared: PyTree = None) -> Any:
-    """Traces the hook, where it could not run on the host in any case."""
+def run_plainly(found: Match, *args: Any, module: Args = (), prepared: PyTree = None) -> Any:
+    """Traces the hook at once. It is for a place where a host hook cannot be."""
     hook = found.hook
     for listener in listeners:
         listener.before_trace(found, hook.fn)
-    return as_hook(stack.Running(found), hook.runner.run, found, prepared, (), args)
+    return as_hook(stack.Running(found), hook.runner.run, found, prepared, module, args)
 
 
 def as_hook(running: stack.Running, fn: Run, *args: Any) -> Any:

@@ -106,6 +106,29 @@ def is_live(tracer: Any) -> bool:
     return any(trace is owner or getattr(trace, "tag", None) is tag for trace in in_progress())
 
 
+@functools.cache
+def _reverse_mode_trace_type() -> type:
+    found = []
+
+    def note(x: jax.Array) -> jax.Array:
+        found.append(_current_trace_type())
+        return x
+
+    jax.eval_shape(jax.grad(note), 0.0)
+    return found[0]
+
+
+def outlives_backward_pass(tracer: Any) -> bool:
+    """Whether `tracer` is of an outermost `jit` that takes a gradient of what is computed here.
+
+    With another program in between, such as a scan, JAX may cache the backward pass of that one.
+    """
+    *inner, outermost = in_progress()
+    if compat.trace_of(tracer) is not outermost or staging() != [outermost]:
+        return False
+    return any(isinstance(trace, _reverse_mode_trace_type()) for trace in inner)
+
+
 def equations_from_here() -> Callable[[], Sequence[Any]]:
     """Returns a function that lists the equations which have been staged since this call."""
     staging_traces = staging()

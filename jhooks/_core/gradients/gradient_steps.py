@@ -1,5 +1,6 @@
 """Runs a hook on flat lists of gradients, and checks what it returns."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jhooks._core.gradients import refs, undo
+from jhooks._core.gradients import refs
 from jhooks._core.registration.matches import Match
 from jhooks._core.running import run_plainly, run_prepared
 from jhooks._jax import Grads, HookError, closures, traces, trees
@@ -129,8 +130,8 @@ def prepare(
 ) -> GradientStep:
     """Makes a hook ready for the backward pass, in which it gets one gradient for each layout.
 
-    If the hook computes with tracers that it closes over, those may be dead by then. So such a hook
-    is traced at once, and those tracers are appended to `residuals`.
+    A hook that closes over tracers which may be dead by then is traced at once instead, and the
+    tracers that it has used are appended to `residuals`. Either way its Python runs once.
 
     A module's hook takes the module before its gradients. `module_now` holds that argument for a
     hook that is traced at once, and `module_later` makes it from the residuals for any other.
@@ -146,7 +147,7 @@ def prepare(
         return [layout.build(flat) for layout, flat in zip(layouts, grads, strict=True)]
 
     def run_now(*grads: Grads) -> Grads | None:
-        result = run_plainly(match, *module_now, *build(grads), prepared=prepared)
+        result = run_plainly(match, *build(grads), module=module_now, prepared=prepared)
         return layouts[0].parse(result, who)
 
     def run_later(residuals: list[Any], *grads: Grads) -> Grads | None:
@@ -169,11 +170,34 @@ def prepare(
     held = [] if match.hook.runner.is_on_host else closures.reachable(match.hook.fn)
     if refs.any_in(held):
         refs.intercept()
-    avals = [layout.avals for layout in layouts]
-    staged = _stage_if_it_uses_tracers(match.hook.fn, held, lambda: Staged(run_now, *avals))
-    if staged:
-        return _hoisted_step(who, staged, layouts, residuals)
-    return GradientStep(who, run_later, is_hoisted=False)
+
+    tracers = closures.tracers_in(held)
+    live_tracers = list(filter(traces.is_live, tracers.values()))
+    if not live_tracers:
+        return GradientStep(who, run_later, is_hoisted=False)
+    if all(map(traces.outlives_backward_pass, live_tracers)):
+        run_with_tracers = functools.partial(_with_outer_tracers, who, run_later)
+        return GradientStep(who, run_with_tracers, is_hoisted=False)
+
+    staged = Staged(run_now, *(layout.avals for layout in layouts))
+    if not closures.tracers_in(closures.reachable(match.hook.fn)).keys() <= tracers.keys():
+        raise HookError(
+            f"{who} closes over a tracer of the forward pass, so it is traced there, before any "
+            "gradient exists. It therefore cannot store its gradient. Store that from a hook that "
+            "leads to no such tracer, as through a list of its own. Or use the hook's `state=`, "
+            "jhooks.capture or jhooks.eager."
+        )
+    return _hoisted_step(who, staged, layouts, residuals)
+
+
+def _with_outer_tracers(who: str, run: Run, *args: Any) -> Grads | None:
+    try:
+        return run(*args)
+    except jax.errors.UnexpectedTracerError as error:
+        raise HookError(
+            f"{who} uses a tracer of a jitted function, in a backward pass that runs after that "
+            "function has returned. Inside it, put jax.jit around what is differentiated too."
+        ) from error
 
 
 def _hoisted_step(
@@ -201,30 +225,6 @@ def _hoisted_step(
         return staged(*itertools.chain(*dense), consts=consts)
 
     return GradientStep(who, evaluate, is_hoisted=True)
-
-
-def _stage_if_it_uses_tracers(
-    hook: Run, held: list[Any], stage: Callable[[], Staged]
-) -> Staged | None:
-    """Traces a hook, which can reach the objects `held`, if that must be done in the forward pass.
-
-    A hook may hold tracers without using them, as in a list that a forward hook has filled. Only
-    tracing it can tell. If it then turns out to belong in the backward pass, what that trace did to
-    its variables is taken back.
-    """
-    tracers = closures.tracers_in(held)
-    if not any(map(traces.is_live, tracers.values())):
-        return None
-    undo_trace = undo.snapshot(held)
-    staged = stage()
-    # A hook that stores its gradient needs the real one, which exists only in the backward pass.
-    tracers_after = closures.tracers_in(closures.reachable(hook))
-    stores_gradient = not tracers_after.keys() <= tracers.keys()
-    uses_tracers = bool(closures.tracers_in(staged.consts))
-    if uses_tracers and not stores_gradient:
-        return staged
-    undo_trace()
-    return None
 
 
 def first_editing_hook(matches: Sequence[Match]) -> str | None:

@@ -4,7 +4,9 @@ import collections
 
 import jax
 import jax.extend.backend
+import pytest
 
+import jhooks
 from tests.nets import Net, chain, plain, scale
 
 
@@ -22,21 +24,79 @@ class Tracker:
         self.grads.append(grad_output[0])
 
 
-def test_a_backward_hook_that_holds_tracers_changes_its_variables_once(library):
-    net, tracker, total = Net(library, scale()), Tracker(), 0
+def test_a_hook_that_holds_forward_tracers_cannot_also_store_its_gradient(library):
+    net, tracker = Net(library, scale()), Tracker()
 
     def step(x):
-        def add(module, grad_output):
-            nonlocal total
-            total += len(tracker.outputs) * grad_output[0]
-
         net.on("forward", tracker.forward, host=False)
         net.on("full_backward_pre", tracker.backward, host=False)
-        net.on("full_backward_pre", add, host=False)
-        return jax.grad(lambda x: net(x) ** 2)(x), tracker.grads, total
+        return jax.grad(net)(x)
 
-    assert plain(jax.jit(step)(1.0)) == (18, [6], 6)
+    with pytest.raises(jhooks.HookError, match="cannot store its gradient.*list of its own"):
+        jax.jit(step)(1.0)
     assert tracker.calls == 1
+
+
+def test_it_can_with_a_list_of_its_own(library):
+    net, outputs, grads = Net(library, scale()), [], []
+
+    def loss(x):
+        return net(x) ** 2, outputs
+
+    def step(x):
+        net.on("forward", lambda m, args, out: outputs.append(out), host=False)
+        net.on("full_backward_pre", lambda m, go: grads.append(go[0]), host=False)
+        return jax.grad(loss, has_aux=True)(x), grads
+
+    assert plain(jax.jit(step)(1.0)) == ((18, [3]), [6])
+
+
+@pytest.mark.all_cases
+@pytest.mark.parametrize("held", ["of the step", "of the loss"])
+def test_a_hook_that_merely_holds_a_tracer_runs_once(library, held):
+    net, factors, holder = Net(library, scale()), iter([2.0, 5.0]), {}
+
+    def hook(module, grad_output):
+        assert holder
+        return (next(factors) * grad_output[0],)
+
+    def step(x):
+        def loss(y):
+            holder["x"] = x if held == "of the step" else y
+            with net.on("full_backward_pre", hook):
+                return net(y)
+
+        return jax.grad(loss)(x)
+
+    assert jax.jit(step)(1.0) == 2 * 3
+    assert list(factors) == [5.0]
+
+
+def test_a_hook_may_store_the_gradients_of_two_passes_in_one_step(library):
+    net = Net(library, scale())
+
+    @jax.jit
+    def step(x):
+        grads = []
+        with net.on("full_backward", lambda m, gi, go: grads.append(gi[0]), host=False):
+            jax.grad(net)(x)
+            jax.grad(lambda x: 2 * net(x))(x)
+        return grads
+
+    assert plain(step(1.0)) == [3, 6]
+
+
+def test_a_pullback_that_leaves_its_jit_takes_the_hooks_tracers_along_or_says_how(library):
+    net = Net(library, scale())
+
+    def pullback(wrap, x, gain):
+        with net.on("full_backward", lambda m, gi, go: (gain * gi[0],)):
+            return jax.vjp(wrap(lambda x: net(x)), x)[1]
+
+    pullback = jax.jit(pullback, static_argnums=0)
+    with pytest.raises(jhooks.HookError, match="put jax.jit around what is differentiated"):
+        pullback(lambda f: f, 1.0, 5.0)(1.0)
+    assert plain(pullback(jax.jit, 1.0, 5.0)(1.0)) == (15,)
 
 
 def test_a_backward_hook_that_uses_tracers_runs_once_on_the_users_own_objects(library):
