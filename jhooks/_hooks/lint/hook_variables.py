@@ -1,19 +1,15 @@
 """A shallow look at the variables that a hook reads, for warnings alone."""
 
 import contextlib
-import dis
 import functools
-import itertools
 import types
 from collections.abc import Callable, Iterator, Set
 from typing import Any, NamedTuple
 
-from jhooks._core.modules import libraries
 from jhooks._jax import closures, trees
 from jhooks._jax.errors import is_library
 
 UNBOUND = object()
-_TYPE_ATTRIBUTES = ("shape", "ndim", "size", "dtype", "sharding")
 
 
 class Variable(NamedTuple):
@@ -23,14 +19,12 @@ class Variable(NamedTuple):
         value: What it was when it was found.
         lookup: Gives what it is now.
         is_member: Whether it is an item or an attribute.
-        is_in_module: Whether it is an attribute of a module.
     """
 
     name: str
     value: Any
     lookup: Callable[[], Any]
     is_member: bool
-    is_in_module: bool = False
 
     def current(self) -> Any:
         with contextlib.suppress(AttributeError, LookupError, ValueError):
@@ -82,45 +76,13 @@ def _members(variable: Variable, names: Set[str]) -> Iterator[Variable]:
         for key in [key for key in keys if key in names] or keys:
             lookup = functools.partial(_item, holder, key)
             yield Variable(f"{variable.name}[{key!r}]", lookup(), lookup, is_member=True)
-    elif not (trees.is_opaque(holder) or is_library(type(holder).__module__)):
+    elif not is_library(type(holder).__module__):
         for key, value in list(getattr(holder, "__dict__", {}).items()):
-            if key in names:
+            # NNX's transforms put new arrays into a module at each call, with the same numbers.
+            is_comparable = not trees.is_opaque(holder) or isinstance(value, int | float)
+            if key in names and is_comparable:
                 lookup = functools.partial(vars(holder).__getitem__, key)
                 yield Variable(f"{variable.name}.{key}", value, lookup, is_member=True)
-
-
-def _attribute_reads(code: types.CodeType) -> Iterator[tuple[str, str]]:
-    """The pair `("a", "b")` for each `a.b` or `a[0].b` in `code`, but not for `a.b.shape`."""
-    with_names = {*dis.hasname, *dis.hasfree, *dis.haslocal}
-    named = [x for x in dis.get_instructions(code) if x.opcode in with_names]
-    for i, (owner, load) in enumerate(itertools.pairwise(named)):
-        asks_for_type = any(x.argval in _TYPE_ATTRIBUTES for x in named[i + 2 : i + 3])
-        if load.opname in ("LOAD_ATTR", "LOAD_METHOD") and not asks_for_type:
-            # One instruction may load two locals, of which the attribute is of the second.
-            yield owner.argval[-1] if isinstance(owner.argval, tuple) else owner.argval, load.argval
-    for const in code.co_consts:
-        if isinstance(const, types.CodeType):
-            yield from _attribute_reads(const)
-
-
-def _read_in_module(
-    module: Variable, name: str, reads: Set[tuple[str, str]], seen: set[int]
-) -> Iterator[Variable]:
-    """The attributes that the code `reads` from a module which it calls `name`, at any depth.
-
-    A module's attributes change all the time in training, so a name alone is not enough here.
-    """
-    seen.add(id(module.value))
-    for key, value in list(getattr(module.value, "__dict__", {}).items()):
-        is_item = str(key).isdecimal()
-        if not is_item and (name, key) not in reads:
-            continue
-        lookup = functools.partial(getattr, module.value, str(key))
-        member = Variable(f"{module.name}.{key}", value, lookup, is_member=True, is_in_module=True)
-        if not libraries.is_module(value):
-            yield member
-        elif id(value) not in seen:
-            yield from _read_in_module(member, name if is_item else key, reads, seen)
 
 
 def _item(container: Any, key: Any) -> Any:
@@ -149,9 +111,4 @@ def of(hook: object) -> list[Variable]:
             if helper and helper not in functions and helper.__globals__ is fn.__globals__:
                 functions.append(helper)
     members = [member for variable in variables for member in _members(variable, names)]
-    modules = [variable for variable in variables if libraries.is_module(variable.value)]
-    if modules:
-        reads = {pair for fn in functions for pair in _attribute_reads(fn.__code__)}
-        for module in modules:
-            members += _read_in_module(module, module.name, reads, seen=set())
     return variables + members

@@ -1,15 +1,12 @@
 """Warns when compiled code has kept the old value of a variable that a hook reads."""
 
 import dataclasses
-import hashlib
 import weakref
 from typing import Any
 
 import jax
-import numpy as np
 
 from jhooks._core.gradients import refs
-from jhooks._core.modules import libraries
 from jhooks._core.registration import registry
 from jhooks._core.registration.hook import Hook
 from jhooks._core.reports.diagnostics import diagnostics
@@ -26,13 +23,11 @@ class _Read:
 
     Attributes:
         weights: For each variable that holds a module, the arrays in that. They change in place.
-        digests: For each attribute of a module that the hook names, a digest of its numbers.
         is_kept: Whether a jit keeps that trace. Others, as of a capture, are made at each call.
     """
 
     variables: list[Variable]
     weights: list[tuple[Variable, list[weakref.ref[jax.Array]]]]
-    digests: list[tuple[Variable, bytes | None]]
     trace: weakref.ref[Any]
     is_kept: bool
 
@@ -54,11 +49,9 @@ def note_run(hook: Hook, fn: object) -> None:
         for variable in variables
         # A hook often names its own target, and seldom for the weights.
         if trees.is_opaque(variable.value) and variable.value is not hook.target.given()
-        if not _is_state_of_module(variable)
     ]
-    digests = [(x, _digest(x)) for x in variables if _is_state_of_module(x)]
     is_kept = was_kept or frames.is_in_jit()
-    notes.read = _Read(variables, weights, digests, weakref.ref(staging[-1]), is_kept)
+    notes.read = _Read(variables, weights, weakref.ref(staging[-1]), is_kept)
 
 
 def _arrays(module: object) -> list[jax.Array]:
@@ -66,31 +59,10 @@ def _arrays(module: object) -> list[jax.Array]:
     return [array for array in arrays if not isinstance(array, jax.core.Tracer)]
 
 
-def _is_state_of_module(variable: Variable) -> bool:
-    is_state = libraries.is_variable(variable.value) or trees.is_array(variable.value)
-    return variable.is_in_module and is_state
-
-
-def _digest(variable: Variable) -> bytes | None:
-    """NNX's transforms put new arrays into a module at each call, so only its numbers can tell.
-
-    It is None if they cannot be read.
-    """
-    digest = hashlib.sha256()
-    for leaf in jax.tree.leaves(variable.current()):
-        if isinstance(leaf, jax.Array):
-            is_readable = not isinstance(leaf, jax.core.Tracer) and leaf.is_fully_addressable
-            if not is_readable or leaf.is_deleted() or trees.is_key(leaf):
-                return None
-        if trees.is_array(leaf) or isinstance(leaf, _Scalar):
-            digest.update(np.asarray(leaf).tobytes())
-    return digest.digest()
-
-
 def _is_stale(variable: Variable) -> bool:
     old = variable.value
     new = variable.current()
-    if new is old or new is UNBOUND or _is_state_of_module(variable):
+    if new is old or new is UNBOUND:
         return False
     if type(new) is type(old) and isinstance(old, _Scalar) and new == old:
         return False
@@ -112,9 +84,6 @@ def check(hook: Hook) -> None:
     stale = list(filter(_is_stale, notes.read.variables))
     for variable, old_arrays in notes.read.weights:
         if not trees.same(_arrays(variable.value), [ref() for ref in old_arrays]):
-            stale.append(variable)
-    for variable, old_digest in notes.read.digests:
-        if old_digest and _digest(variable) not in (None, old_digest):
             stale.append(variable)
     if stale:
         diagnostics.warn_once(

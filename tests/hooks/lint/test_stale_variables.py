@@ -100,12 +100,14 @@ def test_no_warning_if_nothing_is_stale(library):
             assert net(1.0) == jhooks.capture(net, net.model)(1.0)[0] == 3 * alpha
 
 
-@pytest.mark.parametrize("holder", ["target", "child of the target", "another module"])
-@pytest.mark.parametrize("kind", ["variable", "array", "number"])
+@pytest.mark.parametrize(
+    ("holder", "kind"),
+    [("target", "number"), *(("another module", kind) for kind in ("variable", "array", "number"))],
+)
 def test_a_stale_value_on_an_nnx_module(holder, kind):
     model, step = Nnx(chain(a=scale())), nnx.jit(lambda model, x: model(x))
     other = Nnx(scale())
-    owner = {"target": model, "child of the target": model.a, "another module": other}[holder]
+    owner = {"target": model, "another module": other}[holder]
     wrap = {
         "variable": lambda x: nnx.Variable(jnp.float32(x)),
         "array": jnp.float32,
@@ -114,14 +116,13 @@ def test_a_stale_value_on_an_nnx_module(holder, kind):
     owner.gain = wrap[kind](2)
     hook = {
         "target": lambda m, args, out: model.gain * out,
-        "child of the target": lambda m, args, out: model.a.gain * out,
         "another module": lambda m, args, out: other.gain * out,
     }[holder]
     with jhooks.register_forward_hook(model, hook):
         assert step(model, 1.0) == 6
         model.a.w[...] = jnp.float32(4)  # The hook does not read this, so there is no warning.
         assert step(model, 1.0) == 8
-    with pytest.warns(HookWarning, match="reads `(model.gain|model.a.gain|other|other.gain)`"):
+    with pytest.warns(HookWarning, match="reads `(model.gain|other|other.gain)`"):
         with jhooks.register_forward_hook(model, hook):
             step(model, 1.0)
             owner.gain = wrap[kind](5)
