@@ -134,16 +134,6 @@ def test_a_host_hook_that_returns_a_value(library):
             assert forward() == 3
 
 
-def test_registering_the_same_code_again_and_again_warns_once(library):
-    net = Net(library, Spec(lambda m, x: x))
-    forward = warm(net, 1.0)
-    with pytest.warns(HookWarning, match=r"enable\(\).*inside the jitted function") as caught:
-        for amount in range(12):
-            with net.on("forward", lambda m, args, out, amount=amount: out + amount):
-                forward()
-    assert len(caught) == 1
-
-
 def test_other_misuse():
     with pytest.raises(HookError, match="outside a hook"):
         jhooks.current_path()

@@ -9,11 +9,10 @@ import pytest
 
 import jhooks
 from jhooks._core import Call, Site
-from jhooks._core.call import call
+from jhooks._core.interceptor import Located, Locator, intercept
 from jhooks._core.modules import libraries
 from jhooks._core.modules.library_protocol import Library
 from jhooks._core.modules.variable_tree import Node, VariableTree, slots_of
-from jhooks._core.registration import registry
 from jhooks._core.selectors.paths import join
 from jhooks._core.sites import stack
 from jhooks._core.sites.site import Packed
@@ -48,19 +47,25 @@ class ToyCall(Call):
         return object.__new__(Toy)
 
 
-def install(patches):
-    body = Toy.__call__
+class ToyLocator(Locator):
+    def is_run(self, module):
+        return True
 
-    def intercept(module, *args, **kwargs):
-        registry.consult(is_call=True)
+    def locate(self, module, args, kwargs, view):
         parent, path = stack.innermost(ToyCall), ""
         if parent:
             (name,) = [name for name, child in parent.module.children.items() if child is module]
             path = join(parent.path, name)
-        site = ToyCall(path, module, parent, module=module, method="__call__")
-        return call(site, functools.partial(body, module), args, kwargs)
+        return Located(ToyCall(path, module, parent, module=module, method="__call__"))
 
-    patches.set(Toy, "__call__", intercept)
+
+def install(patches):
+    body = Toy.__call__
+
+    def intercepted(module, *args, **kwargs):
+        return intercept(ToyLocator(), functools.partial(body, module), args, kwargs, module)
+
+    patches.set(Toy, "__call__", intercepted)
 
 
 def node_of(site):
@@ -141,6 +146,16 @@ def test_a_third_library_gets_state_dicts(toy):
 def test_what_a_third_library_leaves_out_is_refused(toy):
     with pytest.raises(jhooks.HookError, match="parameters of this kind of module"):
         jhooks.register_parametrization(toy, abs)
+    with pytest.raises(jhooks.HookError, match="Toy cannot be rematerialised"), jhooks.remat(toy):
+        jax.grad(lambda x: toy(x))(1.0)
+
+
+@pytest.mark.usefixtures("toy")
+def test_a_third_library_gets_the_calls_of_functions():
+    model = Toy(2, a=Toy(3, relu=lambda x: jax.nn.relu(x)))
+    forward = warm(lambda x: model(x), 1.0)
+    with jhooks.register_forward_hook(model, lambda m, args, out: out + 1, at="a:relu"):
+        assert forward() == 2 * 3 * (1 + 1)
 
 
 @pytest.mark.full

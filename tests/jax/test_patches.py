@@ -13,6 +13,7 @@ from flax import linen as nn, nnx
 
 import jhooks
 from tests.nets import Net, Nnx, chain, scale, warm
+from tests.small_hooks import add_one
 
 PACKAGE = str(pathlib.Path(jhooks.__file__).parent)
 OWNERS = {
@@ -53,10 +54,7 @@ def anything(*_):
     return None
 
 
-def add_one(module, args, out):
-    return out + 1
-
-
+@pytest.mark.all_cases
 @pytest.mark.parametrize(
     ("register", "want"),
     [
@@ -154,6 +152,7 @@ def interrupted(action, at):
     return False
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("by", [lambda model: model, type], ids=["instance", "class"])
 @pytest.mark.parametrize("action", ["register", "disable", "enable", "remove", "remove all"])
 def test_an_interrupt_leaves_a_hook_acting_exactly_if_it_is_listed(library, by, action):
@@ -184,6 +183,7 @@ def test_an_interrupt_leaves_a_hook_acting_exactly_if_it_is_listed(library, by, 
     assert at > 30
 
 
+@pytest.mark.full
 def test_an_interrupted_capture_leaves_nothing_behind(library):
     net, before = Net(library, chain(a=scale())), attributes()
     captured = jhooks.capture(net, net.model, at="a")

@@ -74,14 +74,12 @@ def rows(calls):
 
 
 @pytest.mark.all_cases
-@pytest.mark.filterwarnings("ignore:.*has been registered 10 times")
 @for_each_seed(quick=4, full=30)
 def test_a_nesting_gives_the_values_of_its_unrolled_form(seed):
     compare(seed, Program.random(seed))
 
 
 @pytest.mark.all_cases
-@pytest.mark.filterwarnings("ignore:.*has been registered 10 times")
 @for_each_seed(quick=2, full=30)
 def test_a_nesting_gives_the_states_of_its_unrolled_form(seed):
     compare(seed, Program.random(seed, with_state=True))

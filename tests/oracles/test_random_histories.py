@@ -121,7 +121,6 @@ class Theirs:
 
 @pytest.mark.all_cases
 @pytest.mark.filterwarnings("ignore:Full backward hook is firing")
-@pytest.mark.filterwarnings("ignore:.*has been registered 10 times")
 @pytest.mark.parametrize(
     "transform",
     [

@@ -23,7 +23,6 @@ def add_one_at(model, row):
 
 @pytest.mark.all_cases
 @pytest.mark.needs("eager")
-@pytest.mark.filterwarnings("ignore:.*has been registered 10 times")
 @for_each_seed(quick=1, full=2)
 @pytest.mark.parametrize(
     "bridged", [pytest.param(False, marks=pytest.mark.full), True], ids=["alone", "bridged"]

@@ -2,6 +2,7 @@
 
 import pathlib
 import pkgutil
+import re
 import subprocess
 import sys
 import tomllib
@@ -15,14 +16,11 @@ import jhooks
 from jhooks._core.modules import libraries
 from jhooks._jax import features
 from tests.nets import Net, chain, scale, warm
+from tests.small_hooks import add_one
 
 ROOT = pathlib.Path(__file__).parents[2]
 libraries.importable()  # Each declares its private names as it is loaded.
 NAMES = {name.path: f for f in reversed(features.Feature.instances) for name in f.names}
-
-
-def add_one(module, args, out):
-    return out + 1
 
 
 def forward_hook(net):
@@ -53,6 +51,8 @@ USES = {
     "host hooks": (BOTH, lambda net: net.on("forward", print, host=True)),
     "hooks on the calls of functions": (BOTH, lambda net: net.on("forward", add_one, at=":relu")),
     "hooks under jax_remat3": (BOTH, under_remat3),
+    "hooks with state": (BOTH, lambda net: net.on("forward", lambda *_: (None, 0), state=0)),
+    "eager": (BOTH, lambda net: jhooks.eager(net)),
     "wrappers on Linen": (["linen"], wrapper),
     "capture, remat and the tools": (["nnx"], lambda net: jhooks.capture(net, net.model)(1.0)),
     "parametrizations": (["nnx"], lambda net: jhooks.register_parametrization(net.model, abs)),
@@ -82,6 +82,7 @@ def test_a_missing_name_disables_its_own_feature_and_no_other(library, name, hid
     net, title = Net(library, chain(a=scale())), NAMES[name].title
     step = warm(jax.value_and_grad(net), 1.0)
     concerned, use = next((USES[key] for key in USES if title.startswith(key)), ((), None))
+    assert use or NAMES[name].is_extra
     hide(name)
     if library in concerned:
         with pytest.raises(jhooks.HookError) as refusal:
@@ -114,13 +115,16 @@ runpy.run_module("jhooks", run_name="__main__")
 """
 
 
+@pytest.mark.full
 def test_the_command_finds_that_everything_works():
     done = subprocess.run([sys.executable, "-m", "jhooks"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "40 of 40 checks passed" in done.stdout
+    assert re.search(r"\n(\d+) of \1 checks passed", done.stdout)
+    assert done.stdout.count("works  forward hooks") == done.stdout.count("works  capture") == 2
     assert "OFF" not in done.stdout
 
 
+@pytest.mark.full
 def test_the_command_names_what_is_lost_on_a_jax_that_has_renamed_things():
     renamed = [
         *("_cached_compilation", "primitive_linearizations", "tracing_eqns", "backward_pass3"),
@@ -129,7 +133,10 @@ def test_the_command_names_what_is_lost_on_a_jax_that_has_renamed_things():
     done = subprocess.run([sys.executable, "-c", RENAME, *renamed], capture_output=True, text=True)
     lines = [line.strip() for line in done.stdout.splitlines()]
     failed = [line.partition(": HookError")[0] for line in lines if line.startswith("FAILS")]
-    assert failed == ["FAILS  host hooks", "FAILS  watch", "FAILS  hooks on functions"] * 2
+    lost = ["host hooks", "hooks on functions", "summary"]
+    if hasattr(jhooks, "watch"):
+        lost.append("watch")
+    assert failed == [f"FAILS  {feature}" for feature in lost] * 2
     assert sum(line.startswith("OFF") for line in lines) == 4
     assert done.returncode == 1
 

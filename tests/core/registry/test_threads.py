@@ -13,7 +13,6 @@ from tests.nets import Net, chain, run_python, scale
 
 
 @pytest.mark.full
-@pytest.mark.filterwarnings("ignore:.*has been registered 10 times")
 @pytest.mark.usefixtures("no_persistent_cache")  # One thread would read what another is writing.
 @pytest.mark.parametrize("by_class", [False, True])
 def test_eight_threads_see_their_hooks_exactly_while_registered(library, by_class):

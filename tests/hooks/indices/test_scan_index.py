@@ -23,10 +23,6 @@ def test_scan_index_steers_one_layer_in_each_direction(stack, remat):
         assert plain(step()) == (30, (5 + 1) * 6)
 
 
-def test_with_scan_index_returns_its_function():
-    assert jhooks.with_scan_index(jnp.sin) is jnp.sin
-
-
 @EACH_STACK
 def test_scan_index_in_a_backward_hook_that_ends_with_its_trace(stack):
     model, forward = stack(remat=True)

@@ -77,7 +77,6 @@ def test_a_program_that_comes_out_the_same_is_not_compiled_again(library, compil
     assert attempt(hook) == (6, 3)
 
 
-@pytest.mark.filterwarnings("ignore:.*has been registered 10 times")
 def test_a_reused_program_is_never_a_stale_one(library):
     net, devices, seen = Net(library, scale(1.0)), mesh(), []
     x = np.zeros(100_000, np.float32)
