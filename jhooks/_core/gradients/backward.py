@@ -137,8 +137,9 @@ class Backward:
             module_later = (
                 constant(self._site.stand_in()) if match.hook.runner.is_on_host else rebuilt_module
             )
+            may_store = match.hook.runner.is_quiet
             step = gradient_steps.prepare(
-                match, layouts, residuals, (self._site.module,), module_later
+                match, layouts, residuals, (self._site.module,), module_later, may_store
             )
             return step._replace(run=functools.partial(run_around, step.run))
 

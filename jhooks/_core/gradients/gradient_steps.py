@@ -1,6 +1,5 @@
 """Runs a hook on flat lists of gradients, and checks what it returns."""
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from jhooks._core.registration.matches import Match
 from jhooks._core.running import run_plainly, run_prepared
 from jhooks._jax import Grads, HookError, closures, traces, trees
 from jhooks._jax.programs.staging import Staged
-from jhooks._jax.types import Args, PyTree, Run
+from jhooks._jax.types import Args, PyTree
 
 
 def check_array(got: Any, want: Any, who: str) -> Any:
@@ -127,11 +126,13 @@ def prepare(
     residuals: list[Any],
     module_now: Args = (),
     module_later: Callable[[list[Any]], Args] = lambda residuals: (),
+    may_store: bool = False,
 ) -> GradientStep:
     """Makes a hook ready for the backward pass, in which it gets one gradient for each layout.
 
-    A hook that closes over tracers which may be dead by then is traced at once instead, and the
-    tracers that it has used are appended to `residuals`. Either way its Python runs once.
+    A hook that closes over tracers is traced at once instead, since those may be dead by then, and
+    the ones that it has used are appended to `residuals`. It then has no real gradient to store.
+    So if the user has said that it `may_store` one, it waits wherever its tracers allow that.
 
     A module's hook takes the module before its gradients. `module_now` holds that argument for a
     hook that is traced at once, and `module_later` makes it from the residuals for any other.
@@ -173,31 +174,19 @@ def prepare(
 
     tracers = closures.tracers_in(held)
     live_tracers = list(filter(traces.is_live, tracers.values()))
-    if not live_tracers:
+    can_wait = may_store and all(map(traces.outlives_backward_pass, live_tracers))
+    if not live_tracers or can_wait:
         return GradientStep(who, run_later, is_hoisted=False)
-    if all(map(traces.outlives_backward_pass, live_tracers)):
-        run_with_tracers = functools.partial(_with_outer_tracers, who, run_later)
-        return GradientStep(who, run_with_tracers, is_hoisted=False)
 
     staged = Staged(run_now, *(layout.avals for layout in layouts))
     if not closures.tracers_in(closures.reachable(match.hook.fn)).keys() <= tracers.keys():
         raise HookError(
             f"{who} closes over a tracer of the forward pass, so it is traced there, before any "
-            "gradient exists. It therefore cannot store its gradient. Store that from a hook that "
-            "leads to no such tracer, as through a list of its own. Or use the hook's `state=`, "
-            "jhooks.capture or jhooks.eager."
+            "gradient exists. It therefore cannot store its gradient. Register it with host=False, "
+            "and store that in a list of its own, which no activation is in. Or use the hook's "
+            "`state=`, jhooks.capture or jhooks.eager."
         )
     return _hoisted_step(who, staged, layouts, residuals)
-
-
-def _with_outer_tracers(who: str, run: Run, *args: Any) -> Grads | None:
-    try:
-        return run(*args)
-    except jax.errors.UnexpectedTracerError as error:
-        raise HookError(
-            f"{who} uses a tracer of a jitted function, in a backward pass that runs after that "
-            "function has returned. Inside it, put jax.jit around what is differentiated too."
-        ) from error
 
 
 def _hoisted_step(

@@ -23,7 +23,7 @@ class Runner:
     """Traces the function into the program. A subclass may run it in another way.
 
     Attributes:
-        is_quiet: Whether the user has said that it is meant to be traced, by `host=False`.
+        is_quiet: Whether it is meant to be traced, and may keep tracers, as `host=False` says.
         is_on_host: Whether it runs after the trace. It then cannot change the program, gets no
             tracer, and is waited for when the hook is removed.
         has_state: Whether the function takes a state last.

@@ -120,9 +120,8 @@ def tap(
     values = taps.spread(seeded, closed_over)
     layout = gradient_steps.GradientLayout(None, skeleton, values)
     residuals: list[Any] = []
-    hooks = [gradient_steps.prepare(match, [layout], residuals) for match in matches]
-    if not is_fixed:
-        hooks = list(map(_while_enabled, hooks, matches))
+    prepare = gradient_steps.prepare if is_fixed else _prepare_registered
+    hooks = [prepare(match, [layout], residuals) for match in matches]
     steps = wanting.around(hooks, TENSOR, [layout], residuals)
     records = wanting.records(residuals)
 
@@ -142,7 +141,10 @@ def tap(
     return trees.Refill(x, skeleton, tapped, keeps_concrete(floats, seeded)).tree
 
 
-def _while_enabled(step: gradient_steps.GradientStep, match: Match) -> gradient_steps.GradientStep:
-    """`step`, which does nothing if its hook is switched off by the time that it is due."""
+def _prepare_registered(
+    match: Match, layouts: Sequence[gradient_steps.GradientLayout], residuals: list[Any]
+) -> gradient_steps.GradientStep:
+    """The step does nothing if its hook is switched off by the time that it is due."""
+    step = gradient_steps.prepare(match, layouts, residuals, may_store=match.hook.runner.is_quiet)
     is_enabled = registry.still_applies(match.hook)
     return step._replace(run=lambda *args: step.run(*args) if is_enabled() else None)

@@ -53,7 +53,8 @@ def test_it_can_with_a_list_of_its_own(library):
 
 @pytest.mark.all_cases
 @pytest.mark.parametrize("held", ["of the step", "of the loss"])
-def test_a_hook_that_merely_holds_a_tracer_runs_once(library, held):
+@pytest.mark.parametrize("host", [None, False])
+def test_a_hook_that_merely_holds_a_tracer_runs_once(library, held, host):
     net, factors, holder = Net(library, scale()), iter([2.0, 5.0]), {}
 
     def hook(module, grad_output):
@@ -63,7 +64,7 @@ def test_a_hook_that_merely_holds_a_tracer_runs_once(library, held):
     def step(x):
         def loss(y):
             holder["x"] = x if held == "of the step" else y
-            with net.on("full_backward_pre", hook):
+            with net.on("full_backward_pre", hook, host=host):
                 return net(y)
 
         return jax.grad(loss)(x)
@@ -86,17 +87,28 @@ def test_a_hook_may_store_the_gradients_of_two_passes_in_one_step(library):
     assert plain(step(1.0)) == [3, 6]
 
 
-def test_a_pullback_that_leaves_its_jit_takes_the_hooks_tracers_along_or_says_how(library):
-    net = Net(library, scale())
+@pytest.mark.all_cases
+@pytest.mark.parametrize("kind", ["module", "point", "hook_grad"])
+def test_a_hook_that_uses_an_argument_of_the_step_outlasts_that_trace(library, kind):
+    net = Net(library, scale(1.0))
 
-    def pullback(wrap, x, gain):
-        with net.on("full_backward", lambda m, gi, go: (gain * gi[0],)):
-            return jax.vjp(wrap(lambda x: net(x)), x)[1]
+    def gradient(x, gain):
+        def loss(x):
+            if kind == "module":
+                net.on("full_backward", lambda m, gi, go: (gain * gi[0],))
+            if kind == "point":
+                jhooks.register_hook("x", lambda g: gain * g)
+            if kind == "hook_grad":
+                x = jhooks.hook_grad(x, lambda g: gain * g)
+            return net(jhooks.point(x, "x")) ** 2
 
-    pullback = jax.jit(pullback, static_argnums=0)
-    with pytest.raises(jhooks.HookError, match="put jax.jit around what is differentiated"):
-        pullback(lambda f: f, 1.0, 5.0)(1.0)
-    assert plain(pullback(jax.jit, 1.0, 5.0)(1.0)) == (15,)
+        return jax.grad(loss)(x)
+
+    step = jax.jit(gradient)
+    with jax.checking_leaks():
+        assert step(1.0, 5.0) == 2 * 5
+    # The hook runs again in the second backward pass, when the step's tracers are long dead.
+    assert jax.grad(step)(1.0, 5.0) == 2 * 5 * 5
 
 
 def test_a_backward_hook_that_uses_tracers_runs_once_on_the_users_own_objects(library):
