@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import sys
 
 import jax
 import jax.extend.backend
@@ -12,6 +11,8 @@ import pytest
 from flax import nnx
 
 import jhooks
+from jhooks._core.registration import registry
+from jhooks._hooks.reuse import executables, listener
 from tests.nets import Net, chain, mesh, scale, warm
 from tests.oracles.nested import X
 
@@ -114,9 +115,9 @@ def test_a_reused_program_is_never_a_stale_one(library):
 def test_the_programs_of_removed_hooks_warn_once_when_they_are_large(library, monkeypatch):
     jax.clear_caches()
     gc.collect()
-    monkeypatch.setattr(
-        sys.modules["jhooks._hooks.reuse.listener"], "_BYTES_BEFORE_WARNING", 15_000
-    )
+    # The exceptions of earlier tests may still hold some programs, through their tracebacks.
+    held = executables.bytes_held(registry.shared.keys.is_retired)
+    monkeypatch.setattr(listener, "_BYTES_BEFORE_WARNING", held + 15_000)
     net = Net(library, scale())
 
     def attempt(k):

@@ -498,6 +498,7 @@ def test_a_modules_change_to_a_list_reaches_its_caller(library):
 
 @pytest.mark.full
 def test_memory_is_flat_over_hundreds_of_hooks(net):
+    jax.clear_caches()  # Else they would drop the arrays of earlier tests while this one counts.
     run, tries = warm(net, np.ones(1000, np.float32)), 40 * ENDURANCE
 
     def after_tries(count):

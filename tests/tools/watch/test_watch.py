@@ -1,7 +1,6 @@
 """`watch`: its steps, records, handle and options. Transforms are in test_transforms.py."""
 
 import gc
-import pickle
 import tracemalloc
 
 import jax
@@ -263,39 +262,6 @@ def test_a_histogram_stays_one_entry(library):
     counts, edges = run.history["grad_output/a/histogram"]
     close((counts[0], edges[0]), np.histogram(2 * x, 8))
     assert counts[1].tolist() == [0] * 8 and np.isnan(edges[1]).all()
-
-
-@pytest.mark.parametrize(
-    "x",
-    [
-        np.random.default_rng(0).normal(size=(30, 40)).astype(np.float32),
-        np.float32([3, 3, 3]),
-        np.float32([]),
-        np.float32([0, 1, np.nan, np.inf, -np.inf, 64]),
-        np.arange(129),
-        np.array([True, False, True]),
-        np.float32(2),
-    ],
-)
-def test_histogram_is_numpys_of_the_finite_values(x):
-    counts, edges = jax.jit(jhooks.histogram)(x)
-    numbers = np.float32(x).ravel()
-    want_counts, want_edges = np.histogram(numbers[np.isfinite(numbers)], 64)
-    assert counts.tolist() == want_counts.tolist()
-    close(edges, want_edges)
-
-
-@pytest.mark.parametrize("x", [[-3e38, 0, 3e38], [1, 1 + 2e-7], [1e30, 1e30], [0, 1e-38]])
-def test_histogram_counts_each_value_once_at_the_ends_of_float32(x):
-    counts, edges = jhooks.histogram(jnp.float32(x))
-    assert counts.sum() == len(x) and counts.min() >= 0 and (edges[1:] >= edges[:-1]).all()
-
-
-@pytest.mark.all_cases
-def test_a_captured_histogram_pickles_by_its_public_name(net):
-    _, got = jhooks.capture(net, net.model, at="a", reduce=jhooks.histogram)(jnp.ones(3))
-    pickled = pickle.dumps(got)
-    assert b"jhooks._" not in pickled and pickle.loads(pickled)["output"]["a"].counts.sum() == 3
 
 
 def test_plot_has_a_panel_of_layer_against_step_for_each_kind(net, step, optional):

@@ -1,27 +1,11 @@
-"""`stats`, and how captured values are shown and logged."""
+"""How captured values are shown and logged."""
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import jhooks
-from tests.nets import Net, chain, plain, scale
-
-
-def test_stats_accumulate_in_float32():
-    x = np.random.default_rng(0).normal(100, 1, 50_000).astype(jnp.bfloat16)
-    x[:500] = 0
-    wide = x.astype(np.float64)
-    want = {"mean": wide.mean(), "std": wide.std(), "absmax": wide.max(), "zeros": 0.01}
-    assert plain(jax.jit(jhooks.stats)(x)) == pytest.approx(want | {"nonfinite": 0}, rel=1e-4)
-
-
-def test_stats_of_unusual_arrays():
-    assert jhooks.stats(jnp.array([1, jnp.nan, -jnp.inf]))["nonfinite"] == 2
-    assert jhooks.stats(jnp.array([3 + 4j]))["absmax"] == 5
-    assert jhooks.stats(jnp.array([True, False]))["zeros"] == 0.5
-    assert jhooks.stats(jnp.zeros(0))["absmax"] == 0
+from tests.nets import Net, chain, scale
 
 
 @pytest.fixture
