@@ -1,7 +1,7 @@
 """Finds what a function closes over, or an object holds. It only ever reads.
 
 Warnings go by what is found here. So do two permissions: a backward hook may use the tracers that
-it is found to hold, and a captured function may change the NNX objects that it is found to hold.
+it is found to hold, and a tool's function may change the NNX objects that it is found to hold.
 For anything that is missed, JAX or NNX raises its usual error.
 """
 

@@ -29,7 +29,7 @@ _TYPE_ATTRIBUTES = ("shape", "ndim", "size", "dtype", "sharding", "aval")
 
 
 class _ReadingThread(threading.local):
-    is_paused = False
+    reads_stored = False
 
 
 _thread = _ReadingThread()
@@ -37,7 +37,7 @@ _thread = _ReadingThread()
 
 def _is_parametrized(variable: Variable) -> bool:
     """Whether a read of `variable`, here and now, goes through parametrizations."""
-    if not labels_of(variable) or _thread.is_paused:
+    if not labels_of(variable) or _thread.reads_stored:
         return False
     # A read outside any call gets the stored value, even while another thread is running the model.
     if is_of_other_thread(variable):
@@ -66,14 +66,14 @@ def _is_read(variable: Variable, attribute: str) -> bool:
     return attribute not in compat.metadata(variable)
 
 
-def _paused(fn: Callable[..., T], *args: Any) -> T:
+def _with_stored_values(fn: Callable[..., T], *args: Any) -> T:
     """Calls `fn` as if no variable had a parametrization."""
-    was_paused = _thread.is_paused
+    before = _thread.reads_stored
     try:
-        _thread.is_paused = True
+        _thread.reads_stored = True
         return fn(*args)
     finally:
-        _thread.is_paused = was_paused
+        _thread.reads_stored = before
 
 
 def _warn_of_update(variable: Variable) -> None:
@@ -136,11 +136,11 @@ def _install(patches: Patches) -> None:
         is_write = source.get_raw_value() is not variable.get_raw_value()
         if is_write and was_read(variable) and not frames.is_called_through(compat.TRANSFORMS):
             _warn_of_update(variable)
-        return _paused(update_from_state, variable, source)
+        return _with_stored_values(update_from_state, variable, source)
 
     def stored_shape(variable: Variable) -> tuple[int, ...]:
         """NNX's own `shape` calls `get_value`, which would run the parametrizations."""
-        return _paused(get_shape, variable)
+        return _with_stored_values(get_shape, variable)
 
     patches.set(nnx.Variable, "update_from_state", update_with_warning)
     patches.set(nnx.Variable, "set_value", set_unless_parametrized)

@@ -1,4 +1,4 @@
-"""The objects that a function may change in place while a capture or a tool traces it."""
+"""The objects that a function may change in place while a tool traces it."""
 
 import functools
 from collections.abc import Callable

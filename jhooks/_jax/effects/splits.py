@@ -108,7 +108,7 @@ class _Silencer(rewrite.Visitor):
         return _refusal_p.bind(avals=tuple(var.aval for var in eqn.outvars))
 
 
-# Stands for what a hook with state, or an eager one, gave the first time. It raises only if it is
+# Stands for the results that such a primitive gave the first time. It raises only if they are
 # needed: `grad` drops the later part of a loop whose results end in `stop_gradient`.
 _refusal_p = core.Primitive("jhooks_repeated")
 _refusal_p.multiple_results = True

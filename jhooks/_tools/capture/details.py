@@ -14,7 +14,7 @@ from jhooks._jax import frames, trees
 
 
 class Details(NamedTuple):
-    """See `Row` in summary.py. `aliases` are other modules whose paths select a function's call."""
+    """See a summary's `Row`. `aliases` are other modules whose paths select a function's call."""
 
     cls: type | None
     source: str
