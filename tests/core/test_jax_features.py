@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jhooks
+from jhooks._jax.effects import ref_writes
 from tests.models import Training, X
 from tests.nets import FOUR_KINDS, Log, Net, Spec, close, plain, run_python, scale, warm
 
@@ -69,6 +70,7 @@ assert any(hits) or amount == 1
 
 
 def test_sixty_four_bits(library):
+    ref_writes._example_writes.cache_clear()  # As in a process that has had 64 bits from its start.
     with jax.enable_x64():
         net, log, tiny = Net(library, scale()), Log(), 2.0**-40
         loss = lambda x: jax.lax.scan(lambda x, _: (net(x), None), x, length=2)[0]  # noqa: E731

@@ -28,8 +28,9 @@ def _example_writes() -> list[core.JaxprEqn]:
     """JAX exports neither the primitives that write a ref nor their effects. A trace has both."""
 
     def write(ref: Any) -> None:
-        ref[...] = 0
-        jax.ref.addupdate(ref, (), 0)
+        # A Python number would be an int64 if this is first called under `jax_enable_x64`.
+        ref[...] = jnp.int32(0)
+        jax.ref.addupdate(ref, (), jnp.int32(0))
 
     program = jax.make_jaxpr(lambda: write(jax.new_ref(jnp.int32(0))))()
     return [eqn for eqn in program.eqns if eqn.primitive.name in ("swap", "addupdate")]
