@@ -217,11 +217,19 @@ def _call_from_first_device(sink: ToHost, axes: Sequence[Axis], args: Sequence[A
     on_first_device(*values, *indices)
 
 
+def _is_due(sink: ToHost, flag: jax.Array) -> jax.Array:
+    """It must be the same on all devices, or some would wait for the others without end."""
+    if sink.is_flag_per_device and _is_in_shard_map():
+        flag = jax.lax.all_gather(flag, jax.sharding.get_abstract_mesh().manual_axes)
+    return flag.any()
+
+
 def _call_host(sink: ToHost, axes: Sequence[Axis], *args: Any) -> list[Any]:
     """What an emit is lowered to, if that is more than one callback.
 
     Its `cond`s could not be added earlier. A vmap would make a `select` of one, which runs both
-    branches, and a scan's `grad` would drop one, since it has no results.
+    branches, and a scan's `grad` would drop one, since it has no results. Nor could its
+    collectives, which a vmap with the name of a mesh axis would take for its own.
     """
 
     def call(operands: Sequence[Any]) -> None:
@@ -231,7 +239,8 @@ def _call_host(sink: ToHost, axes: Sequence[Axis], *args: Any) -> list[Any]:
             _callback_p.bind(*operands, sink=sink, axes=axes)
 
     if sink.if_due:
-        jax.lax.cond(args[0].any(), lambda: call(_reduced(sink, axes, args)), lambda: None)
+        is_due = _is_due(sink, args[0])
+        jax.lax.cond(is_due, lambda: call(_reduced(sink, axes, args)), lambda: None)
     else:
         call(args)
     return []

@@ -40,14 +40,17 @@ class ToHost:
     Attributes:
         who: Names the hook and the path, for messages.
         receive: Called with the values, and the loops and vmaps around them.
-        if_due: If given, the first value is a flag on which all devices agree. Only if it is set
-            is this called, on one example of the other values, and its results go to the host.
+        if_due: If given, the first value is a flag. Only if it is set is this called, on one
+            example of the other values, and its results go to the host.
+        is_flag_per_device: Whether the devices of a `shard_map` may differ in that flag. It then
+            counts as set if any has set it, which costs a collective.
         skips_idle_vmaps: Whether a vmap that maps none of the values is left without an axis.
     """
 
     who: str
     receive: Callable[[list[Any], Loops], None]
     if_due: Callable[..., list[Any]] | None = None
+    is_flag_per_device: bool = False
     skips_idle_vmaps: bool = False
 
 

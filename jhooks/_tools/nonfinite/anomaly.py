@@ -217,11 +217,9 @@ def _any_set(flags: list[_Flag]) -> _Flag:
 def _send(detector: _Detector, at: _CheckedSite, kind: str, values: list[Any]) -> None:
     """Sends `values` to the host, if one of the flags among them is set."""
     is_due = _any_set([x for x in values if x.dtype == bool])
-    if manual_axes := jax.sharding.get_abstract_mesh().manual_axes:
-        # The devices of a `shard_map` must agree on whether they call the host.
-        is_due = jax.lax.pmax(jnp.int32(is_due), manual_axes) > 0
     receive = functools.partial(detector.receive, at, kind)
-    callbacks.send([is_due, *values], ToHost(_WHO, receive, if_due=lambda *values: list(values)))
+    sink = ToHost(_WHO, receive, if_due=lambda *values: list(values), is_flag_per_device=True)
+    callbacks.send([is_due, *values], sink)
 
 
 def detect_anomaly(

@@ -191,6 +191,35 @@ def test_a_nan_stops_a_compiled_loop_and_is_named(library, lifted):
         step(np.float32(0))
 
 
+def over_devices(fn):
+    return jax.shard_map(fn, mesh=mesh(), in_specs=jax.P("d"), out_specs=jax.P("d"))
+
+
+def on_each_device(fn):
+    return jax.shard_map(fn, mesh=mesh(), in_specs=jax.P(), out_specs=jax.P())
+
+
+VMAPS_WITH_A_DEVICE_AXIS = {
+    "pmap": lambda fn: jax.pmap(jax.vmap(fn, axis_name="d"), axis_name="d"),
+    "shard_map": lambda fn: jax.jit(over_devices(jax.vmap(fn, axis_name="d"))),
+    "spmd_axis_name": lambda fn: jax.jit(jax.vmap(on_each_device(fn), spmd_axis_name="d")),
+}
+
+
+@pytest.mark.parametrize("form", VMAPS_WITH_A_DEVICE_AXIS)
+def test_a_nan_on_one_device_is_found_under_a_vmap_that_names_a_device_axis(net, form):
+    step = VMAPS_WITH_A_DEVICE_AXIS[form](lambda x: net(x))
+    x = np.ones((mesh().size, 2), np.float32)
+    want = step(x)
+    with jhooks.detect_anomaly(net.model):
+        np.testing.assert_array_equal(step(x), want)
+        jhooks.flush()
+        x[-1, 1] = -1
+        with pytest.raises(jhooks.HookError, match="'b' produced NaN or Inf in the forward"):
+            step(x)
+            jhooks.flush()
+
+
 CASES = {
     "backward": (lambda m, x: m.b(m.a(x - 1)), "'a' produced NaN or Inf in the backward"),
     "between": (lambda m, x: m.b(m.a(x) / 0), "reached 'b' in the forward"),
