@@ -1,6 +1,7 @@
 """NNX's answers to what the rest of jhooks asks of a module library."""
 
 import dataclasses
+import traceback
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -57,7 +58,9 @@ class Nnx(Library):
         return dataclasses.replace(found, patches=(*found.patches, *self.parameter_patches))
 
     def is_caused_by_pins(self, error: Exception) -> bool:
-        return marks.FIX_FOR_PINS in str(error)
+        # The user's code may have raised an error of its own from JAX's.
+        with_causes = "".join(traceback.format_exception(error))
+        return marks.FIX_FOR_PINS in with_causes
 
     def is_variable(self, x: object) -> bool:
         return isinstance(x, nnx.Variable)

@@ -472,6 +472,20 @@ def test_an_optax_state_shaped_like_the_nnx_model():
     assert (got["output"]["z"], updated.z.w[...]) == (2, -3)
 
 
+def test_a_step_that_maps_over_the_nnx_model_and_a_clone_under_an_error_of_its_own():
+    model = Nnx(TWO)
+    average = nnx.clone(model)
+
+    def step(x):
+        try:
+            jax.tree.map(jnp.add, model, average)
+        except ValueError as error:
+            raise ValueError("The average is of another model.") from error
+        return model(x)
+
+    assert capture(step, model, at="z")(1.0)[1]["output"]["z"] == 2
+
+
 def test_another_thread_can_use_an_nnx_model_during_its_capture():
     model, forward = Nnx(TWO), nnx.jit(lambda m, x: m(x))
 
