@@ -1,5 +1,6 @@
 """What a wrong use of a hook raises or warns, and that everything is usable afterwards."""
 
+import gc
 import os
 import re
 import subprocess
@@ -179,8 +180,16 @@ def test_an_exception_from_a_hook_has_a_note_that_says_where(library, kind, host
     assert re.fullmatch(r".*hook faulty \(test_errors.py:\d+\) on 'decoder' raised this.", notes[0])
 
 
+@pytest.fixture
+def without_collections():
+    """At the recursion limit, a collection would fail to finalize other tests' objects."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
 @WITH_AND_WITHOUT_JIT
-def test_a_hook_that_calls_its_own_module_without_end(library, transform):
+def test_a_hook_that_calls_its_own_module_without_end(library, transform, without_collections):
     net = Net(library, AUTOENCODER)
     with net.on("forward", lambda m, args, out: m(out), at="decoder"):
         with pytest.raises(HookError, match="on 'decoder' calls its own module"):

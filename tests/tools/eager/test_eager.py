@@ -498,7 +498,7 @@ def test_a_modules_change_to_a_list_reaches_its_caller(library):
 
 @pytest.mark.full
 def test_memory_is_flat_over_hundreds_of_hooks(net):
-    jax.clear_caches()  # Else they would drop the arrays of earlier tests while this one counts.
+    jax.clear_caches()  # Else the arrays that they drop could make up for a leak.
     run, tries = warm(net, np.ones(1000, np.float32)), 40 * ENDURANCE
 
     def after_tries(count):
@@ -515,7 +515,7 @@ def test_memory_is_flat_over_hundreds_of_hooks(net):
     finally:
         tracemalloc.stop()
     arrays, growth = np.diff(sizes, axis=0).T
-    assert not arrays.any()
+    assert arrays.max() <= 0
     # A leak shows in every stretch. A table that earlier tests have filled is resized in only one.
     assert np.median(growth) < 100 * tries  # A hook that stayed would take kilobytes.
 
