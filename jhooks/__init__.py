@@ -1,6 +1,5 @@
 """PyTorch's hooks for unedited Flax models, Linen and NNX, under jit and every other transform."""
 
-# These three have no public name. Importing one joins it to the kernel.
 from jhooks._api.removal import remove_all_hooks as remove_all_hooks
 from jhooks._core.api.function_selectors import calls as calls
 from jhooks._core.api.global_hooks import (
@@ -31,6 +30,8 @@ from jhooks._core.registration.handle import (
     list_hooks as list_hooks,
 )
 from jhooks._core.sites.stack import current_path as current_path
+
+# These three have no public name. Importing one joins it to the kernel.
 from jhooks._hooks import lint as _lint, reuse as _reuse, state as _state
 from jhooks._hooks.construction import (
     register_module_buffer_registration_hook as register_module_buffer_registration_hook,

@@ -1,7 +1,8 @@
 """How a kind of hook takes part in a call, or at a point.
 
 A call goes through the methods of `Attachment` from top to bottom. Each is called on all the
-attachments, in the order of their stages, before the next.
+attachments, in the order of their stages, before the next. Only `wrap` goes in reverse, so that an
+earlier stage wraps a later one.
 """
 
 import collections

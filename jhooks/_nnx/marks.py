@@ -139,7 +139,7 @@ class _WantedMark:
     """The mark that one particular module should have.
 
     When a transform ends, it writes its copy's attributes back to the module, and so may replace
-    the mark with an outdated one. This record is kept outside the module to restore the mark from.
+    the mark with an outdated one. This is kept outside the module to restore the mark from.
 
     Attributes:
         pins: All the module's pins, including those that it inherited as a copy of another.
@@ -158,20 +158,21 @@ class _WantedMark:
             self.pins = table.live_pins()
             self.position = table.live_position()
         key = id(module)
-        forget = _records.pop  # When Python exits, the callback may run after the globals are gone.
+        # When Python exits, the callback may run after the globals are gone.
+        forget = _wanted_marks.pop
         self._ref = weakref.ref(module, lambda _: forget(key, None))
 
 
-_records: dict[int, _WantedMark] = {}  # By the id of the module.
+_wanted_marks: dict[int, _WantedMark] = {}  # By the id of the module.
 
 
-def _record_of(module: nnx.Module) -> _WantedMark:
-    """The module's record, which is made if it has none."""
-    record = _records.get(id(module))
-    if record is None:
-        record = _WantedMark(module)
-        _records[id(module)] = record
-    return record
+def _wanted_mark(module: nnx.Module) -> _WantedMark:
+    """The mark that `module` should have, which is noted now if it was not before."""
+    wanted = _wanted_marks.get(id(module))
+    if wanted is None:
+        wanted = _WantedMark(module)
+        _wanted_marks[id(module)] = wanted
+    return wanted
 
 
 def _set_mark(module: nnx.Module, pins: Pins, position: PositionInModel | None) -> None:
@@ -188,25 +189,25 @@ def _set_mark(module: nnx.Module, pins: Pins, position: PositionInModel | None) 
 
 
 def _restore_mark(module: nnx.Module) -> None:
-    """Gives `module` the mark that its record has, and drops a record that nothing needs."""
+    """Gives `module` the mark that it should have, and forgets that once nothing needs it."""
     with registry.lock:
-        record = _records.get(id(module))
-        if record is None:
+        wanted = _wanted_marks.get(id(module))
+        if wanted is None:
             return
-        newest_first = reversed(record.positions_by_call.values())
-        _set_mark(module, record.pins, next(newest_first, record.position))
-        if not (record.own_pins or record.positions_by_call):
-            del _records[id(module)]
+        newest_first = reversed(wanted.positions_by_call.values())
+        _set_mark(module, wanted.pins, next(newest_first, wanted.position))
+        if not (wanted.own_pins or wanted.positions_by_call):
+            del _wanted_marks[id(module)]
 
 
 def pins_of(module: nnx.Module) -> Pins:
-    source = _records.get(id(module)) or vars(module).get(NODE_TABLE)
+    source = _wanted_marks.get(id(module)) or vars(module).get(NODE_TABLE)
     return getattr(source, "pins", {})
 
 
 def inherited_position(module: nnx.Module) -> PositionInModel | None:
     """If `module` is a transform's copy, the position of the module that was copied."""
-    source = _records.get(id(module)) or vars(module).get(NODE_TABLE)
+    source = _wanted_marks.get(id(module)) or vars(module).get(NODE_TABLE)
     return getattr(source, "position", None)
 
 
@@ -225,15 +226,15 @@ def set_pin(module: nnx.Module, hook_id: int, pin: Pin | None) -> None:
     if pin is None and hook_id not in pins_of(module):
         _restore_mark(module)
         return
-    record = _record_of(module)
+    wanted = _wanted_mark(module)
     # The marks in graphdefs that were split earlier share this dict, and must not change.
-    record.pins = record.pins.copy()
+    wanted.pins = wanted.pins.copy()
     if pin is None:
-        record.pins.pop(hook_id, None)
-        record.own_pins.discard(hook_id)
+        wanted.pins.pop(hook_id, None)
+        wanted.own_pins.discard(hook_id)
     else:
-        record.pins[hook_id] = pin
-        record.own_pins.add(hook_id)
+        wanted.pins[hook_id] = pin
+        wanted.own_pins.add(hook_id)
     _restore_mark(module)
 
 
@@ -245,13 +246,13 @@ def with_positions(
     def enter() -> None:
         with registry.lock:
             for module, position in positions:
-                _record_of(module).positions_by_call[fn] = position
+                _wanted_mark(module).positions_by_call[fn] = position
                 _restore_mark(module)
 
     def leave() -> None:
         with registry.lock:
             for module, _ in positions:
-                _record_of(module).positions_by_call.pop(fn, None)
+                _wanted_mark(module).positions_by_call.pop(fn, None)
                 _restore_mark(module)
 
     return bracket(enter, fn, leave)
@@ -260,7 +261,7 @@ def with_positions(
 def clear_positions_of_copies(output: PyTree) -> None:
     """A position holds for one call, but a copy in the call's `output` would keep it for good."""
     for member in graph.members_of_nodes_in(output):
-        if graph.is_nnx_module(member) and id(member) not in _records:
+        if graph.is_nnx_module(member) and id(member) not in _wanted_marks:
             _set_mark(member, pins_of(member), None)
 
 
@@ -278,7 +279,7 @@ def _restoring_marks(flatten: Run) -> Run:
     # Every `nnx.jit` call runs this for each node of its arguments, so it must stay cheap.
     def restore_and_flatten(*args: Any) -> Any:
         node = args[0]
-        if id(node) in _records:
+        if id(node) in _wanted_marks:
             _restore_mark(node)
         return flatten(*args)
 

@@ -5,12 +5,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from jhooks._core import At
 from jhooks._core.functions import function_names
 from jhooks._core.functions.functions import Function
 from jhooks._core.modules import libraries
 from jhooks._core.registration import targets
-from jhooks._core.selectors.parts import Calls
+from jhooks._core.selectors.parts import At, Calls
 from jhooks._jax import HookError
 
 

@@ -2,13 +2,16 @@
 
 from typing import Any, Literal, Unpack, overload
 
-from jhooks._core import Hook, Kind, RemovableHandle, Selector
 from jhooks._core.api import protocols
 from jhooks._core.api.module_hooks import Host, Options, StatefulOptions, deprecated
 from jhooks._core.api.protocols import InitialState, Reduce, S
 from jhooks._core.api.registering import with_runner
 from jhooks._core.registration import targets
+from jhooks._core.registration.handle import RemovableHandle
+from jhooks._core.registration.hook import Hook
+from jhooks._core.registration.kinds import Kind
 from jhooks._core.registration.targets import Method
+from jhooks._core.selectors.selector import Selector
 from jhooks._jax.types import Kwargs
 
 

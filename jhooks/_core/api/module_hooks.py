@@ -4,12 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, cast, overload
 
-from jhooks._core import At, Kind, RemovableHandle
 from jhooks._core.api import protocols
 from jhooks._core.api.protocols import InitialState, Reduce, S
 from jhooks._core.api.registering import register
 from jhooks._core.modules.module_types import ModuleOrClass
+from jhooks._core.registration.handle import RemovableHandle
+from jhooks._core.registration.kinds import Kind
 from jhooks._core.registration.targets import Method, checked_method
+from jhooks._core.selectors.parts import At
 from jhooks._jax import warn
 from jhooks._jax.types import Kwargs
 

@@ -8,15 +8,19 @@ from typing import Any, Literal, TypeVar, overload
 import jax
 import jax.numpy as jnp
 
-from jhooks._core import Hook, Kind, Match, RemovableHandle, Selector
 from jhooks._core.api import protocols
 from jhooks._core.api.protocols import GradHook, InitialState, Reduce, S
 from jhooks._core.api.registering import with_runner
 from jhooks._core.gradients.multi_grad import MultiGrad
 from jhooks._core.registration import targets
+from jhooks._core.registration.handle import RemovableHandle
+from jhooks._core.registration.hook import Hook
+from jhooks._core.registration.kinds import Kind
+from jhooks._core.registration.matches import Match
 from jhooks._core.registration.runners import QUIETLY_TRACED
 from jhooks._core.selectors.parts import Syntax
 from jhooks._core.selectors.paths import normalise
+from jhooks._core.selectors.selector import Selector
 from jhooks._core.sites import points
 from jhooks._jax import HookError
 from jhooks._jax.effects import callbacks

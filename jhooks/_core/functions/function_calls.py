@@ -4,16 +4,19 @@ import functools
 import sys
 from typing import Any
 
-from jhooks._core import Call, Hook, Match, diagnostics, matching
 from jhooks._core.attachments import attached
 from jhooks._core.call import call
-from jhooks._core.dispatch import candidates
+from jhooks._core.dispatch import candidates, matching
 from jhooks._core.functions import functions
 from jhooks._core.functions.function_sites import ANY_HOOK, CallLog, FunctionCall, Scope, own_method
 from jhooks._core.functions.functions import Function
 from jhooks._core.registration import registry
+from jhooks._core.registration.hook import Hook
+from jhooks._core.registration.matches import Match
 from jhooks._core.registration.needs import Need
+from jhooks._core.reports.diagnostics import diagnostics
 from jhooks._core.sites import numbering, stack
+from jhooks._core.sites.site import Call
 from jhooks._jax import cache_key, frames
 from jhooks._jax.types import Args, Kwargs, Run
 

@@ -6,13 +6,15 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
-from jhooks._core import Call, Hook, Match, Site, diagnostics
 from jhooks._core.attachments import Attachment
 from jhooks._core.functions.functions import Function
+from jhooks._core.registration.hook import Hook
+from jhooks._core.registration.matches import Match
+from jhooks._core.reports.diagnostics import diagnostics
 from jhooks._core.selectors.parts import Part
 from jhooks._core.selectors.paths import join
 from jhooks._core.sites.counts import Counts
-from jhooks._core.sites.site import Packed, Pinned, RematOptions
+from jhooks._core.sites.site import Call, Packed, Pinned, RematOptions, Site
 from jhooks._jax import frames
 from jhooks._jax.types import Run
 

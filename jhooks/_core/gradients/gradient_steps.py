@@ -182,9 +182,9 @@ def prepare(
     if not closures.tracers_in(closures.reachable(match.hook.fn)).keys() <= tracers.keys():
         raise HookError(
             f"{who} closes over a tracer of the forward pass, so it is traced there, before any "
-            "gradient exists. It therefore cannot store its gradient. Register it with host=False, "
-            "and store that in a list of its own, which no activation is in. Or use the hook's "
-            "`state=`, jhooks.capture or jhooks.eager."
+            "gradient exists. It therefore cannot store its gradient. Let a hook with host=False "
+            "store that in a list of its own, and close over no activation, nor over an object "
+            "that holds one. Or use host=True, `state=`, jhooks.capture or jhooks.eager."
         )
     return _hoisted_step(who, staged, layouts, residuals)
 

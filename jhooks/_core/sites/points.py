@@ -3,19 +3,22 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from jhooks._core import Hook, Kind, Match, Site, Target
 from jhooks._core.attachments import Attachment, GradientAttachments, attached
 from jhooks._core.dispatch import by_number, dispatch, matching
 from jhooks._core.gradients import gradient_steps, taps
 from jhooks._core.gradients.backward import keeps_concrete
 from jhooks._core.gradients.multi_grad import MultiGrad
 from jhooks._core.registration import registry
+from jhooks._core.registration.hook import Hook, Target
+from jhooks._core.registration.kinds import Kind
+from jhooks._core.registration.matches import Match
 from jhooks._core.registration.needs import Need
 from jhooks._core.reports.diagnostics import diagnostics
 from jhooks._core.running import run
 from jhooks._core.selectors.paths import normalise
 from jhooks._core.selectors.selector import NAME_ONLY
 from jhooks._core.sites import numbering
+from jhooks._core.sites.site import Site
 from jhooks._jax import Grads, closures, traces, trees
 from jhooks._jax.types import PyTree
 
@@ -40,8 +43,9 @@ def visit(x: PyTree, name: str) -> PyTree:
     if not view.by_id:
         return x
     site = _Point(normalise(name))
-    # A point has no target of its own, so it does not show that a hook's target has been called.
     attaching = [hook for hook in view.by_id.values() if hook.kind.attaches_to_points]
+    # `dispatch` would note that these hooks have matched. But they see the points of every model,
+    # so their target may still have been missed.
     matches = by_number(site, numbering.numbered(site, matching(site, attaching)))
     attachments = attached(site, matches, own=[_ValueHooks(site)])
 
