@@ -83,6 +83,20 @@ def test_a_backward_hook_works_inside_the_new_remat(library):
         close(step(), 2 * jnp.cos(2.0) + 1)
 
 
+def test_a_write_to_a_ref_inside_the_new_remat_is_reported(library):
+    net, calls = Net(library, DOUBLE), jax.new_ref(0)
+
+    def count(module, args, output):
+        calls[...] += 1
+
+    with turned_on("jax_remat3"):
+        forward = jax.jit(jax.checkpoint(lambda x: net(x)))
+        forward(1.0)
+        net.on("forward", count)
+        with pytest.warns(jhooks.HookWarning, match="ref"):
+            forward.trace(1.0)
+
+
 @pytest.mark.parametrize("flag", ["jax_remat3", "jax_scan3"])
 @pytest.mark.parametrize("between", [lambda f: f, jax.jit], ids=["", "jit"])
 @pytest.mark.parametrize("use", ["capture", "host", "scan_index", "loop_index", "site_key"])
