@@ -43,7 +43,8 @@ def visit(x: PyTree, name: str) -> PyTree:
     if not view.by_id:
         return x
     site = _Point(normalise(name))
-    attaching = [hook for hook in view.by_id.values() if hook.kind.attaches_to_points]
+    kinds = [kind for kind in view.attaching_kinds if kind.attaches_to_points]
+    attaching = [hook for kind in kinds for hook in view.of_kind(kind)]
     # `dispatch` would note that these hooks have matched. But they see the points of every model,
     # so their target may still have been missed.
     matches = by_number(site, numbering.numbered(site, matching(site, attaching)))
