@@ -454,6 +454,18 @@ def test_a_model_that_the_function_returns_anew_keeps_its_hooks():
     assert [first, run(model)[1]] == [12, 13]
 
 
+def test_a_step_that_maps_over_the_model_and_a_clone_under_an_error_of_its_own():
+    model = Nnx(scale(2.0))
+
+    def step(model, average):
+        try:
+            return jax.tree.map(jnp.add, model, average)(ONE)
+        except ValueError as error:
+            raise ValueError("The average is of another model.") from error
+
+    assert jhooks.eager(step, model)(model, nnx.clone(model)) == 4
+
+
 def test_a_step_that_maps_over_the_model_and_its_optax_state_works():
     model, tx, seen = Nnx(scale(2.0)), optax.sgd(1.0, momentum=0.5), []
 
