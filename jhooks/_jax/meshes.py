@@ -19,6 +19,10 @@ def no_mesh() -> Iterator[None]:
         yield
 
 
+def is_in_shard_map() -> bool:
+    return bool(jax.sharding.get_abstract_mesh().manual_axes)
+
+
 def replicated_like(shardings: Iterable[object]) -> jax.NamedSharding | None:
     """Replication over the devices of the first of `shardings` that has a mesh of devices."""
     for sharding in shardings:

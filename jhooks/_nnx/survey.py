@@ -20,9 +20,8 @@ from jhooks._nnx import classes, graph, marks
 from jhooks._nnx.marks import Pin, PositionInModel
 
 _NOT_SURVEYED = PositionInModel(path="", hooks=(), considered=frozenset())
-Positions: TypeAlias = collections.ChainMap[
-    int, PositionInModel
-]  # By the id of each module surveyed.
+# By the id of each module surveyed.
+Positions: TypeAlias = collections.ChainMap[int, PositionInModel]
 ToMark: TypeAlias = list[tuple[nnx.Module, PositionInModel]]
 # By the id of the module and the hooks then enabled. The module is held to keep its id in use.
 LabelledModules: TypeAlias = dict[tuple[int, registry.View], nnx.Module]

@@ -12,7 +12,7 @@ from jhooks._core.registration.hook import Hook
 from jhooks._core.reports.diagnostics import diagnostics
 from jhooks._hooks.lint import hook_variables, observations
 from jhooks._hooks.lint.hook_variables import UNBOUND, Variable
-from jhooks._jax import closures, frames, traces, trees
+from jhooks._jax import closures, frames, meshes, traces, trees
 
 _Scalar = int | float | complex | str
 
@@ -99,8 +99,9 @@ def check(hook: Hook) -> None:
 
 def check_refs(hook: Hook, fn: object) -> None:
     """Names a hook that uses a ref in `shard_map`. JAX's own error, which follows, does not."""
-    is_in_shard_map = bool(jax.sharding.get_abstract_mesh().manual_axes)
-    if is_in_shard_map and refs.any_in(variable.value for variable in hook_variables.of(fn)):
+    if not meshes.is_in_shard_map():
+        return
+    if refs.any_in(variable.value for variable in hook_variables.of(fn)):
         diagnostics.warn_once(
             hook,
             "ref",

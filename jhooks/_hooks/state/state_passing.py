@@ -35,7 +35,7 @@ _PER_DEVICE = "Each device would have its own. Shard the arrays, and let jit div
 
 
 def refuse_in_shard_map(who: str) -> None:
-    if jax.sharding.get_abstract_mesh().manual_axes:
+    if meshes.is_in_shard_map():
         raise refusal(who, "shard_map or pmap", _PER_DEVICE)
 
 

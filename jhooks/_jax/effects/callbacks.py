@@ -181,10 +181,6 @@ _callback_p.multiple_results = True
 _callback_p.def_effectful_abstract_eval(lambda *avals, **params: ([], {host_effect}))
 
 
-def _is_in_shard_map() -> bool:
-    return bool(jax.sharding.get_abstract_mesh().manual_axes)
-
-
 def _call_from_first_device(sink: ToHost, axes: Sequence[Axis], args: Sequence[Any]) -> None:
     """Inside `shard_map`, each device would call the host with its own shard.
 
@@ -219,7 +215,7 @@ def _call_from_first_device(sink: ToHost, axes: Sequence[Axis], args: Sequence[A
 
 def _is_due(sink: ToHost, flag: jax.Array) -> jax.Array:
     """It must be the same on all devices, or some would wait for the others without end."""
-    if sink.is_flag_per_device and _is_in_shard_map():
+    if sink.is_flag_per_device and meshes.is_in_shard_map():
         flag = jax.lax.all_gather(flag, jax.sharding.get_abstract_mesh().manual_axes)
     return flag.any()
 
@@ -233,7 +229,7 @@ def _call_host(sink: ToHost, axes: Sequence[Axis], *args: Any) -> list[Any]:
     """
 
     def call(operands: Sequence[Any]) -> None:
-        if _is_in_shard_map():
+        if meshes.is_in_shard_map():
             _call_from_first_device(sink, axes, operands)
         else:
             _callback_p.bind(*operands, sink=sink, axes=axes)
@@ -258,7 +254,7 @@ def _lower_emit(
             f"{sink.who} has host=True, but is inside a JAX operation that cannot call the host, "
             "such as lax.composite. Leave that operation's modules out of `at`."
         )
-    if sink.if_due or _is_in_shard_map():
+    if sink.if_due or meshes.is_in_shard_map():
         return mlir.lower_fun(functools.partial(_call_host, sink, axes))(ctx, *args)
     return _lower_callback(ctx, *args, sink=sink, axes=axes)
 

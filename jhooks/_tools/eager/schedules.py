@@ -173,7 +173,7 @@ class Schedule:
 
     def _make_stop(self, eqn: core.JaxprEqn, inputs: list[core.Var]) -> _Run:
         if _makes_ref(eqn):
-            return lambda operands, listener, loops: bind(eqn, *operands)
+            return lambda operands, handler, loops: bind(eqn, *operands)
         if site := pauses.site_of(eqn):
             pause = eqn.params.get("pause")
             ticket = pause and pauses.no_ticket(pause)
@@ -188,13 +188,13 @@ class Schedule:
                 return _NestedCond(eqn, self._plan, operation, origins)
         return _Nested(eqn, self._plan)
 
-    def __call__(self, args: Sequence[Any], listener: StopHandler, loops: Loops) -> list[Any]:
+    def __call__(self, args: Sequence[Any], handler: StopHandler, loops: Loops) -> list[Any]:
         values = dict(self._constants)
         values.update(zip(self._inputs, args, strict=True))
         for run, inputs, outputs, last_uses in self._steps:
             # The operands and results get no local names, which would keep their buffers alive.
             values.update(
-                zip(outputs, run([values[var] for var in inputs], listener, loops), strict=True)
+                zip(outputs, run([values[var] for var in inputs], handler, loops), strict=True)
             )
             for var in last_uses:
                 del values[var]
@@ -221,7 +221,7 @@ def _makes_ref(eqn: core.JaxprEqn) -> bool:
     return eqn.primitive.name in ("new_ref", "empty_ref", "freeze", "free_ref")
 
 
-def _run_piece(piece: Piece, operands: list[Any], listener: StopHandler, loops: Loops) -> Any:
+def _run_piece(piece: Piece, operands: list[Any], handler: StopHandler, loops: Loops) -> Any:
     return piece(*operands)
 
 
@@ -230,11 +230,11 @@ def _run_pause(
     sites: Set[Any],
     ticket: Any,
     operands: list[Any],
-    listener: StopHandler,
+    handler: StopHandler,
     loops: Loops,
 ) -> list[Any]:
-    if listener.wants(sites):
-        return listener.stop(eqn, operands, loops)
+    if handler.wants(sites):
+        return handler.stop(eqn, operands, loops)
     return pauses.passing(eqn, operands, ticket)
 
 
@@ -250,16 +250,16 @@ class _Nested:
         self._is_rehearsed = False
         self._can_rehearse = pauses.has_no_other_effect(eqn)
 
-    def __call__(self, operands: list[Any], listener: StopHandler, loops: Loops) -> Sequence[Any]:
-        if self.length > 1 or listener.wants(self.sites):
-            return self.in_python(operands, listener, loops)
+    def __call__(self, operands: list[Any], handler: StopHandler, loops: Loops) -> Sequence[Any]:
+        if self.length > 1 or handler.wants(self.sites):
+            return self.in_python(operands, handler, loops)
         if self._can_rehearse and not self._is_rehearsed:
             self.rehearse(operands)
             self._is_rehearsed = True
         return self._whole(*operands)
 
-    def in_python(self, operands: list[Any], listener: StopHandler, loops: Loops) -> Sequence[Any]:
-        listener.refuse(self.sites, self._where)
+    def in_python(self, operands: list[Any], handler: StopHandler, loops: Loops) -> Sequence[Any]:
+        handler.refuse(self.sites, self._where)
         return self._whole(*operands)
 
     def rehearse(self, operands: list[Any]) -> None:
@@ -288,14 +288,14 @@ class _NestedScan(_Nested):
             self.length = unrolled
 
     def _iterate(
-        self, operands: list[Any], indices: Sequence[int], listener: StopHandler, loops: Loops
+        self, operands: list[Any], indices: Sequence[int], handler: StopHandler, loops: Loops
     ) -> tuple[list[Any], list[list[Any]]]:
         consts, carry, stacks = self._scan.split(operands)
         num_carry = len(carry)
         rows = []
         for index in indices:
             scanned = [*stacks, np.int32(index)] if stacks else []
-            outs = self._body([*consts, *carry, *scanned], listener, [("scan", index), *loops])
+            outs = self._body([*consts, *carry, *scanned], handler, [("scan", index), *loops])
             carry = outs[:num_carry]
             rows.append(outs[num_carry:])
         return carry, rows
@@ -303,11 +303,11 @@ class _NestedScan(_Nested):
     def _order(self) -> slice:
         return slice(None, None, -1 if self._scan.is_reversed else 1)
 
-    def in_python(self, operands: list[Any], listener: StopHandler, loops: Loops) -> Sequence[Any]:
+    def in_python(self, operands: list[Any], handler: StopHandler, loops: Loops) -> Sequence[Any]:
         if not self._scan.length:
             return self._whole(*operands)
         indices = range(self._scan.length)[self._order()]
-        carry, rows = self._iterate(operands, indices, listener, loops)
+        carry, rows = self._iterate(operands, indices, handler, loops)
         return [*carry, *_stacked(rows[self._order()])]
 
     def rehearse(self, operands: list[Any]) -> None:
@@ -337,22 +337,22 @@ class _NestedWhile(_Nested):
         self._body = Schedule(loop.body, plan, of_body)
 
     def _iterate(
-        self, operands: list[Any], listener: StopHandler, loops: Loops, limit: int | None = None
+        self, operands: list[Any], handler: StopHandler, loops: Loops, limit: int | None = None
     ) -> list[Any]:
         cond_consts, body_consts, carry = self._loop.split(operands)
         index = 0
         while index != limit:
             inner = [("while", index), *loops]
-            if not self._cond([*cond_consts, *carry], listener, inner)[0]:
+            if not self._cond([*cond_consts, *carry], handler, inner)[0]:
                 break
-            carry = self._body([*body_consts, *carry], listener, inner)
+            carry = self._body([*body_consts, *carry], handler, inner)
             index += 1
         return carry
 
-    def in_python(self, operands: list[Any], listener: StopHandler, loops: Loops) -> Sequence[Any]:
+    def in_python(self, operands: list[Any], handler: StopHandler, loops: Loops) -> Sequence[Any]:
         if self._loop.has_batched_condition:
-            listener.refuse(self.sites, "a while_loop whose condition is batched by vmap")
-        return self._iterate(operands, listener, loops)
+            handler.refuse(self.sites, "a while_loop whose condition is batched by vmap")
+        return self._iterate(operands, handler, loops)
 
     def rehearse(self, operands: list[Any]) -> None:
         if not self._loop.has_batched_condition:
@@ -366,9 +366,9 @@ class _NestedCond(_Nested):
         super().__init__(eqn, plan)
         self._branches = [Schedule(branch, plan, origins[1:]) for branch in cond.branches]
 
-    def in_python(self, operands: list[Any], listener: StopHandler, loops: Loops) -> Sequence[Any]:
+    def in_python(self, operands: list[Any], handler: StopHandler, loops: Loops) -> Sequence[Any]:
         index, *args = operands
-        return self._branches[int(index)](args, listener, loops)
+        return self._branches[int(index)](args, handler, loops)
 
     def rehearse(self, operands: list[Any]) -> None:
         self.in_python(operands, _Deaf(), [])

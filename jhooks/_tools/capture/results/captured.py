@@ -134,11 +134,11 @@ class Captured(Mapping[str, Values]):
 
     _values: list[Values]  # One for each of `_kinds`. As a dict, JAX would sort them.
     runs: dict[str, Values]
-    _kinds: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    _kinds: tuple[str, ...] = trees.static()
     # Like `runs`, but it counts the iterations that `max_iterations` left out.
     _dropped: dict[str, Values] = dataclasses.field(default_factory=dict)
-    _order: _Order = dataclasses.field(default=_Order(), metadata={"static": True})
-    _leading: _Leading = dataclasses.field(default=_Leading(), metadata={"static": True})
+    _order: _Order = trees.static(default=_Order())
+    _leading: _Leading = trees.static(default=_Leading())
 
     def __getitem__(self, kind: str) -> Values:
         if kind not in self._kinds:
