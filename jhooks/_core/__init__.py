@@ -16,6 +16,7 @@ from jhooks._core.registration.needs import Need
 from jhooks._core.registration.runners import Runner
 from jhooks._core.reports.diagnostics import diagnostics
 from jhooks._core.running import run, run_plainly
+from jhooks._core.selectors.keys import Key
 from jhooks._core.selectors.parts import At
 from jhooks._core.selectors.selector import Selector
 from jhooks._core.sites.site import Call, Site

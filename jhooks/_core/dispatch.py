@@ -9,6 +9,8 @@ from jhooks._core.registration.matches import Match
 from jhooks._core.reports.diagnostics import diagnostics
 from jhooks._core.sites import numbering
 from jhooks._core.sites.site import Site, match
+from jhooks._jax import HookError, frames
+from jhooks._jax.effects import late_rules
 
 
 def matching(site: Site, hooks: Iterable[Hook]) -> list[Match]:
@@ -46,7 +48,33 @@ def in_order(site: Site, matches: Iterable[Match]) -> list[Match]:
     due = by_number(site, matches)
     for found in due:
         diagnostics.matched(found, site)
+        if found.hook.id not in registry.shared.hooks:
+            _guard_custom_derivatives(found)
     return sorted(due, key=lambda found: found.hook.order)
+
+
+def _guard_custom_derivatives(found: Match) -> None:
+    """A hook that ends with its trace would be missing from a rule that JAX traces after that."""
+    hook = found.hook
+    if hook.kind.is_internal or hook.kind.is_backward or hook.id not in registry.live:
+        return
+    # A rule that registers the hook itself does so each time that it is traced.
+    calls = frames.custom_calls()[diagnostics[hook.selector].custom_calls_around :]
+    if not calls:
+        return
+    # Programs keep the check, so it must not hold the hook, whose closure may have tracers.
+    hook_id = hook.id
+    message = (
+        f"{found} has ended, and would be lost from this gradient: it applies inside a function "
+        "with a custom derivative, whose rules JAX traces only now. Take the gradient inside the "
+        "hook's `with` or the swept function, or register the hook outside jit."
+    )
+
+    def check() -> None:
+        if hook_id not in registry.live:
+            raise HookError(message)
+
+    late_rules.on_derivative(calls, hook.fn, check)
 
 
 def by_number(site: Site, matches: Iterable[Match]) -> list[Match]:

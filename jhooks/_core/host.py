@@ -44,8 +44,9 @@ class HostRunner(Runner):
                 listener.before_trace(match, self._reduce)
             args = _reduced(match, self._reduce, args)
         arrays, skeleton = trees.split(args)
-        problem = closures.blind_spot(skeleton.rest, "its arguments", constants_too=True)
-        diagnostics.report_blind_spot(match, problem)
+        subject = args[-1] if hook.kind is Kind.FORWARD else args
+        diagnostics.refuse_blind_spot(match, _blind_spot(subject))
+        diagnostics.report_blind_spot(match, _blind_spot(args))
         # The program keeps the skeleton, so leaves that might hold a tracer are replaced by None.
         skeleton = skeleton.blank(closures.is_constant)
 
@@ -60,6 +61,11 @@ class HostRunner(Runner):
                 _run_on_host(match, module, skeleton, arrays, without_vmaps(loops))
 
         callbacks.send(arrays, ToHost(str(match), receive))
+
+
+def _blind_spot(arguments: PyTree) -> str | None:
+    _, skeleton = trees.split(arguments)
+    return closures.blind_spot(skeleton.rest, "its arguments", constants_too=True)
 
 
 def check_reduce(reduce: object) -> None:

@@ -7,8 +7,7 @@ from typing import Any
 
 from jhooks._core.registration.listeners import listeners
 from jhooks._core.registration.matches import Match
-from jhooks._core.reports.diagnostics import diagnostics
-from jhooks._core.sites import stack
+from jhooks._core.sites import numbering, stack
 from jhooks._jax import HookError
 from jhooks._jax.effects import ref_writes
 from jhooks._jax.types import Args, PyTree, Run
@@ -62,8 +61,10 @@ def as_hook(running: stack.Running, fn: Run, *args: Any) -> Any:
             ) from None
         add_note(error, f"{found} {found.hook.kind.blame}.")
         raise
+    if found.hook.kind.is_backward:
+        numbering.note_backward_run(found.hook)
     if has_written_ref():
-        ref_writes.mark(diagnostics.on_repeated_write(found))
+        ref_writes.mark(str(found))
     return result
 
 

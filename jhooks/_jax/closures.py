@@ -5,6 +5,7 @@ it is found to hold, and a tool's function may change the NNX objects that it is
 For anything that is missed, JAX or NNX raises its usual error.
 """
 
+import enum
 import functools
 import gc
 import itertools
@@ -125,6 +126,13 @@ def reachable(
                 seen.add(id(child))
                 found.append(child)
     return found
+
+
+def is_plain_object(leaf: object) -> bool:
+    """Whether a pytree's leaf is an instance of a user's class, whose attributes may hold more."""
+    cls = type(leaf)
+    is_of_user = cls.__module__ != "builtins" and not is_library(cls.__module__)
+    return is_of_user and not isinstance(leaf, type | enum.Enum) and not trees.is_opaque(leaf)
 
 
 def tracers_in(objects: Iterable[object]) -> dict[int, Any]:

@@ -5,6 +5,7 @@ A feature keeps its own in its `compat.py`. The parameters of JAX's control flow
 """
 
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 import jax
@@ -43,6 +44,7 @@ LAUNCHING_THREAD.needs("jax._src.dispatch:RuntimeTokenSet.set_token_result")
 
 FUNCTION_SITES = Feature("hooks on the calls of functions, and summary")
 # Transposition rules call the same functions as a model. This frame tells their calls apart.
+# Its return is also the only sign that a backward pass is over, which a multi-grad hook awaits.
 backward_pass = FUNCTION_SITES.needs("jax._src.interpreters.ad:backward_pass3")
 # A jitted function is a C++ object, which calls this Python function unless it has a fast path.
 FUNCTION_SITES.needs("jaxlib._jax:PjitFunction._cache_miss")
@@ -86,6 +88,11 @@ CAN_ORDER_IN_PARTIAL_SHARD_MAP = jax.__version_info__ >= (0, 12, 1)
 SCAN3_KEEPS_EFFECTS = jax.__version_info__ < (0, 11)
 
 _JittedFunction: Any = type(jax.nn.silu)
+
+
+def trace_of_bind(frame: FrameType) -> Any:
+    """The trace on which a frame of `Primitive.bind` was called. It is not current beneath that."""
+    return frame.f_locals["prev_trace"]
 
 
 def trace_of(tracer: Any) -> jax.core.Trace:

@@ -39,20 +39,26 @@ class Route:
         is_own: Whether the model makes the call, rather than a rule of JAX's or a check of shapes.
         custom: If the call is not the model's own only because it is inside a function with a
             custom derivative, the name of that function.
+        is_in_jax: Whether that function is one of JAX's own.
         custom_vmap: If the call is inside a function with its own batching rule, the name of that.
         is_cached: Whether JAX may cache the trace that contains the call, and skip it next time.
     """
 
     is_own: bool = True
     custom: str | None = None
+    is_in_jax: bool = False
     custom_vmap: str | None = None
     is_cached: bool = False
+
+    def note_custom(self, fn: object) -> None:
+        self.custom = describe(fn)
+        self.is_in_jax = is_library(getattr(fn, "__module__", None) or "")
 
 
 def route(caller: int) -> Route:
     """The route to here from the frame whose id is `caller`."""
     found = Route()
-    backward_pass = compat.backward_pass.get().__code__
+    backward_pass = inspect.unwrap(compat.backward_pass.get()).__code__
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
         code = frame.f_code
         module = frame.f_globals.get("__name__")
@@ -68,13 +74,13 @@ def route(caller: int) -> Route:
             if not custom:
                 found.custom = None
             elif found.is_own:  # Of nested custom derivatives, the innermost is named.
-                found.custom = custom
+                found.note_custom(custom)
             found.is_own = False
             if not found.custom:
                 break
         elif code.co_qualname in compat.HIJAX_CUSTOM_CALLS:
             if not found.custom:
-                found.custom = describe(frame.f_locals["self"])
+                found.note_custom(frame.f_locals["self"])
             found.is_own = False
         elif code is _CUSTOM_VMAP:
             found.custom_vmap = describe(frame.f_locals["self"])
@@ -83,14 +89,14 @@ def route(caller: int) -> Route:
     return found
 
 
-def _custom_function(bind: FrameType) -> str | None:
-    """The name of the `custom_jvp` or `custom_vjp` function that called this frame, if one did."""
+def _custom_function(bind: FrameType) -> object | None:
+    """The `custom_jvp` or `custom_vjp` function that called this frame, if one did."""
     caller = bind.f_back
     if caller is None or caller.f_code.co_name != "__call__":
         return None
     owner = caller.f_locals.get("self")
     if isinstance(owner, jax.custom_jvp | jax.custom_vjp):
-        return describe(owner)
+        return owner
     return None
 
 
@@ -178,6 +184,22 @@ def is_in_custom_derivative(caller: int | None = None) -> bool:
     return False
 
 
+class CustomCall(NamedTuple):
+    """The call of a function with a custom derivative, and the trace in which it is made."""
+
+    args: Any
+    trace: Any
+
+
+def custom_calls() -> list[CustomCall]:
+    """Those that are in progress, outermost first."""
+    calls = []
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_code is _BIND and frame.f_back and _custom_function(frame):
+            calls.append(CustomCall(frame.f_back.f_locals["args"], compat.trace_of_bind(frame)))
+    return calls[::-1]
+
+
 def users_line() -> str:
     """The file and line of the nearest code on the stack that is the user's."""
     for frame, line in traceback.walk_stack(sys._getframe()):
@@ -203,6 +225,12 @@ def is_called_through(package: str) -> bool:
     frames = traceback.walk_stack(sys._getframe())
     modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
     return any(name.startswith(package) for name in itertools.takewhile(is_library, modules))
+
+
+def has_code_of(module: str) -> bool:
+    """Whether any code of the Python module with that name is running on this thread."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals.get("__name__") == module for frame, _ in frames)
 
 
 def is_inside(fn: Any) -> bool:

@@ -35,6 +35,11 @@ def is_array(x: object) -> bool:
     return is_numpy or isinstance(x, jax.Array)
 
 
+def is_numpy_data(x: object) -> bool:
+    """False for an integer or boolean scalar, which is more likely to be a size or a flag."""
+    return isinstance(x, np.ndarray | np.inexact) and is_array(x)
+
+
 def is_number(x: object) -> bool:
     return is_array(x) or isinstance(x, int | float | complex)
 
@@ -131,6 +136,19 @@ def split(
     taken = tuple(map(take, leaves))
     rest = tuple(x for x, t in zip(leaves, taken, strict=True) if not t)
     return [x for x, t in zip(leaves, taken, strict=True) if t], Skeleton(treedef, taken, rest)
+
+
+def with_leaves(tree: PyTree, fn: Callable[[Any], Any] = lambda x: x) -> PyTree:
+    """New containers around `fn` of each leaf. Unlike `jax.tree.map`, it keeps dicts in order."""
+    return _in_order_of(tree, jax.tree.map(fn, tree, is_leaf=is_opaque))
+
+
+def _in_order_of(old: PyTree, new: PyTree) -> PyTree:
+    if type(old) is dict:
+        return {key: _in_order_of(old[key], new[key]) for key in old}
+    if type(old) in (list, tuple):
+        return type(old)(map(_in_order_of, old, new))
+    return new
 
 
 def children(tree: PyTree) -> tuple[list[Any], Any]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -13,12 +14,13 @@ from jhooks._core.interceptor import Located, Locator, intercept
 from jhooks._core.registration.needs import Need
 from jhooks._core.registration.registry import View
 from jhooks._core.sites import outermost, stack
+from jhooks._core.sites.owners import Identity
 from jhooks._core.sites.site import Packed, RematOptions
 from jhooks._hooks.parameters.parameter_reads import PARAMETRIZATION
 from jhooks._hooks.wrappers.wrapping import REMAT
 from jhooks._jax import Patches, layers, trees
 from jhooks._jax.types import Args, Kwargs, PyTree, Run
-from jhooks._linen import compat, modules, parameters, wrapped_methods
+from jhooks._linen import compat, identity, modules, parameters, wrapped_methods
 from jhooks._linen.places import (
     CallInModel,
     CloneAncestors,
@@ -72,6 +74,9 @@ class LinenCall(CallInModel):
         # to be a base class's version.
         versions = (vars(base).get(name) for base in cls.__mro__)
         return not any(self.fn in layers(version) for version in versions)
+
+    def identity(self) -> Identity:
+        return identity.of_call(self.module, self.model)
 
     def other_methods(self) -> list[str]:
         return [self.method]
@@ -183,6 +188,8 @@ class _LinenLocator(Locator):
             # A remat hook is running the method on a clone. The hooks of this call run outside the
             # remat, on the original module.
             return Located(site, has_hooks=False)
+        if hasattr(site.fn, "compact") and _is_called_again_by_hook(module):
+            return Located(site, functools.partial(wrapped_methods.afresh, module))
         if is_init or not is_outermost:
             return Located(site)
 
@@ -192,6 +199,17 @@ class _LinenLocator(Locator):
 
         around = with_parameters if view.of_kind(PARAMETRIZATION) else None
         return Located(site, around, model=lambda: model.called)
+
+
+def _is_called_again_by_hook(module: nn.Module) -> bool:
+    """Whether a call of `module` is in progress, and a hook has begun to run since."""
+
+    def is_own_call(entry: object) -> bool:
+        return isinstance(entry, LinenCall) and entry.module is module
+
+    entries = stack.thread.entries
+    since = list(itertools.takewhile(lambda entry: not is_own_call(entry), entries))
+    return len(since) < len(entries) and any(isinstance(x, stack.Running) for x in since)
 
 
 # The interceptor to which Linen hands each method call.

@@ -46,10 +46,11 @@ def _run_init(model: nn.Module, args: Args, kwargs: Kwargs) -> list[tuple[str, n
         if context.method_name == "setup":
             # `nn.share_scope` in `setup` changes the module's path, so it is listed afterwards.
             result = body(*args, **kwargs)
-            add(this_run.place_of(context.module))
+            add(this_run.site_of_call(context.module))
             return result
-        add(this_run.place_of(context.module))
-        return stack.within(LinenCall.of(context, this_run), lambda: body(*args, **kwargs))
+        call = LinenCall.of(context, this_run)
+        add(call)
+        return stack.within(call, lambda: body(*args, **kwargs))
 
     def init(arrays: list[Any]) -> None:
         args, kwargs = skeleton.fill(arrays)

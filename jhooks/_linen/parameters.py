@@ -5,6 +5,7 @@ So the stored values are never replaced. Lifted transforms pass them on as they 
 run when a module reads one, inside the transform.
 """
 
+import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
@@ -14,7 +15,7 @@ import jax
 from flax import linen as nn
 from flax.core import Scope
 
-from jhooks._core import Hook, Status, diagnostics, matching
+from jhooks._core import Hook, Site, Status, diagnostics, matching
 from jhooks._core.modules.variable_tree import named_leaves
 from jhooks._core.selectors.paths import is_under, join, relative
 from jhooks._core.sites import stack
@@ -25,7 +26,7 @@ from jhooks._jax import HookError, Patches, bracket, frames, trees
 from jhooks._jax.types import PyTree
 from jhooks._linen import compat
 from jhooks._linen.modules import in_init
-from jhooks._linen.places import CallInModel, LinenModel, ModulePlace
+from jhooks._linen.places import CallInModel, CloneAncestors, LinenModel, ModulePlace
 
 T = TypeVar("T")
 
@@ -112,8 +113,10 @@ def _read(place: ModulePlace, name: str, value: PyTree) -> PyTree:
     leaves = [parameter_reads.read(site) for site in sites]
     changed = [site for site, leaf in zip(sites, leaves, strict=True) if leaf is not site.subject]
     if changed and frames.is_inside(flax.core.lift.map_variables):
-        problem = "gets what nn.map_variables has made of the stored value, as in nn.WeightNorm"
-        _warn(changed[0], f"{problem}. Leave it out of `at`, or do that work in the hook.")
+        problem = (
+            "would get what nn.map_variables has made of the stored value, as in nn.WeightNorm"
+        )
+        _refuse(changed[0], f"{problem}. Leave it out of `at`, or do that work in the hook.")
     return jax.tree.unflatten(jax.tree.structure(value), leaves)
 
 
@@ -127,7 +130,7 @@ def _refuse_box(sites: list[Parameter]) -> None:
 
 
 def _check_earlier_reads(site: Parameter, is_class_known: bool) -> None:
-    """Warns of a hook that missed a read, because the parameter's module had yet to be built."""
+    """Refuses a hook that has missed a read, because the parameter's module had yet to be built."""
     earlier = LinenModel.current().read_early
     if is_class_known and site.path not in earlier:
         return
@@ -138,7 +141,7 @@ def _check_earlier_reads(site: Parameter, is_class_known: bool) -> None:
         return
     for match in matches:
         if match.hook.id in earlier[site.path]:
-            diagnostics.warn_once(
+            diagnostics.cannot_reach(
                 match.hook,
                 "lost",
                 f"{match} missed a read by a parent that came before nn.compact had built the "
@@ -149,10 +152,49 @@ def _check_earlier_reads(site: Parameter, is_class_known: bool) -> None:
 def _read_mapping(place: ModulePlace, stored: Mapping[str, PyTree]) -> Mapping[str, PyTree]:
     """What the model gets for `stored`, which has all the parameters of the module at `place`."""
     has_submodules = any(isinstance(entry, Mapping) for entry in stored.values())
-    if has_submodules:
-        return _LazyParameters(place, stored)
+    if not has_submodules:
+        return _read_all(place, stored)
+    if _can_read_all(place, stored):
+        # A scan that has yet to be built does not show. If a hook raises for its stack, that is an
+        # error only if the model goes on to ask for the stack.
+        with contextlib.suppress(Exception):
+            return _read_all(place, stored)
+    return _LazyParameters(place, stored)
+
+
+def _read_all(place: ModulePlace, stored: Mapping[str, PyTree]) -> Mapping[str, PyTree]:
     entries = {name: _read(place, name, entry) for name, entry in stored.items()}
     return flax.core.freeze(entries) if isinstance(stored, flax.core.FrozenDict) else entries
+
+
+def _can_read_all(place: ModulePlace, stored: Mapping[str, PyTree]) -> bool:
+    """Whether the hooks may run on each parameter of a module, though the model may not use it."""
+    calls = LinenModel.current().called
+    lifted = {call.path for call in calls if isinstance(call.parent, CloneAncestors)}
+    sites = (site for name, entry in stored.items() for site in _sites(place, name, entry))
+    for site in sites:
+        owner = cast(ModulePlace, site.parent)
+        hooks = parameter_reads.hooks_for(site)
+        selecting = [match.hook for match in matching(site, hooks)]
+        # Whether a hook selects a parameter may show only once its module is built.
+        is_undecided = any(hook.target.is_class or not site.paths[hook.id] for hook in hooks)
+        if owner.subject is None and is_undecided and len(selecting) < len(hooks):
+            return False
+        # A tool would take the read for one of the model's.
+        if any(hook.alias for hook in selecting):
+            return False
+        if selecting and _may_be_stacked(owner, place, lifted):
+            return False
+    return True
+
+
+def _may_be_stacked(inner: Site, outer: ModulePlace, lifted: set[str]) -> bool:
+    """Whether a transform lies between two places. `lifted` has the paths that one has run."""
+    while inner is not outer and inner.parent is not None:
+        if inner.path in lifted or compat.is_lifted(type(inner.subject)):
+            return True
+        inner = inner.parent
+    return False
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -160,15 +202,19 @@ class _LazyParameters(dict[Any, Any]):
     """A dict of parameters that runs the hooks on an entry only when that entry is asked for.
 
     A submodule's entry may be the stacked parameters of a scan. Hooks written for one layer should
-    not run on the stack merely because the model looks up another entry.
+    not run on the stack merely because the model looks up another entry. To JAX it is
+    another type of pytree than a dict, so it is used only where a dict will not do.
     """
 
     def __init__(self, place: ModulePlace, stored: Mapping[Any, Any]) -> None:
         super().__init__(stored)
         self._place = place
+        self._stored = stored
 
     def __getitem__(self, name: Any) -> Any:
-        return _read(self._place, name, super().__getitem__(name))
+        entry = super().__getitem__(name)
+        is_stored = name in self._stored and entry is self._stored[name]  # Or the model has set it.
+        return _read(self._place, name, entry) if is_stored else entry
 
     def __iter__(self) -> Iterator[Any]:
         # Unless `__iter__` is overridden, `dict(self)` copies the entries without `__getitem__`.
@@ -176,6 +222,25 @@ class _LazyParameters(dict[Any, Any]):
 
     def get(self, name: Any, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401
+
+    def pop(self, name: Any, *default: Any) -> Any:
+        if name not in self:
+            return super().pop(name, *default)
+        entry = self[name]
+        del self[name]
+        return entry
+
+    def popitem(self) -> tuple[Any, Any]:
+        name = next(reversed(self.keys()))
+        return name, self.pop(name)
+
+    def setdefault(self, name: Any, default: Any = None) -> Any:
+        super().setdefault(name, default)
+        return self[name]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy or a pickle is a plain dict, on which no hook runs again."""
+        return dict, (self.copy(),)
 
     def copy(self) -> dict[Any, Any]:
         return {name: self[name] for name in self}
@@ -240,12 +305,12 @@ def _replace_in_attributes(module: nn.Module, site: Parameter) -> None:
     elif id(module) not in _thread.readers:
         # `setup` ran before this use, and kept something other than the parameter itself.
         problem = "cannot follow what `setup` has computed from it, which a bound module keeps"
-        _warn(site, f"{problem}. Use `apply`, which runs `setup` each time.")
+        _refuse(site, f"{problem}. Use `apply`, which runs `setup` each time.")
 
 
-def _warn(site: Parameter, problem: str) -> None:
+def _refuse(site: Parameter, problem: str) -> None:
     for match in matching(site, parameter_reads.hooks_for(site)):
-        diagnostics.warn_once(match.hook, "lost", f"{match} {problem}")
+        diagnostics.cannot_reach(match.hook, "lost", f"{match} {problem}")
 
 
 def end_use() -> None:
@@ -289,34 +354,34 @@ def pack(call: CallInModel, variables: PyTree, unbound: nn.Module) -> Packed:
 
 def _unread(
     call: CallInModel, stored: Mapping[str, PyTree], replaced: set[str | None]
-) -> dict[str, Callable[[], None]]:
-    """By its path in the module, a warning for each parameter whose hooked value is not at hand.
+) -> dict[str, str]:
+    """By its path in the module, an error for each parameter whose hooked value is not at hand.
 
     `replaced` has the paths of the arrays whose hooked values are.
     """
     place = call.model.place_of(call.module)
     sites = [site for name, entry in stored.items() for site in _sites(place, name, entry)]
-    warnings = {}
+    errors = {}
     for site in sites:
         is_replaced = site.path in replaced or f"{site.path}.value" in replaced  # As in a box.
         if is_replaced or site.path in parameter_reads.use.kept:
             continue
-        for match in matching(site, parameter_reads.hooks_for(site)):
-            warnings[relative(site.path, place.path)] = diagnostics.warning(
-                match.hook,
-                "stored",
-                f"{match} was not applied for a backward hook, which gets the stored value: the "
+        # The parametrization of a tool changes no value.
+        hooks = [hook for hook in parameter_reads.hooks_for(site) if not hook.alias]
+        for match in matching(site, hooks):
+            errors[relative(site.path, place.path)] = (
+                f"{match} cannot be applied for a backward hook that reads the parameter: the "
                 "model reads it only inside a transform such as nn.scan or remat, or not at all. "
-                "Put the backward hook on a module inside that transform.",
+                "Put the backward hook on a module inside that transform."
             )
-    return warnings
+    return errors
 
 
-def _report_read(scope: Scope, *names: str) -> None:
-    """Warns if this is the module of a backward hook, and the read covers an unread parameter."""
-    for path, warn in scope.flags.get(_UNREAD_FLAG, ()):
+def _refuse_unread(scope: Scope, *names: str) -> None:
+    """Raises if this is the module of a backward hook, and the read covers an unread parameter."""
+    for path, message in scope.flags.get(_UNREAD_FLAG, ()):
         if is_under(path, ".".join(map(str, (*scope.path, *names)))):
-            warn()
+            raise HookError(message)
 
 
 def _refuse_if_read(scope: Scope, name: str, stored: PyTree) -> None:
@@ -348,7 +413,7 @@ def _install(patches: Patches) -> None:
         is_parameter = col == "params" and value is not default
         if not is_parameter or not parameter_reads.hooks():
             return value
-        _report_read(scope, name)
+        _refuse_unread(scope, name)
         place = _place_of(scope)
         return _read(place, name, value) if place else value
 
@@ -363,7 +428,7 @@ def _install(patches: Patches) -> None:
         if "params" not in stored or not parameter_reads.hooks():
             return stored
         scope = cast(Scope, module.scope)
-        _report_read(scope)
+        _refuse_unread(scope)
         place = _place_of(scope)
         if place is None:
             return stored

@@ -48,6 +48,7 @@ class LinenModel:
     Attributes:
         places: The place of each module, by the module's id.
         stand_ins: The cache of `modules.stand_in`.
+        identities: That of each outermost module, by its id.
         called: The site of each call so far, in order.
         read_early: For each parameter that was read before its module was built, the ids of the
             parametrizations that were not applied then.
@@ -55,6 +56,7 @@ class LinenModel:
 
     places: dict[int, _CachedPlace] = dataclasses.field(default_factory=dict)
     stand_ins: dict[int, CachedStandIn] = dataclasses.field(default_factory=dict)
+    identities: dict[int, Any] = dataclasses.field(default_factory=dict)
     called: list[Site] = dataclasses.field(default_factory=list)
     read_early: dict[str, set[int]] = dataclasses.field(default_factory=dict)
 

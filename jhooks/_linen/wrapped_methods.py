@@ -6,20 +6,22 @@ its own and run the method several times, and a remat runs it inside a transform
 
 import functools
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import flax
 import jax
 from flax import linen as nn
 from flax.core import Scope
 
-from jhooks._core import Match, diagnostics
+from jhooks._core import Match
 from jhooks._core.sites.site import RematOptions
 from jhooks._hooks.wrappers import checkpoint
 from jhooks._jax import HookError, trees
 from jhooks._jax.types import Run
 from jhooks._linen import compat
 from jhooks._linen.modules import path_of
+
+T = TypeVar("T")
 
 # `nn.remat` is given a function of ours, which the interceptor sees as one more method. That
 # function has this attribute, with the name and the function of the method that it runs.
@@ -77,6 +79,23 @@ def wrapped(module: nn.Module, chain: Callable[[Run], Run], body: Run) -> Run:
     return run
 
 
+def afresh(module: nn.Module, run: Callable[[], T]) -> T:
+    """Calls `run`, a call of `module` that a hook makes while a compact method of it is running.
+
+    Linen would take that for a part of the first call, whose names are in use.
+    """
+    state = compat.state(module)
+    scope = cast(Scope, module.scope)
+    counters = state.autoname_cursor
+    try:
+        object.__setattr__(module, "scope", scope.rewound())
+        state.autoname_cursor = {}
+        return run()
+    finally:
+        state.autoname_cursor = counters
+        object.__setattr__(module, "scope", scope)
+
+
 def _reservations(module: nn.Module) -> dict[str, Any]:
     """The names in use in a bound module.
 
@@ -122,7 +141,7 @@ def under_checkpoint(module: nn.Module, body: Run, options: RematOptions) -> Run
 
 
 def setup_again(clone: nn.Module, setup: Callable[[], None], remats: list[Match]) -> None:
-    """Runs the `setup` of a clone, and warns if that has side effects.
+    """Runs the `setup` of a clone, and raises if that has side effects.
 
     `nn.remat` runs `setup` on its clone although the original's has run already, so any side
     effect happens twice.
@@ -136,11 +155,9 @@ def setup_again(clone: nn.Module, setup: Callable[[], None], remats: list[Match]
     if not has_drawn and trees.same(_mutable_leaves(scope), leaves_before):
         return
     for match in remats:
-        diagnostics.warn_once(
-            match.hook,
-            "setup",
+        raise HookError(
             f"{match} runs `setup` a second time, and that draws random numbers or changes state, "
-            "so the results differ. Put the remat on a module around it or inside it.",
+            "so the results would differ. Put the remat on a module around it or inside it."
         )
 
 

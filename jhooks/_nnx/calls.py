@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -18,6 +17,7 @@ from jhooks._core.modules.mutable_objects import candidates
 from jhooks._core.registration import registry
 from jhooks._core.registration.registry import View
 from jhooks._core.sites import bridges, points, stack
+from jhooks._core.sites.owners import Identity
 from jhooks._core.sites.site import Bridge, Crossing, Packed, Pinned, RematOptions
 from jhooks._hooks.parameters import parameter_reads
 from jhooks._hooks.parameters.parameter_reads import PARAMETRIZATION
@@ -25,9 +25,10 @@ from jhooks._hooks.wrappers import checkpoint
 from jhooks._hooks.wrappers.wrapping import WRAPPER
 from jhooks._jax import Patches, trees
 from jhooks._jax.types import Args, Kwargs, Run
-from jhooks._nnx import classes, compat, graph, labels, marks
+from jhooks._nnx import classes, compat, earlier_graphdefs, graph, identity, marks
 from jhooks._nnx.kept_calls import KeptCall
 from jhooks._nnx.mutation import NnxObjects
+from jhooks._nnx.reads import labels
 from jhooks._nnx.survey import NnxModel, Positions, ToMark, position_of
 
 T = TypeVar("T")
@@ -86,6 +87,15 @@ class NnxCall(Call):
             return False
         path_in_model = self.model.pinned_paths.get((hook.id, pin), pin.path)
         return len(path_in_model) < len(pin.path)
+
+    def identity(self) -> Identity:
+        # A module that the model does not hold has a path such as `<Teacher>`, and is a model too.
+        calls = [self, *(x for x in stack.thread.entries if isinstance(x, NnxCall))]
+        foreign = (call.module for call in calls if call.path.endswith(">"))
+        root = next(foreign, self.model.module)
+        if id(root) not in self.model.identities:
+            self.model.identities[id(root)] = root, identity.of(root)
+        return self.model.identities[id(root)][1]
 
     def is_bare_bridge(self) -> bool:
         method = getattr(type(self.module), self.method, None)
@@ -198,9 +208,9 @@ class _NnxLocator(Locator):
 
         site, to_mark = _make_site(module, method, enclosing, class_hooks, view, bridge)
         is_outermost = enclosing is None
-        _report_copy_made_while_disabled(site, view)
+        earlier_graphdefs.refuse_missed_hooks(module, method)
         if is_outermost:
-            _report_stale_methods(site, view, has_class_target=bool(to_mark))
+            _refuse_stale_methods(site, view, has_class_target=bool(to_mark))
         has_labels = bool(view.of_kind(PARAMETRIZATION))
 
         def with_marks(run: Callable[[], T]) -> T:
@@ -279,8 +289,8 @@ def _is_in(sites: list[Site], target: Target) -> bool:
     return any(site.roots(target, only_first=True) for site in sites)
 
 
-def _report_stale_methods(outermost: NnxCall, view: View, has_class_target: bool) -> None:
-    """Warns of hooks that a method which this model has stored will bypass.
+def _refuse_stale_methods(outermost: NnxCall, view: View, has_class_target: bool) -> None:
+    """Raises for a hook that a method which this model has stored will bypass.
 
     `has_class_target` is whether some hook on a class has its target in the model.
     """
@@ -288,26 +298,11 @@ def _report_stale_methods(outermost: NnxCall, view: View, has_class_target: bool
     if has_class_target or has_hooks_on_objects:
         for site in outermost.model.sites:
             for bound in classes.stale_methods(site.subject):
-                _report_stale_method(bound, outermost, view)
+                _refuse_stale_method(bound, outermost, view)
 
 
-def _report_copy_made_while_disabled(site: NnxCall, view: View) -> None:
-    """Warns if the module still has the pin of a disabled hook, though that hook is enabled."""
-    for key, pin in marks.pins_of(site.module).items():
-        hook = view.by_id.get(marks.disabled_key(key))
-        # Another thread may have enabled the hook in the middle of this call, which is no mistake.
-        if hook and diagnostics[hook.selector].switched_by == threading.get_ident():
-            match = Match(hook, pin.path, pin.path)
-            diagnostics.warn_once(
-                hook,
-                "lost",
-                f"{match} does not fire in a copy or graphdef that was made "
-                "while it was disabled. Make that again, or register the hook on the class.",
-            )
-
-
-def _report_stale_method(bound: types.MethodType, outermost: NnxCall, view: View) -> None:
-    """Warns of each hook that is bypassed by `bound`, a method which the model has stored."""
+def _refuse_stale_method(bound: types.MethodType, outermost: NnxCall, view: View) -> None:
+    """Raises for a hook that is bypassed by `bound`, a method which the model has stored."""
     # In a transform's copy of the model, the method is still bound to the original module. We
     # cannot tell which module is the copy of that one, so we check all those of its class.
     modules = [site.subject for site in outermost.model.sites]
@@ -317,11 +312,11 @@ def _report_stale_method(bound: types.MethodType, outermost: NnxCall, view: View
         site = dataclasses.replace(outermost, subject=module, module=module, method=bound.__name__)
         hooks = [view.by_id[hook_id] for hook_id in site.pinned() if hook_id in view.by_id]
         for match in matching(site, hooks):
-            diagnostics.warn_once(
+            diagnostics.cannot_reach(
                 match.hook,
                 "lost",
-                f"{match} misses calls through the bound method {bound.__name__} that the "
-                "model stored before registration. Call it on the module, or store it again.",
+                f"{match} misses calls through the bound method {bound.__name__} that the model "
+                "stored before registration. Call it on the module, or leave it out of `at`.",
             )
 
 

@@ -1,5 +1,6 @@
 """Every private name of NNX that jhooks uses."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
@@ -16,13 +17,16 @@ NNX.needs("flax.nnx:Module._pytree__is_pytree")
 # A transform that writes its copy back to a module can overwrite the mark. We patch flattening to
 # restore the mark before the next graphdef is made.
 graph_flatten = NNX.needs("flax.nnx.graphlib:_graph_flatten")
+tree_flatten = NNX.needs("flax.nnx.graphlib:_tree_flatten")  # The same, with `graph=False`.
+# Every `merge` goes through this, whatever name its caller has imported.
+unflatten = NNX.needs("flax.nnx.graphlib:unflatten")
 
-# These features trace the user's own objects rather than copies, so NNX must let an object from
-# outside their trace be changed inside it.
+# These features trace the user's own objects, whose reads and writes go to shadows meanwhile.
 MUTATION = Feature("capture, remat and the tools on NNX models")
-is_valid = MUTATION.needs("flax.nnx.tracers:TraceState.is_valid")
-MUTATION.needs("flax.nnx:Variable._trace_state")
-MUTATION.needs("flax.nnx:Variable._raw_value")
+raw_value = MUTATION.needs("flax.nnx:Variable._raw_value")
+variables_trace = MUTATION.needs("flax.nnx:Variable._trace_state")
+set_attribute = MUTATION.needs("flax.nnx:Pytree._setattr")
+graph_unflatten = MUTATION.needs("flax.nnx.graphlib:_graph_unflatten")
 MUTATION.needs("flax.nnx.pytreelib:PytreeState._trace_state")  # Held as `_pytree__state`.
 
 # Parameters are labelled in their metadata during a call. NNX's public setter would refuse one that
@@ -36,6 +40,7 @@ Node: TypeAlias = Any  # An `nnx.Pytree`, such as a module, or an `nnx.Variable`
 Variable: TypeAlias = "nnx.Variable[Any]"
 TraceState: TypeAlias = Any  # Names the JAX trace in which an NNX object may be changed.
 NODE_TABLE = "_pytree__nodes"
+NODE_STATE = "_pytree__state"
 RAW_VALUE = "_raw_value"
 TRANSFORMS, _, _ = nnx.jit.__module__.rpartition(".")  # The package that has all of them.
 
@@ -58,6 +63,11 @@ def is_internal(name: str) -> bool:
     return name.startswith(("_pytree", "_graph_node"))
 
 
+def is_untyped(node: Node) -> bool:
+    """Whether its class has `pytree=False`, and so does not tell data from static attributes."""
+    return nnx.Pytree in type(node).__mro__ and not node._pytree__is_pytree
+
+
 def data_attributes(node: nnx.Pytree, names: Iterable[str]) -> list[tuple[str, Any]]:
     """Those of the attributes `names` that may hold modules or arrays, with their values."""
     values = vars(node)
@@ -66,7 +76,7 @@ def data_attributes(node: nnx.Pytree, names: Iterable[str]) -> list[tuple[str, A
         return [
             (name, values[name])
             for name in names
-            if is_data(name) and name != "_pytree__state" and name in values
+            if is_data(name) and name != NODE_STATE and name in values
         ]
     # A class with `pytree=False` does not tell data from static attributes, so any may be data.
     return [(name, values[name]) for name in names if name in values and not is_internal(name)]
@@ -82,7 +92,12 @@ def trace_state(node: Node) -> TraceState:
 
 
 def set_trace_state(node: Node, state: TraceState) -> None:
-    owner = node if isinstance(node, nnx.Variable) else node._pytree__state
+    if nnx.Pytree in type(node).__mro__:
+        # A shallow copy of the node shares this object, so it is replaced.
+        owner = copy.copy(node._pytree__state)
+        object.__setattr__(node, NODE_STATE, owner)
+    else:
+        owner = node
     object.__setattr__(owner, "_trace_state", state)
 
 

@@ -8,13 +8,15 @@ from typing import Any, TypeAlias
 from flax import nnx
 
 from jhooks._core import Selector, Target
-from jhooks._core.modules.library_protocol import Library, MutableObjects
+from jhooks._core.modules.library_protocol import Library
+from jhooks._core.modules.mutable_objects import MutableObjects
 from jhooks._core.modules.variable_tree import VariableTree
 from jhooks._core.registration import targets
 from jhooks._jax import HookError
 from jhooks._jax.types import Args, Kwargs, PyTree, Run
-from jhooks._nnx import calls, classes, construction, graph, marks, parameter_places, parameters
+from jhooks._nnx import calls, classes, construction, copying, graph, marks
 from jhooks._nnx.mutation import NnxObjects
+from jhooks._nnx.reads import parameter_places, parameters
 from jhooks._nnx.target import of_object, selected_modules
 from jhooks._nnx.variables import tree_of
 
@@ -23,7 +25,7 @@ Module: TypeAlias = nnx.Module
 
 class Nnx(Library):
     opaque_types = (nnx.Pytree, nnx.Variable)
-    call_patches = (calls.patches, marks.patches)
+    call_patches = (calls.patches, copying.patches)
     construction_patches = (construction.patches,)
     parameter_patches = (parameters.patches,)
 

@@ -21,8 +21,8 @@ from flax import nnx
 
 from jhooks._core.registration import registry
 from jhooks._core.sites.site import Crossing, Pinned
-from jhooks._jax import Patches, bracket
-from jhooks._jax.types import PyTree, Run
+from jhooks._jax import bracket
+from jhooks._jax.types import PyTree
 from jhooks._nnx import compat, graph
 from jhooks._nnx.compat import NODE_TABLE
 
@@ -155,7 +155,7 @@ class _WantedMark:
         self.positions_by_call: dict[object, PositionInModel] = {}
         table = vars(module).get(NODE_TABLE)
         if isinstance(table, Mark):
-            self.pins = table.live_pins()
+            self.pins = {key: pin for key, pin in table.pins.items() if abs(key) in registry.live}
             self.position = table.live_position()
         key = id(module)
         # When Python exits, the callback may run after the globals are gone.
@@ -188,8 +188,10 @@ def _set_mark(module: nnx.Module, pins: Pins, position: PositionInModel | None) 
     vars(module)[NODE_TABLE] = Mark(plain, pins, position) if needs_mark else plain
 
 
-def _restore_mark(module: nnx.Module) -> None:
+def restore(module: nnx.Module) -> None:
     """Gives `module` the mark that it should have, and forgets that once nothing needs it."""
+    if id(module) not in _wanted_marks:
+        return
     with registry.lock:
         wanted = _wanted_marks.get(id(module))
         if wanted is None:
@@ -198,6 +200,23 @@ def _restore_mark(module: nnx.Module) -> None:
         _set_mark(module, wanted.pins, next(newest_first, wanted.position))
         if not (wanted.own_pins or wanted.positions_by_call):
             del _wanted_marks[id(module)]
+
+
+def plain_table(node: nnx.Pytree) -> _Table:
+    table = vars(node).get(NODE_TABLE)
+    return table.plain if isinstance(table, Mark) else table
+
+
+def own_table(node: nnx.Pytree) -> _Table | None:
+    """The plain table, unless it is still that of the class, which every instance starts with."""
+    table = plain_table(node)
+    return None if table is getattr(type(node), NODE_TABLE) else table
+
+
+def set_plain_table(node: nnx.Pytree, plain: _Table) -> None:
+    """Replaces the table of `node`, and keeps its mark."""
+    old = vars(node).get(NODE_TABLE)
+    vars(node)[NODE_TABLE] = Mark(plain, old.pins, old.position) if isinstance(old, Mark) else plain
 
 
 def pins_of(module: nnx.Module) -> Pins:
@@ -211,20 +230,20 @@ def inherited_position(module: nnx.Module) -> PositionInModel | None:
     return getattr(source, "position", None)
 
 
-def disabled_key(hook_id: int) -> int:
-    """The key of a disabled hook's pin. Given that key, it returns the hook's id.
-
-    A disabled hook stays in the mark under its negated id. If the module is copied meanwhile, that
-    id lets us warn that the copy will miss the hook. No live hook has a negative id, so the pin
-    does not count when marks are compared.
-    """
+def idle_key(hook_id: int) -> int:
+    """The key of a hook's idle pin; see `earlier_graphdefs.py`. Given that, it returns the id."""
     return -hook_id
+
+
+def set_pin_of_copy(module: nnx.Module, key: int, pin: Pin) -> None:
+    """Adds a pin to a module that has just been made, and of which nothing is kept elsewhere."""
+    _set_mark(module, {**pins_of(module), key: pin}, inherited_position(module))
 
 
 def set_pin(module: nnx.Module, hook_id: int, pin: Pin | None) -> None:
     """Marks `module` as selected by a hook, or removes that hook's pin if `pin` is None."""
     if pin is None and hook_id not in pins_of(module):
-        _restore_mark(module)
+        restore(module)
         return
     wanted = _wanted_mark(module)
     # The marks in graphdefs that were split earlier share this dict, and must not change.
@@ -235,7 +254,7 @@ def set_pin(module: nnx.Module, hook_id: int, pin: Pin | None) -> None:
     else:
         wanted.pins[hook_id] = pin
         wanted.own_pins.add(hook_id)
-    _restore_mark(module)
+    restore(module)
 
 
 def with_positions(
@@ -247,13 +266,13 @@ def with_positions(
         with registry.lock:
             for module, position in positions:
                 _wanted_mark(module).positions_by_call[fn] = position
-                _restore_mark(module)
+                restore(module)
 
     def leave() -> None:
         with registry.lock:
             for module, _ in positions:
                 _wanted_mark(module).positions_by_call.pop(fn, None)
-                _restore_mark(module)
+                restore(module)
 
     return bracket(enter, fn, leave)
 
@@ -265,31 +284,9 @@ def clear_positions_of_copies(output: PyTree) -> None:
             _set_mark(member, pins_of(member), None)
 
 
-def _delete_attribute(module: nnx.Module, name: str) -> None:
+def delete_attribute(module: nnx.Module, name: str) -> None:
     """For `del module.name` NNX builds a new plain table, so this puts the mark back."""
     table = vars(module).get(NODE_TABLE)
     super(nnx.Module, module).__delattr__(name)
     if isinstance(table, Mark):
         _set_mark(module, table.pins, table.position)
-
-
-def _restoring_marks(flatten: Run) -> Run:
-    """Wraps NNX's flattening, so that an outdated mark does not get into a graphdef."""
-
-    # Every `nnx.jit` call runs this for each node of its arguments, so it must stay cheap.
-    def restore_and_flatten(*args: Any) -> Any:
-        node = args[0]
-        if id(node) in _wanted_marks:
-            _restore_mark(node)
-        return flatten(*args)
-
-    return restore_and_flatten
-
-
-def _install(patches: Patches) -> None:
-    compat.NNX.require()
-    patches.set(nnx.Module, "__delattr__", _delete_attribute)
-    compat.graph_flatten.patch(patches, _restoring_marks)
-
-
-patches = Patches(_install)

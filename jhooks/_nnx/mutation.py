@@ -1,61 +1,28 @@
 """Lets a function that jhooks traces change NNX objects in place.
 
-NNX refuses a change to an object from inside a later trace. Its own transforms copy their arguments
-and write the changes back, but that would miss the objects that a function closes over, and would
-lose the identity of a hook's target. So here the objects themselves are made mutable inside the new
-trace, and the tracers are taken out of them before it ends.
+NNX's own transforms copy their arguments and write the changes back. That would miss the objects
+that a function closes over, and would lose the identity of a hook's target. So here the function
+runs on the objects' shadows, and what it has done to those is repeated once the program has run.
 """
 
-import functools
+import contextlib
+import dataclasses
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import flax
 import jax
-import numpy as np
 from flax import nnx
 
-from jhooks._core.modules.library_protocol import ArrayKey, MutableObjects
-from jhooks._jax import Patches, bracket, trees
+from jhooks._core.modules.mutable_objects import ArrayKey, Changed, Changes, Hollow, MutableObjects
+from jhooks._jax import trees
 from jhooks._jax.types import PyTree
-from jhooks._nnx import compat, graph
-from jhooks._nnx.compat import Node, TraceState
+from jhooks._nnx import compat, graph, marks, shadows
+from jhooks._nnx.compat import NODE_STATE, NODE_TABLE, RAW_VALUE, Node
 
 T = TypeVar("T")
 _PLAIN_TYPES = frozenset({type(None), bool, int, float, str, type, types.FunctionType})
-_ONE_ARRAY = trees.split(np.zeros(()), is_leaf=None)[1]
-
-
-class _Permission(NamedTuple):
-    """Objects that may be changed in a trace that is not their own."""
-
-    trace: TraceState
-    states: dict[int, TraceState]  # Those of the objects, by id.
-
-
-_permissions: dict["NnxObjects", _Permission] = {}
-
-
-def _also_if_permitted(is_valid: Callable[[TraceState], bool]) -> Callable[[TraceState], bool]:
-    def is_valid_or_permitted(state: TraceState) -> bool:
-        if is_valid(state):
-            return True
-        # A trace is current on its own thread alone, so a permission does not reach other threads.
-        permissions = list(_permissions.values())
-        return any(is_valid(p.trace) for p in permissions if id(state) in p.states)
-
-    return is_valid_or_permitted
-
-
-_patches = Patches(lambda patches: compat.is_valid.patch(patches, _also_if_permitted))
-
-
-class _Attribute(NamedTuple):
-    """An attribute that holds arrays, and the rest of its value."""
-
-    node: Node
-    name: str
-    skeleton: trees.Skeleton
 
 
 def _is_variable(node: Node) -> bool:
@@ -69,38 +36,127 @@ def _nodes(roots: Iterable[Node]) -> list[Node]:
     for node in nodes:  # The list grows as members are found.
         if _is_variable(node):
             continue
-        for _, value in compat.data_attributes(node, sorted(vars(node))):
-            leaves = [value] if graph.is_node(value) else jax.tree.leaves(value, graph.is_node)
-            for leaf in leaves:
+        for _, value in _data(node):
+            for leaf in _leaves(value):
                 if id(leaf) not in found and graph.is_node(leaf):
                     found[id(leaf)] = leaf
                     nodes.append(leaf)
     return nodes
 
 
-def _contents(
-    nodes: Iterable[Node], take: Callable[[Any], bool] = trees.is_shaped
-) -> Iterator[tuple[_Attribute, list[Any]]]:
-    """Each attribute of `nodes` that holds arrays, or other leaves to `take`, with those."""
-    for node in nodes:
-        if _is_variable(node):
-            attributes = [(compat.RAW_VALUE, node.get_raw_value())]
-        else:
-            attributes = compat.data_attributes(node, sorted(vars(node)))
-        for name, value in attributes:
-            if graph.is_node(value):
-                continue
-            if isinstance(value, jax.Array) and take(value):
-                yield _Attribute(node, name, _ONE_ARRAY), [value]
-                continue
-            arrays, skeleton = trees.split(value, take)
-            if arrays:
-                yield _Attribute(node, name, skeleton), arrays
+def _data(node: Node) -> list[tuple[str, PyTree]]:
+    """The attributes that may hold arrays or other objects."""
+    if _is_variable(node):
+        return [(RAW_VALUE, node.get_raw_value())]
+    return compat.data_attributes(node, sorted(vars(node)))
 
 
-def _write(attributes: Iterable[_Attribute], arrays: Iterable[Sequence[Any]]) -> None:
-    for attribute, own in zip(attributes, arrays, strict=True):
-        object.__setattr__(attribute.node, attribute.name, attribute.skeleton.fill(own))
+def _leaves(value: PyTree) -> list[Any]:
+    if graph.is_node(value) or isinstance(value, jax.Array):  # Most values are one of these.
+        return [value]
+    return jax.tree.leaves(value, trees.is_opaque)
+
+
+def _is_written_in_place(x: object) -> bool:
+    """Whether it is a ref, or a variable with `hijax=True`, which is no object of NNX's."""
+    if graph.is_node(x) or isinstance(x, jax.Array):
+        return False
+    return isinstance(x, jax.Ref | nnx.Variable)
+
+
+def _all_leaves(nodes: Iterable[Node]) -> list[Any]:
+    return [leaf for node in nodes for _, value in _data(node) for leaf in _leaves(value)]
+
+
+def _arrays(nodes: Iterable[Node]) -> list[Any]:
+    return list(filter(trees.is_shaped, _all_leaves(nodes)))
+
+
+def _shadow(node: Node, replace: Callable[[Any], Any], is_mutable: bool) -> Node:
+    """An object like `node`, with `replace` of each leaf of its data."""
+    shadow = object.__new__(type(node))
+    if not _is_variable(node):
+        vars(shadow).update(vars(node))
+    for name, value in _data(node):
+        # A class with `pytree=False` has plain lists among its data, which others may share.
+        is_shared = not any(map(trees.is_shaped, _leaves(value))) and compat.is_untyped(node)
+        if not is_shared:
+            object.__setattr__(shadow, name, trees.with_leaves(value, replace))
+    trace = compat.current_trace() if is_mutable else compat.trace_state(node)
+    compat.set_trace_state(shadow, trace)
+    return shadow
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Static:
+    """The value of an attribute that is no data, and so must not be taken apart."""
+
+    value: Any
+
+
+def _contents(node: Node) -> dict[str, Any]:
+    """All that a function could replace in `node`."""
+    if _is_variable(node):
+        return dict(_data(node))
+    statics = {name: _Static(value) for name, value in vars(node).items()}
+    table = _Static(marks.plain_table(node))
+    return statics | dict(_data(node)) | {NODE_TABLE: table, NODE_STATE: vars(node)[NODE_STATE]}
+
+
+def _is_unchanged(old: Any, new: Any) -> bool:
+    """`old` is the result of `_fingerprint`, and `new` one of `_contents`."""
+    if isinstance(old, _Static) or isinstance(new, _Static):
+        return type(old) is type(new) and old.value is new.value
+    old_leaves, old_structure = old
+    leaves, structure = jax.tree.flatten(new, trees.is_opaque)
+    return structure == old_structure and trees.same(leaves, old_leaves)
+
+
+def _fingerprint(value: Any) -> Any:
+    return value if isinstance(value, _Static) else jax.tree.flatten(value, trees.is_opaque)
+
+
+class _Write(NamedTuple):
+    """A new value for an attribute of the object with that number. None deletes the attribute."""
+
+    node: int
+    name: str
+    value: Hollow | _Static | None
+
+
+@dataclasses.dataclass
+class _NnxChanges(Changes):
+    """Objects are known by their numbers, so the changes can be made to any that are alike.
+
+    Attributes:
+        new: The class of each object that the function has added, and a variable's metadata.
+    """
+
+    new: list[tuple[type, dict[str, Any] | None]]
+    writes: list[_Write]
+
+    def apply(self, members: Sequence[Any], arrays: Sequence[Any]) -> Sequence[Any]:
+        nodes = [*members, *(_empty(cls, metadata) for cls, metadata in self.new)]
+        remaining = iter(arrays)
+        for number, name, value in self.writes:
+            node = nodes[number]
+            if value is None:
+                vars(node).pop(name, None)
+            elif isinstance(value, Hollow):
+                object.__setattr__(shadows.of(node), name, value.fill(remaining, nodes))
+            elif name == NODE_TABLE:
+                marks.set_plain_table(node, value.value)
+            else:
+                vars(node)[name] = value.value
+        return nodes
+
+
+def _empty(cls: type, metadata: dict[str, Any] | None) -> Node:
+    node: Node = object.__new__(cls)
+    if metadata is not None:
+        compat.set_metadata(node, dict(metadata))
+        compat.set_trace_state(node, compat.current_trace())
+    return node
 
 
 class NnxObjects(MutableObjects):
@@ -111,17 +167,7 @@ class NnxObjects(MutableObjects):
         if self.roots:
             compat.MUTATION.require()
         self.members = _nodes(self.roots)
-        contents = list(_contents(self.members))
-        self._attributes = [attribute for attribute, _ in contents]
-        self.arrays = [arrays for _, arrays in contents]
-        self._dicts = [(node, dict(vars(node))) for node in self.members if not _is_variable(node)]
-        self._states = {id(node): compat.trace_state(node) for node in self.members}
-        # An object that may not be changed out here may not be changed inside the trace either.
-        self._mutable_states = [state for state in self._states.values() if state.is_valid()]
-        self._outer_trace = compat.current_trace()
-
-    def holds(self, x: object) -> bool:
-        return id(x) in self._states
+        self.arrays = _arrays(self.members)
 
     def structure(self) -> list[object]:
         numbers = {id(node): i for i, node in enumerate(self.members)}
@@ -138,7 +184,7 @@ class NnxObjects(MutableObjects):
         for node in self.members:
             found.append(type(node))
             if _is_variable(node):
-                own = {**compat.metadata(node), compat.RAW_VALUE: node.get_raw_value()}
+                own = {**compat.metadata(node), RAW_VALUE: node.get_raw_value()}
             else:
                 own = {k: v for k, v in vars(node).items() if not compat.is_internal(k)}
             for name in sorted(own):
@@ -156,114 +202,85 @@ class NnxObjects(MutableObjects):
                         add(leaf)
         return found
 
-    def current(self) -> PyTree:
-        found = []
-        for node, name, skeleton in self._attributes:
-            value = getattr(node, name)
-            found.append(
-                [value] if skeleton is _ONE_ARRAY else trees.split(value, trees.is_shaped)[0]
-            )
-        return found
-
-    def write(self, arrays: PyTree) -> None:
-        _write(self._attributes, arrays)
+    def are_as_found(self) -> bool:
+        return trees.same(_arrays(self.members), self.arrays)
 
     def read(self) -> dict[ArrayKey, Any]:
-        leaves = self._leaves()
-        return {key: x[...] if isinstance(x, jax.Ref) else x for key, x in leaves.items()}
-
-    def _leaves(self) -> dict[ArrayKey, Any]:
         # An optimizer may hold the same arrays as its model, whose paths read better in a message.
         models_first = sorted(self.roots, key=graph.is_nnx_module, reverse=True)
         return {
-            (path, id(root), index): leaf
+            (path, id(root), index): leaf[...] if isinstance(leaf, jax.Ref) else leaf
             for root in models_first
             for path, x, _ in graph.walk(root)
             if not isinstance(x, nnx.Pytree)
             for index, leaf in enumerate(jax.tree.leaves(x))
         }
 
-    def mutable_during(self, fn: Callable[[], T]) -> T:
-        return self._permitting(self._mutable_states, fn)
+    def mutable_here(self) -> set[int]:
+        return {id(node) for node in self.members if compat.trace_state(node).is_valid()}
 
-    def _permitting(self, states: Iterable[TraceState], fn: Callable[[], T]) -> T:
-        inner_trace = compat.current_trace()
+    def changing(
+        self, fn: Callable[[], T], arrays: Sequence[Any], mutable: set[int]
+    ) -> tuple[T, Changed]:
+        def run() -> tuple[T, Changed]:
+            before = [
+                {name: _fingerprint(value) for name, value in _contents(node).items()}
+                for node in self.members
+            ]
+            return fn(), self._changes_since(before)
 
-        def enter() -> None:
-            _patches.hold(self)
-            _permissions[self] = _Permission(inner_trace, {id(state): state for state in states})
+        return self._on_shadows(run, arrays, mutable, other=lambda x: x)
 
-        def leave() -> None:
-            _permissions.pop(self, None)
-            _patches.release(self)
-            # An object that was made or refilled in the trace would belong to it for good.
-            for node in _nodes([*self.roots, *self.members]):
-                if compat.trace_state(node) == inner_trace:
-                    compat.set_trace_state(node, self._states.get(id(node), self._outer_trace))
+    def discarding(self, fn: Callable[[], T], arrays: Sequence[Any], is_vmapped: bool) -> T:
+        everything = set(map(id, self.members))
+        # These are written when the program runs, so the program must write the old values back.
+        written = {id(x): x for x in _all_leaves(self.members) if _is_written_in_place(x)}
+        values = {key: x[...] for key, x in written.items()}
+        copies = {}
+        if is_vmapped:  # A vmap cannot write a ref from outside, so each example gets its own.
+            refs = [key for key, x in written.items() if isinstance(x, jax.Ref)]
+            copies = {key: jax.new_ref(values[key]) for key in refs}
 
-        return bracket(enter, fn, leave)
-
-    def take_changes(self) -> tuple[Callable[[PyTree], None], PyTree]:
-        before = {
-            (id(attribute.node), attribute.name): arrays
-            for attribute, arrays in zip(self._attributes, self.arrays, strict=True)
-        }
-        changed = []
-        tracers = []
-        for attribute, arrays in list(_contents(_nodes(self.roots))):
-            if not trees.same(arrays, before.get((id(attribute.node), attribute.name), [])):
-                changed.append(attribute)
-                tracers.append(arrays)
-                object.__setattr__(attribute.node, attribute.name, None)
-        return functools.partial(_write, changed), tracers
-
-    def revert(self) -> None:
-        for node, attributes in self._dicts:
-            current: dict[str, Any] = node.__dict__
-            current.update(attributes)
-            for name in current.keys() - attributes.keys():
-                del current[name]
-        _write(self._attributes, self.arrays)
-
-    def unchanged_by(self, fn: Callable[[], T], arrays: PyTree, is_vmapped: bool = False) -> T:
-        def with_arrays() -> T:
-            return bracket(lambda: _write(self._attributes, arrays), fn, self.revert)
-
-        run = functools.partial(self._permitting, self._states.values(), with_arrays)
-        if is_vmapped:
-            return self._with_copies_of_refs(run)
-        # A ref is written when the program runs, so the program must write the old value back.
-        refs = [(x, x[...]) for x in self._leaves().values() if isinstance(x, jax.Ref)]
-        result = run()
-        for ref, value in refs:
-            ref[...] = value
+        result = self._on_shadows(fn, arrays, everything, lambda x: copies.get(id(x), x))
+        for key, x in written.items():
+            # Newer Flax lets no transform write to some, which therefore have not changed.
+            with contextlib.suppress(flax.errors.ImmutableVariableError):
+                if key not in copies:
+                    x[...] = values[key]
         return result
 
-    def _with_copies_of_refs(self, fn: Callable[[], T]) -> T:
-        """A vmap cannot write a ref from outside, so each example gets refs of its own."""
-        found = list(_contents(self.members, take=lambda x: isinstance(x, jax.Ref)))
-        attributes = [attribute for attribute, _ in found]
-        originals = [refs for _, refs in found]
-        copy_of = {id(ref): jax.new_ref(ref[...]) for refs in originals for ref in refs}
-        copies = [[copy_of[id(ref)] for ref in refs] for refs in originals]
-        return bracket(
-            lambda: _write(attributes, copies), fn, lambda: _write(attributes, originals)
-        )
+    def _on_shadows(
+        self,
+        fn: Callable[[], T],
+        arrays: Sequence[Any],
+        mutable: set[int],
+        other: Callable[[Any], Any],
+    ) -> T:
+        remaining = iter(arrays)
 
-    def across(self, transform: Callable[[Callable[[], Any]], Any], fn: Callable[[], T]) -> T:
-        """`transform(fn)`, which traces `fn`, with the changes that it makes to the objects."""
-        writers = []
+        def replace(leaf: Any) -> Any:
+            return next(remaining) if trees.is_shaped(leaf) else other(leaf)
 
-        def with_changes() -> tuple[T, PyTree]:
-            result = fn()
-            write, tracers = self.take_changes()
-            writers.append(write)
-            return result, tracers
+        made = {id(node): _shadow(node, replace, id(node) in mutable) for node in self.members}
+        return shadows.during(made, fn)
 
-        try:
-            result, values = transform(lambda: self.mutable_during(with_changes))
-        except BaseException:
-            self.revert()
-            raise
-        writers[-1](values)
-        return result
+    def _changes_since(self, before: list[dict[str, Any]]) -> Changed:
+        nodes = _nodes(self.members)
+        numbers = {id(node): i for i, node in enumerate(nodes)}
+        added = nodes[len(self.members) :]
+        arrays: list[Any] = []
+        writes = []
+        for number, (node, old) in enumerate(zip(nodes, before + [{}] * len(added), strict=True)):
+            contents = _contents(node)
+            if not old and NODE_TABLE in contents:  # It may be a copy, which keeps its hooks.
+                contents[NODE_TABLE] = _Static(vars(node)[NODE_TABLE])
+            writes += [_Write(number, name, None) for name in old.keys() - contents]
+            for name, value in contents.items():
+                if name in old and _is_unchanged(old[name], value):
+                    continue
+                if not isinstance(value, _Static):
+                    own_arrays, value = Hollow.of(value, numbers)
+                    arrays += own_arrays
+                writes.append(_Write(number, name, value))
+        new = [(type(x), compat.metadata(x) if _is_variable(x) else None) for x in added]
+        return Changed(arrays, numbers, _NnxChanges(new, writes))

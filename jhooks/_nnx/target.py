@@ -6,13 +6,13 @@ from flax import nnx
 
 from jhooks._core import Hook, Selector, Site, Status, Target, diagnostics
 from jhooks._core.registration import registry
-from jhooks._nnx import calls, classes, graph, marks
+from jhooks._nnx import calls, classes, copying, earlier_graphdefs, graph, marks
 from jhooks._nnx.marks import Pin, Selected
 
 _WHY_UNMATCHED = (
-    "An NNX target reaches that object and the copies made of it after registration. It "
-    "misses a graphdef split earlier and nnx.cached_partial (register on the class, or split "
-    "again), and a bound method taken earlier (call the module itself)."
+    "An NNX target reaches that object and the copies made of it after registration. It misses an "
+    "earlier copy (register on the class), and a bound method taken earlier (call the module "
+    "itself)."
 )
 
 
@@ -72,6 +72,7 @@ def of_object(model: nnx.Module, selector: Selector, modules: list[Selected]) ->
     """The target for some `modules` of `model`, and for the copies made while they are pinned."""
     notes = diagnostics[selector]
     selected = [(weakref.ref(module), pin) for module, pin in modules]
+    given = weakref.ref(model)
     # The paths of the modules that were unpinned when the hook was disabled, until they are pinned
     # again. One that stays here has been freed meanwhile.
     unpinned_paths: set[str] = set()
@@ -82,12 +83,11 @@ def of_object(model: nnx.Module, selector: Selector, modules: list[Selected]) ->
         # pinned: a step that returns a new model would otherwise lose it for good.
         is_suspended = status is Status.DISABLED and notes.has_matched
         is_pinned = hook.id in registry.live and not is_suspended
-        for ref, pin in selected:
-            module = ref()
-            if module is None:
-                continue
+        alive = [Selected(module, pin) for ref, pin in selected if (module := ref()) is not None]
+        earlier_graphdefs.on_status_change(hook, status, given(), alive)
+        for module, pin in alive:
             marks.set_pin(module, hook.id, pin if is_pinned else None)
-            marks.set_pin(module, marks.disabled_key(hook.id), pin if is_suspended else None)
+            marks.set_pin(module, marks.idle_key(hook.id), pin if is_suspended else None)
             if is_suspended:
                 unpinned_paths.add(pin.path)
             else:
@@ -104,8 +104,9 @@ def of_object(model: nnx.Module, selector: Selector, modules: list[Selected]) ->
         label=type(model).__name__,
         why_unmatched=_WHY_UNMATCHED,
         accepts=None,
-        patches=(calls.patches, marks.patches),
-        recognised_by=(marks.patches,),
-        given=weakref.ref(model),
+        patches=(calls.patches, copying.patches),
+        recognised_by=(copying.patches,),
+        starts_keys=True,
+        given=given,
         on_status_change=on_status_change,
     )

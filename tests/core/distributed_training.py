@@ -44,8 +44,10 @@ def train(library, mesh):
         for _ in range(3):
             handle.state = jax.device_get(handle.state)
             (state, loss), got = step(state, x, 2)
+    with jhooks.register_forward_hook(cls, lambda m, args, out: out**2, at="fc"):
+        eagerly = jhooks.eager(run.step)(state, x, 2)
     arrays = multihost_utils.process_allgather(
-        numbers((state, loss, got, handle.state)), tiled=True
+        numbers((state, loss, got, handle.state, eagerly)), tiled=True
     )
     results = {f"{library} {i}": a for i, a in enumerate(arrays)}
     history = np.array(list(watched.history.values()))

@@ -219,19 +219,19 @@ def test_the_other_library_is_patched_only_while_a_hook_leads_into_it():
     assert NnxRelu.__call__ is original
 
 
-def test_a_predicate_that_only_knows_its_own_library_still_works(net, library):
+def test_a_predicate_that_only_knows_its_own_library_is_refused(net, library):
     def is_twin(path, module):
         # Neither library's modules have the other's attribute.
         _ = module.scope if library == "linen" else module.iter_modules
         return path == "twin"
 
     step = warm(net.forward, ONE)
-    with jhooks.register_forward_hook(net.model, add_one, at=[is_twin, "llm.embed()"]):
-        with pytest.warns(HookWarning, match="raised AttributeError for a module behind a bridge"):
-            assert step() == 33
+    with pytest.raises(HookError, match="raised AttributeError for a module behind a bridge"):
+        with jhooks.register_forward_hook(net.model, add_one, at=[is_twin, "llm.embed()"]):
+            step()
 
 
-def test_a_call_number_behind_a_bridge_warns_if_only_the_bridge_runs(library):
+def test_a_call_number_behind_a_bridge_is_refused_if_only_the_bridge_runs(library):
     class Parent(nn.Module):
         def setup(self):
             self.llm = nnx.bridge.to_linen(NnxInner, skip_rng=True)
@@ -246,8 +246,8 @@ def test_a_call_number_behind_a_bridge_warns_if_only_the_bridge_runs(library):
     else:
         model = NnxOuter()
         step = warm(bridge_alone, model, ONE)
-    with jhooks.register_forward_hook(model, add_one, at="llm.embed()#0"):
-        with pytest.warns(HookWarning, match="the count starts again"):
+    with pytest.raises(HookError, match="the count starts again"):
+        with jhooks.register_forward_hook(model, add_one, at="llm.embed()#0"):
             step()
 
 

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.full
 ENV = os.environ | {"JAX_PLATFORMS": "cpu"}  # This process may hold the accelerator.
 
 
-@pytest.mark.needs("watch")
+@pytest.mark.needs("eager", "watch")
 def test_two_processes_get_the_numbers_of_one(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

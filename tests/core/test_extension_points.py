@@ -65,7 +65,7 @@ def measure_peaks(model, at):
     peaks = collections.defaultdict(list)
 
     def recorder(match, site):
-        return PeakRecorder(peaks, match.path)
+        return PeakRecorder(peaks, str(match.own_key))
 
     return register(PEAKS, recorder, model, at, runner=HostRunner()), peaks
 

@@ -40,38 +40,38 @@ def blind(who):
 
 
 @pytest.mark.parametrize("kind", ["full_backward", "full_backward_pre"])
-def test_a_backward_hook_warns_of_an_output_that_is_no_pytree(boxed, kind):
+def test_a_backward_hook_refuses_an_output_that_is_no_pytree(boxed, kind):
     step = warm(jax.grad(boxed), 1.0)
     boxed.on(kind, lambda m, grads, *_: grads, at="fc")
-    with pytest.warns(HookWarning, match=blind("Backward")):
+    with pytest.raises(HookError, match=blind("Backward")):
         step()
 
 
-def test_a_host_hook_and_a_capture_warn_and_get_none(boxed):
+def test_a_host_hook_and_a_capture_refuse_it_too(boxed):
     step, log = warm(boxed, 1.0), Log()
-    with pytest.warns(HookWarning, match=blind("capture")):
-        assert dict(jax.jit(capture(boxed, at="fc"))(1.0)[1]["output"]) == {"fc": None}
+    with pytest.raises(HookError, match=blind("capture")):
+        jax.jit(capture(boxed, at="fc"))(1.0)
     boxed.on("forward", log.hook(), at="fc", host=True)
-    with pytest.warns(HookWarning, match=blind("Forward hook")):
+    with pytest.raises(HookError, match=blind("Forward hook")):
         step()
-    assert log.read() == [((1,), None)]
 
 
 @pytest.mark.needs("sweep")
 def test_the_tools_say_so_too(boxed):
-    with pytest.warns(HookWarning, match=blind("")):
+    with pytest.warns(HookWarning, match=blind("")):  # It looks over whatever it can reach.
         find_nonfinite(boxed)(jnp.ones(()))
     swept = jhooks.sweep(boxed, boxed.model, lambda out, _: type(out)(y=-out.y), at="fc")
-    with pytest.warns(HookWarning), pytest.raises(HookError, match=blind("The edit")):
+    with pytest.raises(HookError, match=blind("The capture")):
         swept(jnp.ones(()))
 
 
 @pytest.mark.all_cases
 def test_so_do_tensor_hooks_arguments_and_a_captured_result(library):
-    with pytest.warns(HookWarning, match="Plain is not a pytree"):
+    with pytest.raises(HookError, match="Plain is not a pytree"):
         jax.grad(lambda x: jhooks.hook_grad(Plain(x), abs).y)(1.0)
     net = Net(library, Spec(lambda m, box: box.y))
     with net.on("full_backward", lambda m, gi, go: gi):
+        # As in PyTorch, such an argument gets None in `grad_input`.
         with pytest.warns(HookWarning, match="its arguments, because Plain"):
             jax.grad(lambda x: net(Plain(x)))(1.0)
     with pytest.raises(HookError, match="its result, because Plain"):
@@ -154,9 +154,9 @@ def test_constants_in_a_plain_dataclass_are_no_obstacle_to_gradients_or_results(
     assert capture(step)(1.0, 3.0)[0] == (-6, config)
 
 
-def test_a_module_that_returns_a_closure_warns(library):
+def test_a_module_that_returns_a_closure_is_refused(library):
     net = Net(library, Spec(lambda m, x: m.fc(x)(), fc=Spec(lambda m, x: lambda: 2 * x)))
     step = warm(jax.grad(net), 1.0)
     net.on("full_backward_pre", lambda m, go: go, at="fc")
-    with pytest.warns(HookWarning, match=blind("Backward")):
+    with pytest.raises(HookError, match=blind("Backward")):
         step()

@@ -1,11 +1,14 @@
 """The values that the files in released/ hold."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
 import jhooks
 from tests.models import LinenMlp, NnxMlp, X
-from tests.nets import Net, Spec, chain, scale
+from tests.nets import Linen, Net, Spec, chain, scale
+from tests.small_hooks import add_up
 
 
 def captures():
@@ -32,3 +35,28 @@ def linen(seed):
 
 
 MODELS = {"linen": linen, "nnx": lambda seed: (NnxMlp(seed=seed), {})}
+
+
+LAYER = Spec(lambda m, x: jax.nn.relu(jax.nn.relu(m.p("w") * x)), w=2.0)
+BODY = chain(fc=LAYER, out=scale(3.0))
+
+
+def stateful(library, spec, target, at):
+    """A handle whose state adds up the outputs, and a step."""
+    net = Net(library, spec)
+    handle = jhooks.register_forward_hook(target(net.model), add_up, at=at, state=0.0)
+    return handle, functools.partial(jax.jit(lambda x: net(x)), 1.0)
+
+
+# The model, the target in it, and `at`.
+STATEFUL = {
+    name: functools.partial(stateful, *case)
+    for name, case in {
+        "model": ("nnx", BODY, lambda model: model, ["**", "fc:relu"]),
+        "class": ("linen", chain(body=BODY), type, "fc"),
+        "nnx part": ("nnx", chain(body=BODY), lambda model: model.body, ["**", "fc:relu#1"]),
+        "part of its own name": ("nnx", chain(fc=BODY), lambda model: model.fc, "**"),
+        "linen part": ("linen", chain(body=BODY), lambda _: Linen(BODY), ["", "fc#0"]),
+        "equal parts": ("linen", chain(a=BODY, b=BODY), lambda _: Linen(BODY), ["", "fc"]),
+    }.items()
+}

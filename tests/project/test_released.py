@@ -2,6 +2,7 @@
 
 import copy
 import io
+import json
 import pathlib
 import pickle
 
@@ -51,6 +52,21 @@ def test_state_dicts_of_version_1(library):
     assert plain(jhooks.state_dict(model, variables=result.variables)) == plain(old)
     model, saved = stored.MODELS[library](seed=0)
     close(jhooks.state_dict(model, **saved), old)
+
+
+@pytest.mark.all_cases
+@pytest.mark.parametrize("is_warm", [False, True], ids=["before the first step", "after it"])
+@pytest.mark.parametrize("name", stored.STATEFUL)
+def test_the_states_of_hooks_of_version_1(name, is_warm):
+    old = json.loads((RELEASED / "states.json").read_text())[name]
+    handle, step = stored.STATEFUL[name]()
+    with handle:
+        if is_warm:
+            step()
+        handle.state = {key: 10 * total for key, total in old.items()}
+        step()
+    # The sites come in the same order, whatever their keys are now.
+    assert plain(list(handle.state.values())) == [11 * total for total in old.values()]
 
 
 @pytest.mark.needs("sweep")

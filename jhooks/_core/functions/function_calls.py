@@ -4,10 +4,12 @@ import functools
 import sys
 from typing import Any
 
+import jax
+
 from jhooks._core.attachments import attached
 from jhooks._core.call import call
 from jhooks._core.dispatch import candidates, matching
-from jhooks._core.functions import functions
+from jhooks._core.functions import function_names, functions
 from jhooks._core.functions.function_sites import ANY_HOOK, CallLog, FunctionCall, Scope, own_method
 from jhooks._core.functions.functions import Function
 from jhooks._core.registration import registry
@@ -17,8 +19,8 @@ from jhooks._core.registration.needs import Need
 from jhooks._core.reports.diagnostics import diagnostics
 from jhooks._core.sites import numbering, stack
 from jhooks._core.sites.site import Call
-from jhooks._jax import cache_key, frames
-from jhooks._jax.types import Args, Kwargs, Run
+from jhooks._jax import HookError, cache_key, frames, trees
+from jhooks._jax.types import Args, Kwargs, PyTree, Run
 
 
 def scoped(site: Call, body: Run) -> Run:
@@ -45,6 +47,9 @@ def _run_module(site: Call, body: Run, /, *args: Any, **kwargs: Any) -> Any:
     matches = matching(scope, [hook for hook in candidates(scope) if hook.selector.functions])
     _begin(scope, matches)
 
+    if not enclosing and function_names.has_operators(view.functions):
+        args, kwargs = _as_jax_arrays((args, kwargs))
+
     entries = stack.thread.entries
     intercepted = functions.intercepted()
     # `stack.within` would add a Python frame, and JAX records every frame for each operation.
@@ -69,6 +74,15 @@ def _run_module(site: Call, body: Run, /, *args: Any, **kwargs: Any) -> Any:
     return output
 
 
+def _as_jax_arrays(arguments: PyTree) -> PyTree:
+    """NumPy would compute `batch / 255` itself, and the later calls would get other numbers."""
+    arrays, skeleton = trees.split(arguments, trees.is_numpy_data)
+    if not arrays:
+        return arguments
+    converted = list(map(jax.device_put, arrays))
+    return trees.Refill(arguments, skeleton, converted, only_traced=False).tree
+
+
 def _is_helper_method(site: Call, enclosing: Scope) -> bool:
     """Whether the body of `enclosing` has itself made the call `site`, on its own module."""
     # `site` is on top of the stack. A hook or a wrapper in between would have an entry of its own.
@@ -85,6 +99,7 @@ def _has_met_target(hook: Hook, calls: list[Call]) -> bool:
 def _begin(scope: Scope, matches: list[Match]) -> None:
     """Notes the module's call, numbers it, and attaches the hooks that need its scope."""
     scope.owners.append(scope.owner)
+    scope.matches.extend(matches)
     for found in matches:
         hook = found.hook
         is_for_later_hooks = Need.KEPT_SITES in hook.needs
@@ -95,7 +110,7 @@ def _begin(scope: Scope, matches: list[Match]) -> None:
         for method in dict.fromkeys(methods):
             if scope.counting(hook, method) is not scope:
                 continue
-            named = found.inside(f"{method}()") if method else found
+            named = found._replace(method=method)
             if Need.SCOPES in hook.needs:
                 (scope.attachments[hook.id, method],) = attached(scope, [named])
             elif hook.goes_by_number:
@@ -134,15 +149,18 @@ def _intercept(function: Function, run: Run, args: Args, kwargs: Kwargs) -> Any:
     counter = log.counter()
     site = FunctionCall.of(function, scope, position=counter[function.serial])
     if route.custom:
-        _report_hidden(site, f"inside {route.custom}, which has a custom derivative")
+        # In one of JAX's own functions, such as `relu`, the call is a part of that one's rules.
+        if not route.is_in_jax:
+            _refuse_hidden(site, f"inside {route.custom}, which has a custom derivative")
         return run(*args, **kwargs)
     if route.custom_vmap:
-        _report_hidden(
+        _refuse_hidden(
             site, f"under vmap, since {route.custom_vmap} has a batching rule of its own"
         )
     counter[function.serial] += 1
     if frames.is_in_python_branch():
-        _report_uncounted_branches(site)
+        _refuse_uncounted_branches(site)
+    _number(site)
 
     def body(*args: Any, **kwargs: Any) -> Any:
         # With the scope on top again, the hooked functions that this one calls are sites too.
@@ -151,29 +169,34 @@ def _intercept(function: Function, run: Run, args: Args, kwargs: Kwargs) -> Any:
     return call(site, body, args, kwargs)
 
 
-def _report_uncounted_branches(site: FunctionCall) -> None:
-    """Warns the hooks that go by number. Under `jit`, the calls of every branch would count."""
+def _number(site: FunctionCall) -> None:
+    """Counts the call for each hook on its function, so its number is the same whatever `at` is."""
+    for found in site.scope.matches:
+        if site.function in found.hook.selector.functions:
+            site.numbers[found.hook.id] = numbering.next_number(found, key=site.function.serial)
+
+
+def _refuse_uncounted_branches(site: FunctionCall) -> None:
+    """Refuses the hooks that go by number. Under `jit`, the calls of every branch would count."""
     for hook in registry.view().on_functions:
         for found in matching(site.scope, [hook]):
             if found.only(lambda part: part.function is site.function and part.number is not None):
-                diagnostics.warn_once(
-                    hook,
-                    "numbers",
+                raise HookError(
                     f"{found} selects a call by number, but under jax.disable_jit() a cond counts "
-                    "only the calls of the branch that it takes. Under jit the numbers may differ.",
+                    "only the calls of the branch that it takes. Under jit the numbers may differ."
                 )
 
 
-def _report_hidden(site: FunctionCall, where: str) -> None:
-    """Warns that hooks skip a call in a function that has a rule of its own.
+def _refuse_hidden(site: FunctionCall, where: str) -> None:
+    """Refuses the hooks that would skip a call in a function that has a rule of its own.
 
     JAX may trace the rule of such a function after the module has returned, without the hooks.
     """
     for found in matching(site, registry.view().on_functions):
         if not found.hook.selector.is_lenient:
-            diagnostics.warn_once(
+            diagnostics.cannot_reach(
                 found.hook,
                 "custom",
                 f"{found} misses a call {where}. Hook that function itself, by its name or with "
-                "jhooks.calls.",
+                "jhooks.calls, or narrow `at`.",
             )

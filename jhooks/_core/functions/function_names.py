@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+from collections.abc import Iterable
 from types import ModuleType
 
 import jax
@@ -44,6 +45,7 @@ _OPERATORS = {
     "div": ("/", "true_divide"),
 }
 _USUAL = [*_functions(jax.nn), "einsum", "dot_general"]
+_OF_ARRAYS = {id(fn) for fn in _ALL.values()} - {id(_ALL[name]) for name in _USUAL}
 # These run the model's own code, whose calls are to be listed in their place.
 _CONTROL_FLOW = {
     *("scan", "while_loop", "fori_loop", "map", "associative_scan", "cond", "switch"),
@@ -64,6 +66,11 @@ def operators() -> list[str]:
     names = [name for name, fn in _ALL.items() if name_of(fn) == name and name not in _USUAL]
     names = [name for name in names if name.removeprefix("lax.") not in _CONTROL_FLOW]
     return [name for name in names if Function.can_reach(_ALL[name])]
+
+
+def has_operators(functions: Iterable[Function]) -> bool:
+    """Whether a model could call one of `functions` by an operator or a method of an array."""
+    return any(id(function.fn) in _OF_ARRAYS for function in functions)
 
 
 def find(name: str) -> Function:

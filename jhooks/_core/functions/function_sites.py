@@ -11,11 +11,12 @@ from jhooks._core.functions.functions import Function
 from jhooks._core.registration.hook import Hook
 from jhooks._core.registration.matches import Match
 from jhooks._core.reports.diagnostics import diagnostics
+from jhooks._core.selectors.keys import Key
 from jhooks._core.selectors.parts import Part
-from jhooks._core.selectors.paths import join
 from jhooks._core.sites.counts import Counts
+from jhooks._core.sites.owners import Identity
 from jhooks._core.sites.site import Call, Packed, Pinned, RematOptions, Site
-from jhooks._jax import frames
+from jhooks._jax import HookError, frames
 from jhooks._jax.types import Run
 
 T = TypeVar("T")
@@ -96,6 +97,7 @@ class Scope(_InModuleCall):
         outer: If another method of the same module called this one, its scope. They share `log`.
         start: The counts of the log when this scope began.
         owners: The calls of modules that have run so far. Nested scopes all share this list.
+        matches: Those of the hooks that select function calls of this module.
         totals: Once the scope has ended, how often it called each function, by serial number.
         attachments: Those of the hooks with `Need.SCOPES`, by the id of the hook and the method
             that its `at` names.
@@ -106,6 +108,7 @@ class Scope(_InModuleCall):
     log: CallLog
     start: collections.Counter[Hashable]
     owners: list[Call]
+    matches: list[Match] = dataclasses.field(default_factory=list)
     totals: collections.Counter[Hashable] = dataclasses.field(default_factory=collections.Counter)
     attachments: dict[_Key, Attachment] = dataclasses.field(default_factory=dict)
     call_numbers: dict[_Key, int] = dataclasses.field(default_factory=dict)
@@ -126,7 +129,9 @@ class Scope(_InModuleCall):
     def for_later(self) -> "Scope":
         outer = self.outer and self.outer.for_later()
         owner: Any = self.owner.for_later()
-        return dataclasses.replace(self, owner=owner, outer=outer, owners=[], attachments={})
+        return dataclasses.replace(
+            self, owner=owner, outer=outer, owners=[], matches=[], attachments={}
+        )
 
     def _self_and_outer(self) -> Iterator["Scope"]:
         scope: Scope | None = self
@@ -219,11 +224,8 @@ class FunctionCall(_InModuleCall, Call):
         if kept is None:
             return None
         part, scope = self.naming(kept)
-        kept = kept._replace(function_call=self.number_in(scope))
-        if part.method:
-            kept = kept.inside(f"{part.method}()")
         return kept._replace(
-            path=f"{kept.path}:{part.name}", relative=f"{kept.relative}:{part.name}"
+            method=part.method, function=part.name, function_call=self.number_in(scope)
         )
 
     def select_by_number(self, found: Match) -> Match | None:
@@ -234,25 +236,25 @@ class FunctionCall(_InModuleCall, Call):
             of_later_hooks = numbers.get((ANY_HOOK, part.method or own_method(hook)), -1)
             return numbers.get((hook.id, part.method), of_later_hooks)
 
-        self._report_several_methods(found)
+        self._refuse_several_methods(found)
         return found.of_call(number_for)
 
-    def _report_several_methods(self, found: Match) -> None:
+    def _refuse_several_methods(self, found: Match) -> None:
         """Each method's calls are counted apart, which is of no use if two call the function."""
         part, scope = self.naming(found)
         if part.call is None or part.method or own_method(found.hook):
             return
-        methods = diagnostics[found.hook.selector].callers.setdefault(found.path, set())
+        methods = diagnostics[found.hook.selector].callers.setdefault(found.key.unnumbered, set())
         methods.add(scope.owner.method)
         if len(methods) > 1:
-            module, _, _ = found.relative.rpartition(":")
-            fix = join(module, f"{scope.owner.method}()#0:{part.name}")
-            diagnostics.warn_once(
-                found.hook,
-                "numbers",
+            fix = str(Key(found.relative, scope.owner.method, 0, part.name))
+            raise HookError(
                 f"{found} selects a call of the module by number, but the methods "
-                f"{sorted(methods)} all call that function. Name the method, as in {fix!r}.",
+                f"{sorted(methods)} all call that function. Name the method, as in {fix!r}."
             )
+
+    def identity(self) -> Identity:
+        return self.owner.identity()
 
     def arrays(self) -> list[Any]:
         return self.owner.arrays()

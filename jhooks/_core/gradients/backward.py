@@ -21,7 +21,7 @@ from jhooks._core.registration.kinds import Kind
 from jhooks._core.registration.matches import Match
 from jhooks._core.reports.diagnostics import diagnostics
 from jhooks._core.sites.site import Call, Packed
-from jhooks._jax import Grads, HookError, closures, traces, trees, warn
+from jhooks._jax import Grads, HookError, closures, traces, trees
 from jhooks._jax.types import Args, Kwargs, PyTree, Run
 
 
@@ -92,7 +92,7 @@ class Backward:
         floats, skeleton = trees.split(entries, trees.is_float)
         matches = self._pre_hooks + self._hooks
         for match in matches:
-            diagnostics.report_blind_spot(match, closures.blind_spot(skeleton.rest, "its output"))
+            diagnostics.refuse_blind_spot(match, closures.blind_spot(skeleton.rest, "its output"))
         seeded = self._attachments.seed("output", floats)
         varied = taps.spread(seeded, self._closed_over)
         outputs = GradientLayout("grad_output", skeleton, varied)
@@ -197,10 +197,10 @@ class _OutputRule:
 
         def finish(at_inputs: taps.Arrival) -> Grads:
             if self.hooks and at_inputs.is_summed(since=arrival):
-                warn(
-                    f"{self.hooks[0].who} gets a grad_input that is summed over a vmap, because "
-                    "the module computes with a mapped value that is neither an argument nor one "
-                    "of its variables. Pass that value as an argument."
+                raise HookError(
+                    f"{self.hooks[0].who} would get a grad_input that is summed over a vmap, "
+                    "because the module computes with a mapped value that is neither an argument "
+                    "nor one of its variables. Pass that value as an argument."
                 )
             rule = functools.partial(self._at_inputs, at_inputs.perturbed)
             return at_inputs.apply(rule, earlier=arrival._replace(grads=grads))

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from jhooks._core.gradients import refs
+from jhooks._core.registration import registry
 from jhooks._core.registration.matches import Match
 from jhooks._core.running import run_plainly, run_prepared
+from jhooks._core.sites import numbering
 from jhooks._jax import Grads, HookError, closures, traces, trees
 from jhooks._jax.programs.staging import Staged
 from jhooks._jax.types import Args, PyTree
@@ -168,6 +170,8 @@ def prepare(
     # Outside every transform there is no tracer or program to provide for.
     if traces.current() is None:
         return GradientStep(who, run_later, is_hoisted=False)
+    if match.hook.kind.is_backward and match.hook.id in registry.live:
+        numbering.count_for_backward_pass(match.hook)
     held = [] if match.hook.runner.is_on_host else closures.reachable(match.hook.fn)
     if refs.any_in(held):
         refs.intercept()

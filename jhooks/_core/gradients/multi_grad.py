@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jhooks._core.gradients import pass_signals
+from jhooks._core.gradients import pass_ends
 from jhooks._core.host import check_observer
 from jhooks._core.sites.stack import current_path
 from jhooks._jax.effects.emit import ToHost
@@ -13,12 +13,7 @@ from jhooks._jax.types import PyTree
 
 
 class MultiGrad:
-    """A host hook on several points, which calls the user's function once per backward pass.
-
-    Nothing tells the host that a backward pass is over, and some points may get no gradient. So
-    each differentiated point sends one signal in the forward pass and one in the backward pass,
-    whether or not a gradient reaches it. The backward pass is over when the two counts are equal.
-    """
+    """A host hook on several points, which calls the user's function once per backward pass."""
 
     def __init__(self, names: Sequence[str], fn: Callable[[Any], Any], mode: str, who: str) -> None:
         self.func = fn  # Named as in `functools.partial`, so that `describe` finds it.
@@ -26,15 +21,11 @@ class MultiGrad:
         self._mode = mode
         self._who = who
         self._grads: dict[str, PyTree] = {}
-        self._forward_count = 0
-        self._backward_count = 0
-        self._is_in_backward = False
+        self._end = ToHost(who, lambda *_: self.finish(), skips_idle_vmaps=True)
 
-    def add_signals(self, values: Sequence[jax.Array]) -> None:
-        """Adds the two signals for a point that has these `values` to the program."""
-        forward = ToHost(self._who, self._on_forward)
-        backward = ToHost(self._who, self._on_backward)
-        pass_signals.add(values, forward, backward)
+    def await_gradients(self, values: Sequence[jax.Array]) -> None:
+        """Has each backward pass through a point with these `values` report its end."""
+        pass_ends.signal(values, self._end)
 
     def __call__(self, grad: PyTree) -> None:
         name = current_path()
@@ -45,24 +36,9 @@ class MultiGrad:
         if self._mode == "any" and is_first:
             check_observer(self._who, self.func(grad))
 
-    def _on_forward(self, *_: Any) -> None:
-        if self._is_in_backward:
-            # A new forward pass has begun, which ends the last backward pass whatever its count.
-            self.finish()
-            self._forward_count = 0
-            self._is_in_backward = False
-        self._forward_count += 1
-
-    def _on_backward(self, *_: Any) -> None:
-        self._is_in_backward = True
-        self._backward_count += 1
-        if self._backward_count == self._forward_count:
-            self.finish()
-
     def finish(self) -> None:
-        """Ends a backward pass. The forward count stays, since a `jax.vjp` may run several."""
+        """Ends a backward pass."""
         grads = self._grads
         self._grads = {}
-        self._backward_count = 0
         if grads and self._mode == "all":
             check_observer(self._who, self.func([grads.get(name) for name in self._names]))

@@ -23,9 +23,8 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jhooks._jax import compat, trees
+from jhooks._jax import HookError, compat, trees
 from jhooks._jax.effects import coming_flags
-from jhooks._jax.errors import HookError, warn
 from jhooks._jax.trees import Grads
 
 _NO_TOKEN = np.zeros((), np.float32)
@@ -114,8 +113,8 @@ class _Tap:
         """Runs the rule. The cotangents, like the results, are those of the perturbed values."""
         if self.editing_hook and self.is_again and coming_flags.REMAT in self.flags:
             # The new implementation of remat does not call `_split_for_remat`.
-            warn(
-                f"{self.editing_hook} misses part of a second gradient inside jax.checkpoint "
+            raise HookError(
+                f"{self.editing_hook} would miss part of a second gradient inside jax.checkpoint "
                 "under the experimental jax_remat3. Turn that flag off."
             )
         given = map(_array_or_none, cotangents)

@@ -1,7 +1,7 @@
 """All that the rest of jhooks knows about a module library, such as Linen or NNX."""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from jhooks._core.registration.hook import Target
 from jhooks._core.selectors.selector import Selector
@@ -9,56 +9,10 @@ from jhooks._jax import HookError, Patches
 from jhooks._jax.types import Args, Kwargs, PyTree, Run
 
 if TYPE_CHECKING:
+    from jhooks._core.modules.mutable_objects import MutableObjects
     from jhooks._core.modules.variable_tree import VariableTree
 
-T = TypeVar("T")
 Module: TypeAlias = Any  # An instance of a class that the library owns.
-# Names an array in a mutable object: its path, the id of the object, and which leaf it is there.
-ArrayKey: TypeAlias = tuple[str, int, int]
-
-
-class MutableObjects(Protocol):
-    """Objects that a function changes in place, although jhooks traces that function.
-
-    Attributes:
-        arrays: What the objects held when they were found.
-        members: The objects, and all those that they hold.
-        roots: The objects that were found.
-    """
-
-    arrays: PyTree
-    members: Sequence[object]
-    roots: Sequence[object]
-
-    def structure(self) -> list[object]:
-        """All that a trace could see of the objects, but for their arrays and their hooks."""
-
-    def current(self) -> PyTree:
-        """What the objects hold now in place of `self.arrays`."""
-
-    def write(self, arrays: PyTree) -> None:
-        """Puts other arrays in place of `self.arrays`."""
-
-    def holds(self, x: object) -> bool:
-        """Whether `x` is one of the objects."""
-
-    def read(self) -> dict[ArrayKey, Any]:
-        """The arrays that the objects hold now."""
-
-    def mutable_during(self, fn: Callable[[], T]) -> T:
-        """Calls `fn`, which may change the objects in the current trace."""
-
-    def take_changes(self) -> tuple[Callable[[PyTree], None], PyTree]:
-        """Takes the new tracers out of the objects. Returns a writer for their values, and them."""
-
-    def revert(self) -> None:
-        """Undoes every change, as after a trace that has failed."""
-
-    def unchanged_by(self, fn: Callable[[], T], arrays: PyTree, is_vmapped: bool = False) -> T:
-        """Calls `fn` with the objects holding `arrays`, and leaves them as they were.
-
-        `is_vmapped` says that the program of `fn` will be run under a vmap.
-        """
 
 
 class Library(Protocol):
@@ -112,6 +66,7 @@ class Library(Protocol):
             why_unmatched="That object was not called.",
             accepts=lambda subject: subject is module,
             patches=self.call_patches,
+            starts_keys=True,
             given=lambda: module,
         )
 
@@ -135,6 +90,6 @@ class Library(Protocol):
         """The value in something that `is_variable`."""
         return variable
 
-    def mutable_objects(self, candidates: Sequence[object]) -> MutableObjects | None:
+    def mutable_objects(self, candidates: Sequence[object]) -> "MutableObjects | None":
         """Those of the `candidates` that a function can change in place, if there are any."""
         return None

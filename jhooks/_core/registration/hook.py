@@ -39,9 +39,10 @@ class Target:
         outermost: Whether a target that lies inside another is passed over.
         cls: The class by which the target is recognised, if any.
         is_class: Whether any instance of that class will do.
+        starts_keys: Whether the keys of results count from it, and not from the outermost module.
         given: Returns the object that the user passed, if that is still alive.
         on_status_change: Is called with the hook and its new status at each change, and may return
-            a warning. It must be safe to repeat.
+            the text of an error. It must be safe to repeat.
     """
 
     label: str
@@ -53,6 +54,7 @@ class Target:
     outermost: bool = False
     cls: type | None = None
     is_class: bool = False
+    starts_keys: bool = False
     given: Callable[[], Any] = lambda: None
     on_status_change: Callable[["Hook", Status], str | None] = lambda hook, status: None
 

@@ -15,6 +15,7 @@ class Need(enum.Flag):
         SCOPES: The hook numbers calls itself, from the finished program. So it is attached to a
             call whatever its number, and to the scope around each call of a function.
         KEPT_SITES: Other hooks will be matched to its sites after the trace; see `Site.for_later`.
+        BEST_EFFORT: It looks over a whole model, so what it cannot reach is no error.
     """
 
     NOTHING = 0
@@ -25,3 +26,4 @@ class Need(enum.Flag):
     NO_TRIALS = enum.auto()
     SCOPES = enum.auto()
     KEPT_SITES = enum.auto()
+    BEST_EFFORT = enum.auto()

@@ -18,7 +18,7 @@ from jhooks._core.reports import ahead_of_time
 from jhooks._core.reports.diagnostics import diagnostics
 from jhooks._core.selectors.selector import Selector
 from jhooks._core.sites import numbering
-from jhooks._jax import Patches, bracket, compat, completely, traces
+from jhooks._jax import HookError, Patches, bracket, compat, completely, frames, traces
 from jhooks._jax.cache_key import Keys, SharedKeys
 from jhooks._jax.effects import callbacks
 
@@ -134,6 +134,8 @@ class Table:
                 muted.add(hook)
             problems.append(hook.target.on_status_change(hook, status))
             diagnostics.switched(hook, is_enabled)
+            if is_enabled and self is not shared:
+                diagnostics[hook.selector].custom_calls_around = len(frames.custom_calls())
             if not is_live:
                 self.keys.forget(hook.id)
                 numbering.forget(hook)
@@ -147,10 +149,10 @@ class Table:
             was_enabled = hook.id in self.enabled
             if was_live != is_live or was_enabled != is_enabled:
                 completely(change)
-        # A warning may be raised as an error, so it waits until the change is complete.
+        # The error waits until the change is complete.
         problem = next(filter(None, problems), None)
         if problem:
-            diagnostics.warn_once(hook, "lost", f"{hook.name} {problem}")
+            raise HookError(f"{hook.name} {problem}")
 
     def _update_entries(self, hook: Hook, status: Status, is_internal: bool) -> None:
         is_live = status is not Status.REMOVED
@@ -189,8 +191,10 @@ class Table:
         if cached is None or cached.base is not base:
             with lock:
                 inherited = base.by_id if base else {}
-                if hidden := {kind for hook in self.internal.values() for kind in hook.kind.hides}:
-                    inherited = {i: h for i, h in inherited.items() if h.kind not in hidden}
+                internal = list(self.internal.values())
+                for hides in {hook.kind.hides for hook in internal if hook.kind.hides}:
+                    hidden = set(hides(list(inherited.values()), internal))
+                    inherited = {i: hook for i, hook in inherited.items() if hook not in hidden}
                 cached = _CachedView(base, View(inherited | self.enabled | self.internal))
                 self._cached_view = cached
         return cached.view

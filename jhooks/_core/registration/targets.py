@@ -31,7 +31,9 @@ def every_module() -> Target:
 
 def any_model() -> Target:
     """The outermost module that is called, whichever that is."""
-    return Target("the model", _NO_INSTANCE, patches=_every_call(), outermost=True)
+    return Target(
+        "the model", _NO_INSTANCE, patches=_every_call(), outermost=True, starts_keys=True
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +47,10 @@ class _InstanceOf:
 
 
 def of_class(cls: type, outermost: bool = False) -> Target:
-    """Every instance of a class, or with `outermost` those that are inside no other."""
+    """Every instance of a class.
+
+    With `outermost` it stands in for one model, and passes over those that are inside another.
+    """
     return Target(
         label=f"class {cls.__name__}",
         why_unmatched=_NO_INSTANCE,
@@ -54,6 +59,7 @@ def of_class(cls: type, outermost: bool = False) -> Target:
         outermost=outermost,
         cls=cls,
         is_class=True,
+        starts_keys=outermost,
     )
 
 

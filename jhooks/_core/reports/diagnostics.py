@@ -4,17 +4,18 @@ import itertools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeGuard
 
 from jhooks._core.registration.hook import Hook
 from jhooks._core.registration.matches import Match
+from jhooks._core.registration.needs import Need
 from jhooks._core.reports import suggestions
 from jhooks._core.reports.notes import Notes
 from jhooks._core.selectors.parts import Part
 from jhooks._core.selectors.selector import Selector
 from jhooks._core.sites.site import Call, Site
-from jhooks._jax import describe, traces, warn
+from jhooks._jax import HookError, describe, traces, warn
 
 
 def _is_redefined(cls: type | None) -> TypeGuard[type]:
@@ -48,40 +49,34 @@ class Diagnostics:
 
     def warn_once(self, hook: Hook, topic: str, message: str) -> None:
         """Warns, unless `hook` has had a warning on that `topic` already."""
-        self.warning(hook, topic, message)()
-
-    def warning(self, hook: Hook, topic: str, message: str) -> Callable[[], None]:
-        """`warn_once`, for later. A program may keep the result, which does not hold the hook."""
         warned = self[hook.selector].warned
+        if topic not in warned:
+            warned.add(topic)
+            warn(message)
 
-        def give() -> None:
-            if topic not in warned:
-                warned.add(topic)
-                warn(message)
-
-        return give
+    def cannot_reach(self, hook: Hook, topic: str, message: str) -> None:
+        """Raises for something that `hook` selects and would miss, unless it may miss some."""
+        if Need.BEST_EFFORT not in hook.needs:
+            raise HookError(message)
+        self.warn_once(hook, topic, message)
 
     def matched(self, match: Match, site: Site) -> None:
         """Notes that a hook is due to run at `site`."""
         notes = self[match.hook.selector]
         notes.has_matched = True
         method = site.method if isinstance(site, Call) else ""
-        notes.classes[type(site), type(site.subject), method] = match.path
+        notes.classes[type(site), type(site.subject), method] = str(match.key.unnumbered)
         notes.fired.update(match.parts)
 
+    def refuse_blind_spot(self, match: Match, problem: str | None) -> None:
+        """For the value that a hook is about, if `closures.blind_spot` has found arrays hidden."""
+        if problem:
+            self.cannot_reach(match.hook, "blind", f"{match} {problem}")
+
     def report_blind_spot(self, match: Match, problem: str | None) -> None:
-        """Warns of arrays that a hook cannot see, if `closures.blind_spot` has found any."""
+        """The same for a further argument, which the hook may well do without."""
         if problem:
             self.warn_once(match.hook, "blind", f"{match} {problem}")
-
-    def on_repeated_write(self, match: Match) -> Callable[[], None]:
-        return self.warning(
-            match.hook,
-            "written twice",
-            f"{match} runs a write to a ref, which remat repeats when it recomputes. So the ref, "
-            "and any gradient that depends on it, may be wrong. Keep the value in the hook's "
-            "`state=`, which is updated once, or make the write outside the remat.",
-        )
 
     def misses(self, selector: Selector) -> list[Part]:
         """The parts that have selected no module or other site."""
@@ -202,11 +197,9 @@ class Diagnostics:
         reached = self[selector].reached
         reached.update(found.parts)
         for i in reached & self.shadowed(selector):
-            self.warn_once(
-                found.hook,
-                "numbers",
-                f"{found.hook.name} at {selector.parts[i]} has selected both a call with that "
-                "number and a module with that name. Rename the module, or select by a predicate.",
+            raise HookError(
+                f"{found.hook.name} at {selector.parts[i]} selects both a call with that number "
+                "and a module with that name. Rename the module, or select by a predicate."
             )
 
     def unreached(self, selector: Selector) -> list[Part]:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
+from jhooks._core.selectors.keys import Key
 from jhooks._core.sites.site import Site
 
 
@@ -19,9 +20,12 @@ class Notes:
         reached: The indices of the parts whose site has come, if they name one by its number.
         choices: The paths that `at` could have named, once the whole model is known.
         methods: For each module known so far, the methods by which it could be reached.
-        callers: For the path of a function that goes by number, the methods that have called it.
+        callers: For the key of a function that goes by number, the methods that have called it.
         leading_into_bridges: The indices of the parts that may select something behind a bridge.
         has_met_bridge: Whether such a bridge has been called.
+        asks_for_number: Whether it has asked for the number of its call. None until it has run.
+        has_gone_uncounted: Whether JAX may have reused a trace with its number, as it had not.
+        custom_calls_around: How many functions with a custom derivative it was registered in.
         warned: The topics of the warnings that have been given.
         enabled_at: The count of activity when the hook was enabled, or None while it is not.
         fixed_programs_at: The same for the count of calls of programs compiled ahead of time.
@@ -38,8 +42,11 @@ class Notes:
     choices: Sequence[str] = ()
     leading_into_bridges: set[int] = dataclasses.field(default_factory=set)
     has_met_bridge: bool = False
-    callers: dict[str, set[str]] = dataclasses.field(default_factory=dict)
+    callers: dict[Key, set[str]] = dataclasses.field(default_factory=dict)
     methods: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    asks_for_number: bool | None = None
+    has_gone_uncounted: bool = False
+    custom_calls_around: int = 0
     warned: set[str] = dataclasses.field(default_factory=set)
     enabled_at: int | None = None
     fixed_programs_at: int | None = None

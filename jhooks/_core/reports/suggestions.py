@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from jhooks._core.reports.notes import Notes
 from jhooks._core.selectors import paths
+from jhooks._core.selectors.keys import Key
 from jhooks._core.selectors.parts import Part
 from jhooks._core.selectors.selector import NAME_ONLY, Selector
 
@@ -24,11 +25,11 @@ def _choices(notes: Notes, miss: Part) -> list[str]:
     # If any methods are known, a module without one is a mere container.
     modules = list(notes.methods or notes.choices)
     if miss.function:
-        return [f"{path}:{miss.name}" for path in modules]
+        return [str(Key(path, function=miss.name)) for path in modules]
     choices = []
     for path in modules:
         for method in notes.methods.get(path, ["__call__"]):
-            choices.append(path if method == "__call__" else paths.join(path, f"{method}()"))
+            choices.append(path if method == "__call__" else str(Key(path, method)))
     return choices
 
 
@@ -36,12 +37,14 @@ def _method_hint(notes: Notes, miss: Part) -> str:
     """The fix, if the part names a module that is there but is called by another method."""
     if not isinstance(miss.given, str) or miss.function or miss.method:
         return ""
-    modules, _, wanted = miss.given.partition(":")
+    key = Key.parse(miss.given)
+    modules = key.path
+    wanted = key.function or ""
     as_path = Selector.parse(modules)
     for path, methods in notes.methods.items():
         named = [name for name in methods if wanted in ("", name)]
         if named and as_path.hits(path, NAME_ONLY):
             fix = f"at={modules!r}, method={named[0]!r}"
-            short = paths.join(modules, f"{named[0]}()")
+            short = str(Key(modules, named[0]))
             return f"{path!r} has the methods {methods}. To hook one, write {fix}, or at={short!r}."
     return ""

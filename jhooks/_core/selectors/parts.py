@@ -1,7 +1,4 @@
-"""Parses each entry of `at` into its meanings.
-
-In full, a string is `path.method()#number:function#number`, of which all but the path is optional.
-"""
+"""Parses each entry of `at` into its meanings. A string is a `Key`, whose path may be a glob."""
 
 import dataclasses
 import enum
@@ -11,7 +8,8 @@ from typing import Any
 
 from jhooks._core.functions import function_names
 from jhooks._core.functions.functions import Function
-from jhooks._core.selectors.paths import normalise, split_method
+from jhooks._core.selectors.keys import Key
+from jhooks._core.selectors.paths import normalise
 from jhooks._jax import HookError, accepts, describe
 
 ANY_METHOD = "*"  # As a part's method, it selects the calls of them all.
@@ -115,7 +113,7 @@ class Part:
             return function_names.other_spellings(self.name)
         modules, _, name = self.given.rpartition(".")
         if name in function_names.usual():
-            return f"For a function's calls, write '{modules or '**'}:{name}'."
+            return f"For a function's calls, write '{Key(modules or '**', function=name)}'."
         return ""
 
     def __str__(self) -> str:
@@ -177,18 +175,15 @@ def _path_part(at: str) -> Part:
 
 def _module_parts(at: str, syntax: Syntax) -> Iterator[Part]:
     """Parses "path.method()#number", which may also be the real name of a module or point."""
-    path = at
-    call = None
-    method = None
-    numbered = re.fullmatch(r"(.*)#(\d+)", at)
-    if numbered and syntax is not Syntax.PATHS:
-        path = numbered[1]
-        call = int(numbered[2])
-    if syntax is Syntax.CALLS:
-        path, method = split_method(path)
-    if path != at:
-        part = _path_part(path)
-        yield dataclasses.replace(part, given=at, is_path=not method, method=method, call=call)
+    key = Key.parse(at, has_function=False)
+    has_syntax = key.path != at and not key.backward_pass
+    if has_syntax and syntax is Syntax.POINTS:  # A point has no methods.
+        key = Key(str(key.unnumbered), call=key.call)
+    if has_syntax and key.path != at and syntax is not Syntax.PATHS:
+        part = _path_part(key.path)
+        yield dataclasses.replace(
+            part, given=at, is_path=not key.method, method=key.method, call=key.call
+        )
         yield _path_part(at)
     elif "#" in at and syntax is not Syntax.PATHS:
         problem = "Calls are numbered from 0, after the whole path, as in 'block.fc#1'."
@@ -203,33 +198,35 @@ def _calls_of(modules: Part, given: Any, function: Function, name: str) -> Part:
 
 def _function_parts(at: str) -> Iterator[Part]:
     """Parses "modules:function#number", which may also be the real name of a module or point."""
-    modules, _, call = at.rpartition(":")
-    name, hash_sign, number = call.partition("#")
+    key = Key.parse(at)
+    modules = str(Key(key.path, key.method, key.call))
+    name = key.function or ""
     try:
-        if hash_sign and not number.isdecimal():
+        if "#" in name or key.backward_pass:
             raise HookError("Calls are numbered from 0, as in ':einsum#1'.")
         function = function_names.find(name)
     except HookError as error:
         # Something may yet have this name, so the error is kept for when nothing is selected.
-        fix = _fix_for_function(modules, name, suffix=hash_sign + number)
+        fix = _fix_for_function(key)
         is_typo = modules in ("", "**") or function_names.is_misspelt(name)
         for part in _module_parts(at, Syntax.CALLS):
             yield dataclasses.replace(part, problem=f"{error} {fix}", is_typo=is_typo)
     else:
         for of_modules in _module_parts(modules, Syntax.CALLS):
             part = _calls_of(of_modules, at, function, name)
-            yield dataclasses.replace(part, number=int(number) if number else None)
+            yield dataclasses.replace(part, number=key.function_call)
         yield _path_part(at)
 
 
-def _fix_for_function(modules: str, name: str, suffix: str) -> str:
+def _fix_for_function(key: Key) -> str:
+    name = key.function or ""
     near = None if function_names.is_known(name) else function_names.closest(name)
     if not near:
         return (
             "For another function use jhooks.calls(fn), and for a module's method `method=`, or a "
             "path such as 'embedder.encode()'."
         )
-    corrected = f"{modules}:{near}{suffix}"
+    corrected = str(dataclasses.replace(key, function=near))
     return f"Write {corrected!r}, or for another function use jhooks.calls(fn)."
 
 

@@ -17,20 +17,6 @@ def join(parent: str, name: str) -> str:
     return parent or name
 
 
-def split_method(path: str) -> tuple[str, str | None]:
-    """Splits `embedder.encode()` into the module's path and the method, if it names one."""
-    found = re.fullmatch(r"(?:(.*)[./])?(\w+)\(\)", path)
-    return (found[1] or "", found[2]) if found else (path, None)
-
-
-def with_call_number(path: str, number: int, is_function: bool) -> str:
-    """`fc#1` for `fc`, and `attn#1:softmax` for a function's `attn:softmax`."""
-    if not is_function:
-        return f"{path}#{number}"
-    module, _, function = path.rpartition(":")
-    return f"{module}#{number}:{function}"
-
-
 def relative(path: str, root: str) -> str:
     """What follows `root` in `path`, which must lie under it."""
     return path[len(root) + 1 :] if root else path

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from jhooks._core.functions.functions import Function
 from jhooks._core.selectors.parts import AsClass, At, Part, Syntax, parse, show
-from jhooks._jax import HookError, warn
+from jhooks._jax import HookError
 
 # Stands in for the module of a site that has none, such as a point. Classes and predicates need a
 # module, so only a path or a glob can select such a site.
@@ -78,11 +78,11 @@ class Selector:
             try:
                 found |= self.hits(path, module, [i])
             except Exception as error:
-                warn(
+                raise HookError(
                     f"at={self.parts[i]} raised {type(error).__name__} for a module behind a "
-                    f"bridge, of class {type(module).__name__}, which is therefore not selected. "
-                    "Have the predicate test the module's class first."
-                )
+                    f"bridge, of class {type(module).__name__}. Have the predicate test the "
+                    "module's class first."
+                ) from error
         return found
 
     def misses(self, hits: Set[int]) -> list[Part]:

@@ -17,11 +17,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from jhooks._core.registration.hook import Hook
 from jhooks._core.registration.matches import Match
+from jhooks._core.registration.needs import Need
 from jhooks._core.reports.diagnostics import diagnostics
 from jhooks._core.sites import stack
 from jhooks._core.sites.counts import Counts
-from jhooks._core.sites.site import Site
-from jhooks._jax import bracket, cache_key, compat, frames, traces
+from jhooks._core.sites.site import Call, Site
+from jhooks._jax import HookError, bracket, cache_key, compat, frames, traces
 
 T = TypeVar("T")
 
@@ -97,7 +98,8 @@ def numbered(site: Site, matches: list[Match]) -> list[Match]:
     for match in matches:
         hook = match.hook
         if hook.id not in site.numbers:  # A site is asked again if its hooks have changed.
-            site.numbers[hook.id] = _next(match, None, counter)
+            # A point may have the path of a module, and is counted apart from that.
+            site.numbers[hook.id] = _next(match, isinstance(site, Call), counter)
             if hook.goes_by_number:
                 check_countable(match, site)
         result.append(match._replace(number=site.numbers[hook.id]))
@@ -114,7 +116,7 @@ def _next(match: Match, key: Hashable, counter: Counter[Hashable] | None) -> int
         return match.hook.counter(match, key)
     if counter is None:
         return 0
-    return _take(counter, (match.hook.id, match.path, key))
+    return _take(counter, (match.hook.id, match.path, match.method, key))
 
 
 def _take(counter: Counter[Hashable], key: Hashable) -> int:
@@ -135,7 +137,7 @@ def _counter() -> Counter[Hashable] | None:
 
 
 def check_countable(match: Match, site: Site) -> None:
-    """For a hook that goes by number, warns if `site` may have another number in a capture."""
+    """For a hook that goes by number, raises if `site` may have another number in a capture."""
     keep_counting(match.hook)
     if all(part.call is None for part in match.selecting):
         return
@@ -148,38 +150,33 @@ def check_countable(match: Match, site: Site) -> None:
         problem = "inside a call of itself, and a capture numbers the inner call first"
     else:
         return
-    diagnostics.warn_once(
-        match.hook,
-        "numbers",
-        f"{match} selects a call by number, and may get another than you mean: that call is "
-        f"made {problem}. Select every call, and tell them apart by their arguments.",
+    raise HookError(
+        f"{match} selects a call by number, and could get another than you mean: that call is "
+        f"made {problem}. Select every call, and tell them apart by their arguments."
     )
 
 
 def check_run(match: Match, site: Site) -> None:
-    """Warns if a hook selects by number while only a part of its target is seen to run."""
+    """Raises if a hook selects by number while only a part of its target is seen to run."""
     hook = match.hook
     if hook.counter or all(part.call is None for part in match.selecting):
         return
     # Behind a bridge, only the sites around this one know the target.
     around = [entry for entry in stack.thread.entries if isinstance(entry, Site)]
     if any(other.is_in_run_of_part(hook) for other in (site.outside_bridges(), *around)):
-        diagnostics.warn_once(
-            hook,
-            "numbers",
+        raise HookError(
             f"{match} selects a call by number, but a part of its target is called from outside "
             "the target's methods, and the count starts again at each such call. That is so in a "
             "function given to `apply`, and in an NNX method that was looked up before "
-            "registration. Call the method on the model, or make that part the target.",
+            "registration. Call the method on the model, or make that part the target."
         )
 
 
 class FunctionCounter:
     """A hook's `counter`, for a tool that counts within its function and not within one model."""
 
-    def __init__(self, path_of: Callable[[Match], str]) -> None:
+    def __init__(self) -> None:
         self._frame: int | None = None
-        self._path_of = path_of
         self._counts = Counts()
 
     def during(self, fn: Callable[[], T]) -> T:
@@ -191,7 +188,7 @@ class FunctionCounter:
     def __call__(self, match: Match, key: Hashable) -> int:
         cache_key.renew_inner()  # The function may call a jitted model twice.
         counter = self._counts.inside(frames.body_runs(self._frame))
-        return _take(counter, (self._path_of(match), key))
+        return _take(counter, (match.own_key.unnumbered, key))
 
 
 def start_counting(hook: Hook) -> None:
@@ -202,17 +199,55 @@ def start_counting(hook: Hook) -> None:
 def keep_counting(hook: Hook) -> None:
     """Notes that `hook`, which is due to run, depends on the number of its match or its callers."""
     start_counting(hook)
-    staging = traces.staging()
-    if thread.call:
-        is_in_inner_trace = len(staging) > thread.call.depth
-    else:
+    if not thread.call:
         # No code of ours runs as the next transform begins, as it does when a module is called.
         traces.on_each_outermost(hook.id, _count_in_transform)
         _count_in_transform()
-        is_in_inner_trace = bool(staging) and staging[0] is not traces.outermost()
-    if is_in_inner_trace:
+    if _is_in_inner_trace():
         cache_key.set_inner(is_counting=True)
         cache_key.renew_inner()
+
+
+def _is_in_inner_trace() -> bool:
+    staging = traces.staging()
+    if thread.call:
+        return len(staging) > thread.call.depth
+    return bool(staging) and staging[0] is not traces.outermost()
+
+
+def number_of(match: Match) -> int:
+    """The number of the call, for a hook that is running and asks for it."""
+    notes = diagnostics[match.hook.selector]
+    if notes.has_gone_uncounted:
+        raise HookError(
+            f"{match} asks which call it is in, as site_key() does, but did not in an earlier "
+            "backward pass. So the calls in an inner jit, scan or remat have not been counted. "
+            "Ask each time that the hook runs."
+        )
+    notes.asks_for_number = True
+    keep_counting(match.hook)
+    return match.number
+
+
+def count_for_backward_pass(hook: Hook) -> None:
+    """A gradient hook asks too late. So it is taken to ask until it has run without doing so."""
+    if not _is_in_inner_trace():
+        return
+    notes = diagnostics[hook.selector]
+    if notes.asks_for_number is False and Need.CALL_NUMBERS not in hook.needs:
+        notes.has_gone_uncounted = True
+    else:
+        keep_counting(hook)
+
+
+def note_backward_run(hook: Hook) -> None:
+    """Called after a gradient hook has run."""
+    notes = diagnostics[hook.selector]
+    if notes.asks_for_number is None:
+        notes.asks_for_number = False
+        if Need.CALL_NUMBERS not in hook.needs:
+            _counting_hooks.pop(hook.id, None)
+            forget(hook)
 
 
 def _count_in_transform() -> None:

@@ -23,7 +23,7 @@ from jhooks._jax import Grads, closures, traces, trees
 from jhooks._jax.types import PyTree
 
 VALUE: Kind = Kind("value hook", ("value",), needs=Need.NO_TRIALS, may_have_state=True)
-TENSOR: Kind = Kind("tensor hook", ("grad",), may_have_state=True)
+TENSOR: Kind = Kind("tensor hook", ("grad",), is_backward=True, may_have_state=True)
 RETAIN = Kind("retain_grad", ("grad",))
 MULTI_GRAD = Kind("multi-grad hook", ("grads",))
 
@@ -95,7 +95,7 @@ def _hook_gradient(x: PyTree, site: _Point, attachments: list[Attachment]) -> Py
     for match in matches:
         if isinstance(match.hook.fn, MultiGrad):
             floats, _ = trees.split(x, trees.is_float)
-            match.hook.fn.add_signals(floats)
+            match.hook.fn.await_gradients(floats)
     return tap(x, matches, attachments)
 
 
@@ -112,7 +112,7 @@ def tap(
     """
     floats, skeleton = trees.split(x, trees.is_float)
     for match in matches:
-        diagnostics.report_blind_spot(match, closures.blind_spot(skeleton.rest, "its value"))
+        diagnostics.refuse_blind_spot(match, closures.blind_spot(skeleton.rest, "its value"))
     wanting = GradientAttachments(attachments)
     seeded = wanting.seed("output", floats)
     is_wanted = bool(matches or wanting)

@@ -11,6 +11,7 @@ from jhooks._core.registration.hook import Hook, Target
 from jhooks._core.registration.matches import Match
 from jhooks._core.selectors.parts import ANY_METHOD
 from jhooks._core.selectors.paths import join, relative, tails
+from jhooks._core.sites.owners import UNKNOWN, Identity
 from jhooks._jax import HookError
 from jhooks._jax.types import PyTree, Run as Run
 
@@ -37,11 +38,11 @@ class RematOptions(NamedTuple):
 
     Attributes:
         policy: That of `jax.checkpoint`.
-        on_repeated_write: Is called if the recomputation repeats a write to a ref.
+        who: Names the hook and the site in messages.
     """
 
     policy: Any
-    on_repeated_write: Callable[[], None]
+    who: str
 
 
 class Pinned(NamedTuple):
@@ -254,6 +255,10 @@ class Call(Site):
         """False if the hook's target lies around this call, which then runs only a part of it."""
         return True
 
+    def identity(self) -> Identity:
+        """What tells the model around this call from others."""
+        return UNKNOWN
+
     def aliases(self) -> list[Site]:
         """Other sites of the module, whose paths also select the functions that it calls."""
         return []
@@ -280,7 +285,7 @@ class Call(Site):
         methods = (self.method_for(part.method) for part in found.selecting if part.method)
         method = next(methods, None)
         if method not in (None, "__call__"):
-            return found.inside(f"{method}()")
+            return found._replace(method=method)
         if not self.path and self.runs("__call__") and self.entered_by(hook):
             return self._narrow_wrapped_model(found)
         return found

@@ -52,7 +52,8 @@ def resuming(entries: Entries, fn: Callable[..., T], /, *args: Any) -> T:
 def is_running(match: Match) -> bool:
     """Whether the same hook is already in progress at the same path."""
     matches = (entry.match for entry in thread.entries if isinstance(entry, Running))
-    return any(other.hook is match.hook and other.path == match.path for other in matches)
+    site = match.key.unnumbered
+    return any(other.hook is match.hook and other.key.unnumbered == site for other in matches)
 
 
 def running(function_name: str) -> Running:
@@ -66,7 +67,8 @@ def running(function_name: str) -> Running:
 def current_path() -> str:
     """Inside a hook, the dotted path of its module, function call, point or parameter.
 
-    A module's path starts at the outermost module called, whose own path is `""`.
+    A module's path starts at the outermost module called, whose own path is `""`. If `at` has
+    selected the call by its number, the path has that number too, as in `"fc#1"`.
 
     Example:
         >>> model = nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
@@ -75,4 +77,4 @@ def current_path() -> str:
         ...     _ = model(jnp.ones(2))
         layers.0
     """
-    return running("current_path").match.path
+    return str(running("current_path").match.key)

@@ -115,10 +115,11 @@ def site_key(key: jax.Array) -> jax.Array:
     if not _is_one_key(key):
         got = jax.typeof(key).str_short() if trees.is_array(key) else repr(key)
         raise HookError(f"`key` must be one random key, as from jax.random.key(0), but got {got}.")
-    numbering.keep_counting(match.hook)
+    call_number = numbering.number_of(match)
     iteration = _iteration("site_key", Question("all"))
-    path_hash = zlib.crc32(match.path.encode())  # Python's `hash` differs between processes.
-    for number in (path_hash, match.number, iteration):
+    path = str(match.key.unnumbered)
+    path_hash = zlib.crc32(path.encode())  # Python's `hash` differs between processes.
+    for number in (path_hash, call_number, iteration):
         if isinstance(number, int):
             number %= 2**32  # `fold_in` takes a uint32, and `NO_LOOP` is negative.
         key = jax.random.fold_in(key, number)

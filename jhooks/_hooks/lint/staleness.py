@@ -45,10 +45,12 @@ def note_run(hook: Hook, fn: object) -> None:
         check(hook)
     variables = hook_variables.of(fn)
     weights = [
-        (variable, list(map(weakref.ref, _arrays(variable.value))))
+        (variable, list(map(weakref.ref, arrays)))
         for variable in variables
         # A hook often names its own target, and seldom for the weights.
         if trees.is_opaque(variable.value) and variable.value is not hook.target.given()
+        # A tool may be tracing the module, and then passes its weights in at each call.
+        if (arrays := _arrays(variable.value))
     ]
     is_kept = was_kept or frames.is_in_jit()
     notes.read = _Read(variables, weights, weakref.ref(staging[-1]), is_kept)

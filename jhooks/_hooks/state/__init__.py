@@ -6,8 +6,8 @@
 2. Beside it, a placeholder stands on the module's parameters, for the index of the layer
    (`positions.py`). A backward hook gets that index as a residual.
 3. As JAX is about to lower the program, `state_passing.py` asks which scans slice those parameters
-   (`stacking.py`). That fixes each state's shape, and its cell is made (`states.py`). The program
-   is traced once more, with the states as extra arguments and results.
+   (`_jax/programs/loop_roles.py`). That fixes each state's shape, and its cell is made
+   (`states.py`). The program is traced once more, with the states as extra arguments and results.
 4. At each call the executable gets the cells' arrays, and the cells get its last results. None is
    donated, so a step that fails loses nothing (`cells.py`).
 
@@ -17,7 +17,8 @@ is known.
 
 Words:
     fold: An operation that updates a state, once, and gives the state from before.
-    cell: Holds one path's state between steps.
+    slot: One state, with the sites that share it (`addresses.py`).
+    cell: Holds one slot's state between steps.
     place: One spot in a program that uses a state, with the leading axes that the state has there.
     position: A place, and the index along those axes: which layer, or member of an ensemble.
     template: The types and the initial value of a state, without those axes.

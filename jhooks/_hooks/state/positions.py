@@ -17,6 +17,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from jhooks._core.sites.owners import UNKNOWN, Identity
 from jhooks._jax.effects import coming_flags
 from jhooks._jax.effects.axes import Axis, values_and_indices
 from jhooks._jax.effects.effect_types import PendingEffect
@@ -35,6 +36,7 @@ class StatePlace:
         is_in_rule: Whether it was traced inside a function with a custom derivative, or its rule.
         is_cut_off: Whether the site has parameters, but was traced where those are out of reach.
         is_same_on_devices: Whether each device of a `shard_map` makes the same new state.
+        model: The one that the site lies in.
         leading: The size of each axis that the state has here, once the placeholder is replaced.
     """
 
@@ -42,6 +44,7 @@ class StatePlace:
     is_in_rule: bool = False
     is_cut_off: bool = False
     is_same_on_devices: bool = False
+    model: Identity = UNKNOWN
     leading: tuple[int, ...] = ()
 
 

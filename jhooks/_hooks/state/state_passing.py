@@ -18,15 +18,16 @@ from jax.extend import core
 from jax.extend.core.primitives import cond_p
 from jax.interpreters import batching
 
-from jhooks._hooks.state import compat, folds, positions, stacking
+from jhooks._hooks.state import compat, folds, positions
 from jhooks._hooks.state.cells import Cell
 from jhooks._hooks.state.folds import Fold, fold_p
 from jhooks._hooks.state.positions import StatePlace, locate_p, refusal, state_effect
 from jhooks._jax import frames, meshes
-from jhooks._jax.effects.axes import count_loops
+from jhooks._jax.effects.axes import count_loops, values_and_indices
 from jhooks._jax.patches import LastingPatches, Patches, completely
-from jhooks._jax.programs import jaxprs, operations, rewrite
+from jhooks._jax.programs import jaxprs, loop_roles, operations, rewrite
 from jhooks._jax.programs.interpreter import bind
+from jhooks._jax.programs.loop_roles import LoopOver
 from jhooks._jax.programs.operations import CustomDerivativeOp, ScanOp, ShardMapOp, WhileOp
 from jhooks._jax.types import Program, Run
 
@@ -77,20 +78,41 @@ def _check_can_enter(outer: core.JaxprEqn, place: StatePlace) -> None:
         )
 
 
+def _parameters_of(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any] | None:
+    if eqn.primitive is not locate_p:
+        return None
+    parameters, _ = values_and_indices(operands, eqn.params["axes"])
+    return parameters
+
+
+def _stacked_places(loop: ScanOp | WhileOp) -> set[StatePlace]:
+    """Those for which `loop` is over layers."""
+    roles = [(eqn.params["place"], role) for eqn, role in loop_roles.roles(loop, _parameters_of)]
+    stacked = {place for place, role in roles if role is LoopOver.LAYERS}
+    for place, role in roles:
+        if place in stacked and role is not LoopOver.LAYERS:
+            raise positions.two_layouts(place.who, "both with a scan's axis of layers and without")
+    return stacked
+
+
 class _Layout:
     """The leading axes of each state in a program."""
 
     def __init__(self) -> None:
-        self._stacked: dict[int, set[StatePlace]] = {}  # By the id of a scan.
+        self._stacked: dict[int, set[StatePlace]] = {}  # By the id of a loop.
 
     def layers(self, place: StatePlace, loop: core.JaxprEqn) -> int | None:
         """The length of `loop`, if it is a scan over layers for that place."""
-        scan = operations.of(loop)
-        if not isinstance(scan, ScanOp):
-            return None
+        operation = operations.of(loop)
+        assert isinstance(operation, ScanOp | WhileOp)
         if id(loop) not in self._stacked:
-            self._stacked[id(loop)] = stacking.stacked_places(scan)
-        return scan.length if place in self._stacked[id(loop)] else None
+            self._stacked[id(loop)] = _stacked_places(operation)
+        if place not in self._stacked[id(loop)]:
+            return None
+        if isinstance(operation, WhileOp):
+            fix = "Each needs a row, and their number is not known. Use scan, or fixed bounds."
+            raise refusal(place.who, "a while_loop over layers", fix)
+        return operation.length
 
     def axes(
         self, eqn: core.JaxprEqn, loops: Sequence[tuple[core.JaxprEqn, Any]]

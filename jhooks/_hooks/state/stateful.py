@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from jhooks._core.registration.matches import Match
-from jhooks._core.selectors.paths import with_call_number
 from jhooks._core.sites import numbering, stack
 from jhooks._core.sites.site import Call, Site
 from jhooks._hooks.state import folds, positions, state_passing, states
+from jhooks._hooks.state.addresses import Address
 from jhooks._hooks.state.cells import Cell
 from jhooks._hooks.state.positions import Position, StatePlace
 from jhooks._hooks.state.states import States, Template
@@ -39,6 +39,8 @@ def locate(all_states: States, found: Match, parameters: Sequence[Any] | None) -
     if isinstance(site, KnowsPosition) and traces.current() is None:
         return _position_at(site, found)
     place = StatePlace(str(found), frames.is_in_rule())
+    if isinstance(site, Call):
+        place.model = site.identity()
     state_passing.refuse_in_shard_map(place.who)
     if frames.is_in_unrolled_loop():
         raise HookError(
@@ -53,12 +55,12 @@ def locate(all_states: States, found: Match, parameters: Sequence[Any] | None) -
     calls = [entry for entry in stack.thread.entries if isinstance(entry, Call)]
     for call in calls:
         if parameters := call.parameters():
-            all_states.with_parameters.add(found.path)
+            all_states.with_parameters.add(found.key)
             return _locate_in(call, found, place, parameters)
     if calls:
         # The next caller of a jitted helper around this site may have parameters.
         numbering.keep_counting(hook)
-    place.is_cut_off = found.path in all_states.with_parameters and place.is_in_rule
+    place.is_cut_off = found.key in all_states.with_parameters and place.is_in_rule
     return positions.locate(place, [])
 
 
@@ -85,19 +87,11 @@ def _locate_in(call: Call, found: Match, place: StatePlace, parameters: Sequence
 def run(all_states: States, found: Match, position: Position, args: Args) -> Any:
     """Calls the hook with its state, stores the new one, and returns its result."""
     template = _template(all_states.initial, found, args)
-    open_cell = functools.partial(all_states.open, str(found), _key(found), template)
+    address = Address.of(found, position.place.model)
+    open_cell = functools.partial(all_states.open, str(found), address, template)
     if traces.current() is None and not traces.in_trial.value:
         return _run_eagerly(found, args, template, open_cell(position.place.leading), position)
     return _run_traced(found, args, template, open_cell, position)
-
-
-def _key(found: Match) -> str:
-    """The calls of a module share a state, unless `at` numbers them. Those of a function do not."""
-    key = found.path
-    if found.call is not None:
-        key = with_call_number(key, found.call, is_function=found.function_call is not None)
-    is_numbered = any(part.number is not None for part in found.selecting)
-    return f"{key}#{found.function_call}" if found.function_call or is_numbered else key
 
 
 def _run_eagerly(

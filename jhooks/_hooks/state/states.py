@@ -1,6 +1,5 @@
 """The states of one hook, by path: making, reading and assigning them."""
 
-import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jhooks._core import Key
 from jhooks._hooks.state import positions
+from jhooks._hooks.state.addresses import Address, StateSlot, StateSlots
 from jhooks._hooks.state.cells import Cell
 from jhooks._jax import HookError, completely, meshes, trees
 from jhooks._jax.types import PyTree
@@ -93,38 +94,30 @@ class States:
 
     Attributes:
         initial: The function that makes the initial state, or else the template of that.
-        with_parameters: The paths that have been traced inside a module that has parameters.
+        with_parameters: The sites that have been traced inside a module that has parameters.
     """
 
     def __init__(self, state: PyTree, who: str) -> None:
         self.initial = state if callable(state) else Template.of(state, who)
-        self.with_parameters: set[str] = set()
+        self.with_parameters: set[Key] = set()
         self._who = who
         self._lock = threading.RLock()
-        self._entries: dict[str, _TypedCell] = {}
+        self._slots = StateSlots()
+        self._entries: dict[StateSlot, _TypedCell] = {}
+        self._assigned: set[str] = set()  # The names in the latest assignment.
         self._waiting: dict[str, PyTree] = {}
         self._holders = {"hook", "handle"}
-        self._numbered: set[str] = set()  # The functions that have been named with a number.
 
-    def _stored(self, key: str) -> str:
-        """A function's first call is stored without its `#0`, since no other may come."""
-        numbered = re.fullmatch(r"(.*:[\w.]+)#(\d+)", key)
-        if numbered is None:
-            return key
-        self._numbered.add(numbered[1])
-        return key.removesuffix("#0")
-
-    def _shown(self, stored: str) -> str:
-        return f"{stored}#0" if stored in self._numbered else stored
-
-    def open(self, who: str, path: str, template: Template, leading: tuple[int, ...]) -> Cell:
-        """The cell of `path`, for a call at which its state has those `leading` axes."""
+    def open(
+        self, who: str, address: Address, template: Template, leading: tuple[int, ...]
+    ) -> Cell:
+        """The cell of a site, for a call at which its state has those `leading` axes."""
         like = types_of(template.like, leading)
         with self._lock:
-            path = self._stored(path)
-            if path not in self._entries:
-                self._add(who, path, template, leading)
-            entry = self._entries[path]
+            slot = self._slots.find(who, address)
+            if slot not in self._entries:
+                self._add(who, slot, template, leading)
+            entry = self._entries[slot]
         if entry.cell.leading != leading:
             how = f"with the leading axes {entry.cell.leading} and also {leading}"
             raise positions.two_layouts(who, how)
@@ -136,21 +129,23 @@ class States:
             )
         return entry.cell
 
-    def _add(self, who: str, path: str, template: Template, leading: tuple[int, ...]) -> None:
+    def _add(self, who: str, slot: StateSlot, template: Template, leading: tuple[int, ...]) -> None:
         def make_initial() -> list[Any]:
             with jax.core.eval_context(), meshes.no_mesh():
                 return [jnp.broadcast_to(x, (*leading, *jnp.shape(x))) for x in template.make()]
 
         like = types_of(template.like, leading)
         cell = Cell(who, leading, jax.tree.leaves(like), make_initial, self._lock)
-        if path in self._waiting:
+        path = self._slots.name_among(slot, self._assigned)
+        if path is not None and path in self._waiting:
             cell.set(self._arrays(path, self._waiting[path], like))
         if not self._holders:
             cell.close()
 
         def add() -> None:
-            self._entries[path] = _TypedCell(like, cell)
-            self._waiting.pop(path, None)
+            self._entries[slot] = _TypedCell(like, cell)
+            if path is not None:
+                self._waiting.pop(path, None)
 
         completely(add)
 
@@ -178,13 +173,13 @@ class States:
 
     def read(self) -> dict[str, PyTree]:
         with self._lock:
-            found = {
-                path: jax.tree.unflatten(jax.tree.structure(like), cell.latest(wait=True))
-                for path, (like, cell) in self._entries.items()
-            }
+            found = {}
+            for slot, (like, cell) in self._entries.items():
+                state = jax.tree.unflatten(jax.tree.structure(like), cell.latest(wait=True))
+                found[self._slots.name(slot)] = state
             found.update(self._waiting)
         with meshes.no_mesh():
-            return {self._shown(key): jax.tree.map(meshes.copy, x) for key, x in found.items()}
+            return {key: jax.tree.map(meshes.copy, x) for key, x in found.items()}
 
     def assign(self, states: Mapping[str, PyTree]) -> None:
         """Replaces every state. If one is refused, none is changed."""
@@ -202,27 +197,28 @@ class States:
 
         with self._lock:
             arrays = {}
-            waiting = {}
-            for key, state in copies.items():
-                path = self._stored(key)
-                if path in self._entries:
-                    arrays[path] = self._arrays(path, state, self._entries[path].like)
-                    continue
-                waiting[path] = state
-                if isinstance(self.initial, Template):
-                    self._arrays(path, state, self.initial.like, may_have_layers=True)
+            waiting = dict(copies)
+            for slot, entry in self._entries.items():
+                own = self._slots.name_among(slot, copies)
+                if own is not None and own in waiting:
+                    arrays[slot] = self._arrays(own, waiting.pop(own), entry.like)
+            if isinstance(self.initial, Template):
+                for name, state in waiting.items():
+                    self._arrays(name, state, self.initial.like, may_have_layers=True)
 
             def replace() -> None:
+                self._assigned = set(copies)
                 self._waiting = waiting
-                for path, entry in self._entries.items():
-                    entry.cell.set(arrays.get(path))
+                self._slots.forget_models()
+                for slot, entry in self._entries.items():
+                    entry.cell.set(arrays.get(slot))
 
             completely(replace)
 
     def paths(self) -> tuple[list[str], list[str]]:
         """Those that the hook has run at, and those that have only been assigned."""
         with self._lock:
-            return list(map(self._shown, self._entries)), list(map(self._shown, self._waiting))
+            return list(map(self._slots.name, self._entries)), list(self._waiting)
 
     def release(self, holder: str) -> None:
         """Once the "hook" is removed and the "handle" is gone, no one can read the states."""

@@ -8,7 +8,7 @@ from jhooks._core.modules.library_protocol import Module
 from jhooks._core.modules.variable_tree import Node, VariableTree, same_key
 from jhooks._core.registration import registry, targets
 from jhooks._core.selectors.paths import natural
-from jhooks._jax import HookError, warn
+from jhooks._jax import HookError
 from jhooks._jax.types import PyTree
 
 SAVE_PRE = Kind("state-dict pre-hook", ("module", "prefix", "keep_vars"))
@@ -43,7 +43,7 @@ def traverse(model: Module, variables: PyTree, *kinds: Kind) -> VariableTree:
     unknown = next((site for site in sites if site.subject is None), None)
     for hook in hooks:
         if unknown and _needs_classes(hook, tree.root.site):
-            warn(
+            raise HookError(
                 f"{hook.name} selects by class, but the class of {unknown.path!r} is not "
                 "known: nn.compact builds it only during a call. Select it by path."
             )

@@ -45,7 +45,7 @@ def through(
         has_written_ref = ref_writes.detector()
         output = body(*args)
         if has_written_ref():
-            ref_writes.mark(options.on_repeated_write)
+            ref_writes.mark(options.who)
         changed = [x for x, before in snapshots if not trees.same(trees.contents(x), before)]
         tree = (output, list(map(trees.contents, changed)))
         tracers, skeleton = trees.split(tree, _is_traced)

@@ -58,7 +58,7 @@ REMAT = Kind("remat", attach=lambda site, matches: [_Remat(site, matches[0])], i
 
 def _rematerialised(site: Call, body: Run, remat: Match) -> Run:
     """`body` under remat, with a warning if one of its tracers escapes."""
-    options = RematOptions(remat.hook.fn(), diagnostics.on_repeated_write(remat))
+    options = RematOptions(remat.hook.fn(), str(remat))
     under_remat = site.rematerialised(body, options)
 
     def dead_tracers(root: object) -> set[int]:

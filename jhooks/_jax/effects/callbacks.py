@@ -25,7 +25,7 @@ from jhooks._jax.effects.emit import (
     emit_p,
     in_coming_scan,
 )
-from jhooks._jax.errors import HookError, warn
+from jhooks._jax.errors import HookError
 
 
 class _CallbackThread(threading.local):
@@ -145,11 +145,11 @@ def _deliver(sink: ToHost, axes: Sequence[Axis], *args: Any) -> None:
         _thread.in_callback = was_in_callback
 
 
-def _warn_if_uncollected(sink: Collected) -> None:
-    """Warns if an emit that was to become an output runs without its owner having seen it."""
-    if sink not in collected:
-        warn(
-            f"{sink.who} misses a call that JAX runs apart from the traced function, as under "
+def _check_collected(sink: Collected) -> None:
+    """Raises if an emit that was to become an output runs without its owner having seen it."""
+    if sink not in collected and not sink.may_be_lost:
+        raise HookError(
+            f"{sink.who} would miss a call that JAX runs apart from the traced function, as under "
             "jax.ensure_compile_time_eval. Put the capture inside that, or narrow `at`."
         )
 
@@ -167,7 +167,7 @@ def _reduced(sink: ToHost, axes: Sequence[Axis], args: Sequence[Any]) -> list[An
 @emit_p.def_impl
 def _emit_now(*args: Any, sink: Sink, axes: Sequence[Axis], **params: Any) -> list[Any]:
     if isinstance(sink, Collected):
-        _warn_if_uncollected(sink)
+        _check_collected(sink)
     elif sink.if_due is None or args[0].any():
         operands = _reduced(sink, axes, args) if sink.if_due else args
         wait()  # Callbacks of compiled calls that were started earlier must come first.
@@ -246,7 +246,7 @@ def _lower_emit(
     ctx: mlir.LoweringRuleContext, *args: Any, sink: Sink, axes: Sequence[Axis], **params: Any
 ) -> Any:
     if isinstance(sink, Collected):  # It compiles to nothing.
-        _warn_if_uncollected(sink)
+        _check_collected(sink)
         ctx.set_tokens_out(ctx.tokens_in)
         return []
     if host_effect not in ctx.tokens_in.effects():

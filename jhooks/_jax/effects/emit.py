@@ -17,7 +17,7 @@ from jhooks._jax.effects import coming_flags
 from jhooks._jax.effects.axes import Axis, Loops, unbatched_indices, values_and_indices
 from jhooks._jax.effects.effect_types import host_effect, pending_effect
 from jhooks._jax.effects.once import OncePerCall
-from jhooks._jax.errors import warn
+from jhooks._jax.errors import HookError
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,10 +27,12 @@ class Collected:
     Attributes:
         who: Names the hook and the path, for messages.
         note: What the owner should know about the values.
+        may_be_lost: Whether it is no error if the emit runs before its owner has seen it.
     """
 
     who: str
     note: Any
+    may_be_lost: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -102,11 +104,10 @@ def _emit_jvp(
 
 
 def _emit_transpose(_: Any, *args: Any, sink: Sink, **params: Any) -> list[None]:
-    warn(
+    raise HookError(
         f"{sink.who} gets no forward values inside jax.linear_transpose, which never computes "
         "them. To see them, use jax.vjp in its place."
     )
-    return [None] * len(args)
 
 
 def _emit_batch(

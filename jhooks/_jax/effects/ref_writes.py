@@ -1,7 +1,7 @@
 """Deals with writes to refs in code that JAX runs twice.
 
 Remat repeats a write when it recomputes, and cannot be kept from that. So a marker is put beside
-the write, which reports when remat comes to repeat it. In a trial trace, hooks write nothing.
+the write, which raises when remat comes to repeat it. In a trial trace, hooks write nothing.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ from jax.interpreters import mlir, partial_eval
 
 from jhooks._jax import compat, traces, trees
 from jhooks._jax.effects import coming_flags
+from jhooks._jax.errors import HookError
 from jhooks._jax.patches import Patches
 from jhooks._jax.types import Run
 
@@ -66,31 +67,38 @@ patches = Patches(_install)
 
 _marker_p = core.Primitive("jhooks_ref_written")
 _marker_p.multiple_results = True
-_marker_p.def_impl(lambda *, on_repeat: [])
-_marker_p.def_abstract_eval(lambda *, on_repeat: [])
-mlir.register_lowering(_marker_p, lambda ctx, *, on_repeat: [], cacheable=False)
+_marker_p.def_impl(lambda *, who: [])
+_marker_p.def_abstract_eval(lambda *, who: [])
+mlir.register_lowering(_marker_p, lambda ctx, *, who: [], cacheable=False)
+
+
+def _refusal(who: str) -> HookError:
+    return HookError(
+        f"{who} runs a write to a ref, which remat would repeat when it recomputes. Keep the value "
+        "in the hook's `state=`, which is updated once, or make the write outside the remat."
+    )
 
 
 def _split_for_remat(policy: Any, unknown: Any, recomputed: Any, eqn: core.JaxprEqn) -> Any:
     # A policy that saves even the marker saves everything, and then nothing is recomputed.
     if not compat.is_saved(policy(eqn.primitive, **eqn.params)):
-        eqn.params["on_repeat"]()
+        raise _refusal(eqn.params["who"])
     return eqn, None, [], [], []
 
 
 def _check_under_flag(eqn: core.JaxprEqn, flag: str) -> None:
     if flag == coming_flags.REMAT:
-        eqn.params["on_repeat"]()
+        raise _refusal(eqn.params["who"])
 
 
 partial_eval.partial_eval_jaxpr_custom_rules[_marker_p] = _split_for_remat
 coming_flags.checks[_marker_p] = _check_under_flag
 
 
-def mark(on_repeat: Callable[[], None]) -> None:
-    """Marks a write that has just been staged. `on_repeat` is called if remat repeats it."""
+def mark(who: str) -> None:
+    """Marks a write that `who` has just staged."""
     coming_flags.guard()
-    _marker_p.bind(on_repeat=on_repeat)
+    _marker_p.bind(who=who)
 
 
 def detector() -> Callable[[], bool]:

@@ -47,8 +47,8 @@ class RecordMaker(Protocol):
     """Chooses emits, and makes a record of each."""
 
     @property
-    def cache(self) -> MutableMapping[Program, Staged]:
-        """The rewritten bodies of jits, by their original jaxpr."""
+    def cache(self) -> MutableMapping[Program, Staged] | None:
+        """The rewritten bodies of jits, by their original jaxpr, if they may be used again."""
 
     @property
     def max_iterations(self) -> int | None:
@@ -85,9 +85,10 @@ def evaluate(program: Program, maker: RecordMaker, *args: Any) -> Result:
 def _evaluate_equation(eqn: core.JaxprEqn, maker: RecordMaker, args: list[Any]) -> Result:
     match operation := operations.of(eqn):
         case JitOp():
-            if operation.body not in maker.cache:
-                maker.cache[operation.body] = _stage(operation.body, maker)
-            return operation.run_with(maker.cache[operation.body], args)
+            cache = {} if maker.cache is None else maker.cache
+            if operation.body not in cache:
+                cache[operation.body] = _stage(operation.body, maker)
+            return operation.run_with(cache[operation.body], args)
         case RematOp():
             return operation.run_with(_stage(operation.body, maker), args)
         case CustomDerivativeOp():

@@ -1,7 +1,6 @@
 """Turns a program's emits into outputs."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
 
@@ -50,8 +49,8 @@ class Collector:
 
     owns: Callable[[Any], bool]
     keeps: Callable[[Any], bool]
-    reduce: Callable[[Any, jax.Array], PyTree] | None  # It takes a note and one emitted array.
-    cache: MutableMapping[Program, Staged]
+    reduce_for: Callable[[Any], Callable[[jax.Array], PyTree]] | None  # It takes a note.
+    cache: MutableMapping[Program, Staged] | None
     max_iterations: int | None
     is_for_types: bool
 
@@ -73,8 +72,8 @@ class Collector:
 
         # The program has been differentiated already, so a reduction that is applied here needs no
         # derivative and saves no residual.
-        if self.reduce:
-            reduce: Callable[[jax.Array], PyTree] = functools.partial(self.reduce, sink.note)
+        if self.reduce_for and values:
+            reduce = self.reduce_for(sink.note)
             for _ in vmap_sizes:
                 reduce = jax.vmap(reduce)
             values = [

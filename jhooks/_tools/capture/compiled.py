@@ -6,48 +6,16 @@ A later trace with other arrays then gives the same program, which is not compil
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
 
-from jhooks._core.modules.mutable_objects import AllMutableObjects
-from jhooks._core.sites import numbering
 from jhooks._hooks.reuse import executables
-from jhooks._jax import compat, trees
+from jhooks._jax import compat
 from jhooks._jax.programs import jaxprs, operations, rewrite
-from jhooks._jax.types import Args, Kwargs, Program, PyTree, Run
-
-T = TypeVar("T")
-
-
-class Inputs:
-    """What one call of a tool is given: its arguments, and the objects that could be changed.
-
-    Attributes:
-        arrays: The arrays in both, which are to be traced. All else about them is static.
-    """
-
-    def __init__(
-        self,
-        functions: object,
-        target: object,
-        args: Args,
-        kwargs: Kwargs,
-        is_vmapped: bool = False,
-    ) -> None:
-        self._is_vmapped = is_vmapped
-        own_arrays, self._skeleton = trees.split((args, kwargs))
-        self._objects = AllMutableObjects(functions, (args, kwargs, target))
-        self.arrays = own_arrays, self._objects.arrays
-
-    def call(self, body: Callable[[Args, Kwargs], T], arrays: PyTree) -> T:
-        """Calls `body(args, kwargs)` with tracers for the arrays, and changes no object."""
-        own_arrays, held_arrays = arrays
-        args, kwargs = self._skeleton.fill(own_arrays)
-        run = functools.partial(numbering.apart, lambda: body(args, kwargs))
-        return self._objects.unchanged_by(run, held_arrays, self._is_vmapped)
+from jhooks._jax.types import Program, PyTree, Run
 
 
 class _ConstantHoister(rewrite.Visitor):

@@ -13,7 +13,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
-from jhooks._core.selectors.paths import with_call_number
+from jhooks._core import Key
 from jhooks._jax import HookError, trees
 from jhooks._jax.effects.axes import Axis
 from jhooks._tools.capture import collect
@@ -29,25 +29,32 @@ class Event:
     """One recorded value, with its name.
 
     Attributes:
-        name: The path, numbered if there was more than one call or backward pass.
+        key: It is numbered if there was more than one call or backward pass.
         record: The arrays, with their leading axes in the order of `axes`.
         axes: The loops and vmaps that those axes come from, outermost first.
         loop_starts: For each enclosing loop, the position of its first record.
         position: The index of the record among all those of the program.
         call_position: The position of the output of the same call.
-        call_number: Which call of the module it belongs to.
     """
 
     kind: str
     call: TracedCall
-    name: str
+    key: Key
     skeleton: trees.Skeleton
     record: Record
     axes: list[Axis]
     loop_starts: list[int]
     position: int
     call_position: int
-    call_number: int
+
+    @property
+    def name(self) -> str:
+        return str(self.key)
+
+    @property
+    def call_number(self) -> int:
+        """Which call of the module it belongs to."""
+        return self.key.call or 0
 
     @property
     def parts(self) -> set[int]:
@@ -71,12 +78,7 @@ class _Emitted(NamedTuple):
         return self.record.note.kind
 
 
-class _Named(NamedTuple):
-    key: str
-    call_number: int  # Which call of the module it is, or lies in.
-
-
-_Groups: TypeAlias = Mapping[tuple[str, str], list[_Emitted]]  # By label and kind.
+_Groups: TypeAlias = Mapping[tuple[Key, str], list[_Emitted]]  # By label and kind.
 
 
 def name_events(records: list[Record], hook_id: int) -> list[Event]:
@@ -105,8 +107,8 @@ def check_distinct(events: list[Event]) -> None:
         first = first_by_name.setdefault(event.name, event)
         if first is not event:
             raise HookError(
-                f"Cannot capture both {first.call.path!r} and {event.call.path!r}: a call of each "
-                f"has the key {event.name!r}. Rename one, or capture them apart."
+                f"Cannot capture both {str(first.call.key)!r} and {str(event.call.key)!r}: a "
+                f"call of each has the key {event.name!r}. Rename one, or capture them apart."
             )
 
 
@@ -116,17 +118,17 @@ def _without_recomputed(own: list[_Emitted]) -> Iterator[_Emitted]:
     The backward rule of a user's `custom_vjp` may run a module again. That is not another call, so
     only its gradients are kept.
     """
-    forward_paths = set()
+    forward_keys = set()
     for emitted in own:
         if emitted.kind == "output" and not emitted.record.backward:
-            forward_paths.add(emitted.call.path)
+            forward_keys.add(emitted.call.key)
     for emitted in own:
-        is_recomputed = emitted.record.backward and emitted.call.path in forward_paths
+        is_recomputed = emitted.record.backward and emitted.call.key in forward_keys
         if emitted.kind in GRADIENTS or not is_recomputed:
             yield emitted
 
 
-def _name_group(label: str, kind: str, groups: _Groups) -> Iterator[Event]:
+def _name_group(label: Key, kind: str, groups: _Groups) -> Iterator[Event]:
     """Makes an event of each record that has this label and kind."""
     group = groups[label, kind]
     outputs = groups.get((label, "output"), [])
@@ -138,41 +140,38 @@ def _name_group(label: str, kind: str, groups: _Groups) -> Iterator[Event]:
 
     passes = collections.Counter[int]()  # How many backward passes have reached each call so far.
     for (position, record), number in zip(group, call_numbers, strict=True):
-        name, call_number = calls[number]
-        if passes[number]:
-            name += f"@{passes[number]}"
+        key = dataclasses.replace(calls[number], backward_pass=passes[number])
         passes[number] += 1
         output = outputs[number]
         transposed, axes = collect.outermost_first(record, like=output.record.axes)
         yield Event(
             kind=kind,
             call=record.note.call,
-            name=name,
+            key=key,
             skeleton=record.note.skeleton,
             record=transposed,
             axes=axes,
             loop_starts=[position - offset for offset in record.starts],
             position=position,
             call_position=output.position,
-            call_number=call_number,
         )
 
 
-def _name_calls(label: str, outputs: list[_Emitted], groups: _Groups) -> list[_Named]:
+def _name_calls(label: Key, outputs: list[_Emitted], groups: _Groups) -> list[Key]:
     """Names each call that has this label."""
     functions = [output.call for output in outputs if isinstance(output.call, TracedFunction)]
     if functions and len(functions) == len(outputs):
         return _name_function_calls(label, functions, groups)
     if len(outputs) > 1:
-        return [_Named(f"{label}#{number}", number) for number in range(len(outputs))]
-    return [_Named(label, 0)]
+        return [dataclasses.replace(label, call=number) for number in range(len(outputs))]
+    return [label]
 
 
-def _name_function_calls(label: str, calls: list[TracedFunction], groups: _Groups) -> list[_Named]:
+def _name_function_calls(label: Key, calls: list[TracedFunction], groups: _Groups) -> list[Key]:
     """Names each function call after the module call that made it, as in `block#1:relu`."""
-    scope_path = calls[0].scope.path
+    scope_key = calls[0].scope.key
     methods = {call.scope.method for call in calls}
-    all_scopes = [output.record.note.call for output in groups[scope_path, "output"]]
+    all_scopes = [output.record.note.call for output in groups[scope_key, "output"]]
     scopes = [scope for scope in all_scopes if scope.method in methods]
 
     # A cached trace repeats a scope together with the function calls in it. So the n-th appearance
@@ -183,8 +182,8 @@ def _name_function_calls(label: str, calls: list[TracedFunction], groups: _Group
     scope_numbers = [appearances[call].pop(0) for call in calls]
 
     if len(scopes) <= 1:
-        return [_Named(label, 0)] * len(calls)
-    return [_Named(with_call_number(label, n, is_function=True), n) for n in scope_numbers]
+        return [label] * len(calls)
+    return [dataclasses.replace(label, call=number) for number in scope_numbers]
 
 
 def _call_numbers_by_trace(outputs: list[_Emitted]) -> dict[TracedCall, list[int]]:
@@ -206,7 +205,7 @@ def _pair_forward_values(group: list[_Emitted], outputs: list[_Emitted]) -> Iter
         yield number
 
 
-def _pair_gradients(label: str, group: list[_Emitted], outputs: list[_Emitted]) -> Iterator[int]:
+def _pair_gradients(label: Key, group: list[_Emitted], outputs: list[_Emitted]) -> Iterator[int]:
     """For each gradient, the number of its call.
 
     A gradient knows its trace, but several calls may share that. The backward pass visits them in
@@ -232,7 +231,7 @@ def _pair_gradients(label: str, group: list[_Emitted], outputs: list[_Emitted]) 
         # The order identifies a call only if each backward pass reaches every candidate.
         if not earlier or gradients_to_pair % len(candidates) != 0:
             raise HookError(
-                f"Cannot tell which call of {label!r} a gradient belongs to: one traced "
+                f"Cannot tell which call of {str(label)!r} a gradient belongs to: one traced "
                 f"function is called {len(candidates)} times, and gradients pass through only "
                 "some. Apply stop_gradient to the inputs and parameters of the others."
             )

@@ -1,26 +1,27 @@
 """Runs a function and records the calls made in it. `capture` and the tools are built on this."""
 
+import collections
 import dataclasses
 import functools
-import weakref
-from collections.abc import Callable, Collection
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
-from jhooks._core import At, Hook, Kind, Match, Need, Site, diagnostics, new_id
+from jhooks._core import At, Hook, Kind, Match, Need, Site, diagnostics, new_id, tracing
 from jhooks._core.attachments import Recorder, from_each_hook
-from jhooks._core.host import run_reduce
+from jhooks._core.functions import function_names
 from jhooks._core.modules import libraries
-from jhooks._core.modules.mutable_objects import AllMutableObjects
 from jhooks._core.registration import registry, targets
 from jhooks._core.registration.targets import Method
 from jhooks._core.selectors.parts import Part
 from jhooks._core.sites import stack
-from jhooks._jax import HookError, closures, describe, trees
+from jhooks._core.tracing import Inputs
+from jhooks._jax import HookError, describe, traces, trees
 from jhooks._jax.programs import interpreter, jaxprs
 from jhooks._jax.types import Args, Kwargs, Program, PyTree, Run
-from jhooks._tools.capture import carrying, collect
+from jhooks._tools.capture import carrying, collect, reducing
 from jhooks._tools.capture.details import is_worth_listing
 from jhooks._tools.capture.events import GRADIENTS, Event, name_events
 from jhooks._tools.capture.seeds import with_backward_pass
@@ -59,13 +60,6 @@ class Recorded(NamedTuple):
     program: Program
 
 
-class _Traced(NamedTuple):
-    """A function as a program without arguments, and what turns its outputs into the result."""
-
-    program: Program
-    finish: Callable[[list[Any]], PyTree]
-
-
 class Recording:
     """The hooks and caches of one capture.
 
@@ -88,6 +82,7 @@ class Recording:
         has_aux: bool = False,
         max_iterations: int | None = None,
         is_listing: bool = False,
+        needs: Need = Need.NOTHING,
     ) -> None:
         if not callable(fn):
             raise HookError(f"Expected the function to run first, but got {type(fn).__name__}.")
@@ -99,17 +94,14 @@ class Recording:
         self.has_aux = has_aux
         self.max_iterations = max_iterations
         self.is_listing = is_listing
+        self._needs = needs
         selector, self.method = targets.with_method(targets.selector(at), method)
         selector = dataclasses.replace(selector, is_lenient=is_listing)
         # By the id of each hook. Diagnostics go by selector, so each hook has a copy of its own.
         self._selectors = {new_id(): dataclasses.replace(selector) for _ in range(2)}
-        self._caches = {i: weakref.WeakKeyDictionary[Any, Any]() for i in self._selectors}
-        self._can_mark = True
+        self._caches = {i: reducing.JitCache(reduce) for i in self._selectors}
+        self._can_pin = True
         self.hooks()  # To refuse a bad target now.
-
-    def path_of(self, match: Match) -> str:
-        """Paths count from the target if that is an instance, else from the outermost module."""
-        return match.path if isinstance(self.target, type) else match.relative
 
     def hooks(self) -> list[Hook]:
         """Built for each run, since an NNX model may have changed. Their ids stay the same."""
@@ -117,7 +109,7 @@ class Recording:
         def recorder(match: Match, site: Site) -> Recorder:
             if self.is_listing and not is_worth_listing(match, site):
                 return Recorder()
-            return traced(match, site, self.path_of(match), self.kinds, self.grad, self.is_listing)
+            return traced(match, site, self.kinds, self.grad, self.is_listing)
 
         first_selector, _ = self._selectors.values()
         found = [targets.resolve_or_any(self.target, first_selector, self.method)]
@@ -125,78 +117,70 @@ class Recording:
         if is_known_by_marks:
             found.append(targets.of_class(type(self.target), outermost=True))
         return [
-            Hook(CAPTURE, recorder, where, selector, self.method, id=i)
+            Hook(CAPTURE, recorder, where, selector, self.method, own_needs=self._needs, id=i)
             for where, (i, selector) in zip(found, self._selectors.items(), strict=False)
         ]
 
-    def run(self, args: Args, kwargs: Kwargs, needs_gradients: bool = False) -> Recorded:
-        hooks = self.hooks()
-        if self._can_mark:
-            try:
-                return self._run(hooks, args, kwargs, needs_gradients)
-            except (TypeError, ValueError) as error:
-                has_other_way = len(hooks) > 1
-                if not (has_other_way and libraries.is_caused_by_pins(error)):
-                    raise
-        # The function maps over the marked model together with an unmarked copy, as Optax does,
-        # and JAX has found that their structures differ. The hook on the class marks nothing.
-        recorded = self._run(hooks[1:], args, kwargs, needs_gradients)
-        self._can_mark = False
-        return recorded
-
     @jax.disable_jit(False)  # Else scans would be unrolled, and their values lose an axis.
-    def _run(
-        self, hooks: list[Hook], args: Args, kwargs: Kwargs, needs_gradients: bool
-    ) -> Recorded:
-        objects = AllMutableObjects(self.fn, (args, kwargs, self.target))
-        try:
-            program, finish = self._trace(hooks, objects, args, kwargs)
-            hook = self._hook_that_met_the_modules(program, hooks)
-            if self.grad:
-                owners = frozenset(self._selectors)
-                program = registry.using(
-                    hooks, functools.partial(with_backward_pass, program, owners)
-                )
-            if needs_gradients:
-                self._require_gradients(program, hook)
-            outputs, events = self._evaluate(program, hook)
-        except BaseException:
-            objects.revert()
-            raise
-        return Recorded(finish(outputs), events, hook, program)
+    def run(self, args: Args, kwargs: Kwargs, needs_gradients: bool = False) -> Recorded:
+        hooks: Sequence[Hook] = self.hooks()
+        # Arrays are left as they are, unless NumPy would make some of the calls to be numbered.
+        has_operators = function_names.has_operators(hooks[0].selector.functions)
+        take = trees.is_numpy_data if has_operators else lambda x: False
+        inputs = Inputs(self.fn, self.target, args, kwargs, take)
+        program, ending, hooks = self._trace(inputs, hooks)
+        hook = self._hook_that_met_the_modules(program, hooks)
+        if self.grad:
+            owners = frozenset(self._selectors)
+            program = registry.using(hooks, functools.partial(with_backward_pass, program, owners))
+        if needs_gradients:
+            self._require_gradients(program, hook)
+        outputs, events = self._evaluate(program, hook, inputs.arrays)
+        if hook.target.is_class and not isinstance(self.target, type):
+            self._require_one_model(events, inputs, may_have_run_itself=len(hooks) == 1)
+        return Recorded(ending(inputs, outputs), events, hook, program)
 
-    def _trace(
-        self, hooks: list[Hook], objects: AllMutableObjects, args: Args, kwargs: Kwargs
-    ) -> _Traced:
-        # What the trace leaves behind that is no array, and so cannot be one of its outputs.
-        statics = []
-
-        def body() -> tuple[list[Any], PyTree]:
-            result = registry.using(hooks, lambda: libraries.run(self.fn, args, kwargs))
+    def _trace(self, inputs: Inputs, hooks: Sequence[Hook]) -> tracing.Traced:
+        def run(*args: Any, **kwargs: Any) -> PyTree:
+            result = libraries.run(self.fn, args, kwargs)
             if self.grad:
                 self._require_scalar(result)
-            arrays, skeleton = trees.split(result, is_leaf=objects.holds)
-            problem = closures.blind_spot(skeleton.rest, "its result")
-            if problem:
-                raise HookError(f"The capture of {describe(self.fn)} {problem}")
-            write_changes, changes = objects.take_changes()
-            statics.append((skeleton, write_changes))
-            return arrays, changes
+            return result
 
-        program, shapes = jax.make_jaxpr(lambda: objects.mutable_during(body), return_shape=True)()
+        who = f"The capture of {describe(self.fn)}"
+        by_class = hooks[1:]
+        if not self._can_pin:
+            return tracing.trace(run, inputs, who, by_class, unpinned=None)
+        traced = tracing.trace(run, inputs, who, hooks, unpinned=by_class or None)
+        self._can_pin = traced.hooks is hooks
+        return traced
 
-        def finish(outputs: list[Any]) -> PyTree:
-            skeleton, write_changes = statics[-1]
-            arrays, changes = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
-            write_changes(changes)
-            return skeleton.fill(arrays)
+    def _require_one_model(
+        self, events: list[Event], inputs: Inputs, may_have_run_itself: bool
+    ) -> None:
+        """The target's class has stood in for it, which is right only if no other model has run."""
+        calls = [event for event in events if event.call.site != "point"]
+        met = [event.call.owner.model for event in calls if not event.key.path.startswith("<")]
+        has_twins = any(model.differs_from(met[0]) for model in met)
 
-        return _Traced(program, finish)
+        # Nothing tells a clone from a copy. But if two have run, every site has been called twice.
+        models = [x for x in inputs.objects.members if type(x) is type(self.target)]
+        if not may_have_run_itself:
+            models = [model for model in models if model is not self.target]
+        may_have_clones = len(models) > 1 and all(event.key.call is not None for event in calls)
+        if calls and (has_twins or may_have_clones):
+            name = type(self.target).__name__
+            raise HookError(
+                f"Cannot capture from {describe(self.fn)}: it has several models of the class "
+                f"{name}, and which is the target cannot be told once jit or an earlier nnx.split "
+                "has copied that, or if the function maps over them together. Put jit inside, as "
+                f"in capture(jax.jit(fn), model), or make {name} the target to get them all."
+            )
 
     def _owns(self, note: object) -> bool:
         return isinstance(note, Note) and note.call.hook_id in self._selectors
 
-    def _hook_that_met_the_modules(self, program: Program, hooks: list[Hook]) -> Hook:
+    def _hook_that_met_the_modules(self, program: Program, hooks: Sequence[Hook]) -> Hook:
         """The first of `hooks` that did. Raises if it has not found all that `at` names."""
         calls = [note.call for note in collect.find(program, self._owns)]
         # A point belongs to no module, so every hook meets it.
@@ -220,38 +204,51 @@ class Recording:
             "`method`; in Linen's `init` nothing is captured."
         )
 
-    def _evaluate(self, program: Program, hook: Hook) -> tuple[list[Any], list[Event]]:
+    def _evaluate(
+        self, program: Program, hook: Hook, arrays: list[Any]
+    ) -> tuple[list[Any], list[Event]]:
         """Runs `program`, with the values that `hook` has emitted turned into outputs."""
 
         def keeps(note: Note) -> bool:
             return note.call.hook_id == hook.id and note.kind in self.kinds
 
-        def reduce(note: Note, x: jax.Array) -> PyTree:
-            assert self.reduce
-            found = Match(hook, note.call.full_path, "")
-            result = run_reduce(found, self.reduce, x, f"the {note.kind}")
-            for leaf in jax.tree.leaves(result):
-                if not trees.is_number(leaf):
-                    raise HookError(f"{found} needs arrays from `reduce`, but got {leaf!r}.")
-            return result
-
-        # Under `debug_nans` the fillers are not NaN, so those programs are kept out of the cache.
-        cache = {} if jax.debug_nans.value else self._caches[hook.id]
+        cache = self._caches[hook.id].bodies()
         collector = collect.Collector(
-            self._owns,
-            keeps,
-            reduce if self.reduce else None,
-            cache,
-            self.max_iterations,
-            self.is_listing,
+            self._owns, keeps, None, cache, self.max_iterations, self.is_listing
         )
+        if self.reduce:
+            collector = self._reducing(collector, program, hook)
         # A module may run this capture. The empty site keeps the functions that are called here
         # from counting as that module's calls.
-        outputs, records = stack.within(Site(""), carrying.evaluate, program, collector)
+        outputs, records = stack.within(Site(""), carrying.evaluate, program, collector, *arrays)
         events = stack.within(Site(""), name_events, records, hook.id)
         if hook.selector.has_call_numbers:
             events = _with_wanted_numbers(hook, events)
         return outputs, [event for event in events if event.kind in self.kinds]
+
+    def _reducing(
+        self, collector: collect.Collector, program: Program, hook: Hook
+    ) -> collect.Collector:
+        """`collector`, with `reduce` applied to each array."""
+        is_outside_transforms = traces.current() is None
+        numbers: dict[Note, Iterator[int]] = {}
+        if len({part.call for part in hook.selector.parts} - {None}) > 1:
+            # Calls that share a trace differ in `current_path()`, so each is rewritten on its own.
+            numbers = _call_numbers(program, collector, hook)
+            collector = dataclasses.replace(collector, cache=None)
+
+        def reduce_for(note: Note) -> Callable[[jax.Array], PyTree]:
+            found = note.call.match(hook, next(numbers[note]) if note in numbers else None)
+
+            def reduce(x: jax.Array) -> PyTree:
+                assert self.reduce
+                if is_outside_transforms and traces.staging():
+                    self._caches[hook.id].note(found, x)
+                return reducing.apply(self.reduce, found, note.kind, x)
+
+            return reduce
+
+        return dataclasses.replace(collector, reduce_for=reduce_for)
 
     def _require_scalar(self, result: Any) -> None:
         is_pair = isinstance(result, tuple | list) and len(result) == 2
@@ -289,6 +286,23 @@ class Recording:
             f"Cannot capture from {describe(self.fn)}: gradients are asked for, but {problem}, or "
             "ask only for forward values."
         )
+
+
+def _call_numbers(
+    program: Program, collector: collect.Collector, hook: Hook
+) -> dict[Note, Iterator[int]]:
+    """For each note, the number of each call that has it, in the order of the program."""
+    numbers = collections.defaultdict[Note, list[int]](list)
+
+    def list_calls(*arrays: Any) -> None:
+        for_types = dataclasses.replace(collector, cache={}, is_for_types=True)
+        _, records = carrying.evaluate(program, for_types, *arrays)
+        for event in name_events(records, hook.id):
+            numbers[event.record.note].append(event.call_number)
+
+    stack.within(Site(""), jax.make_jaxpr(list_calls), *program.in_avals)
+    # JAX may trace the body of a loop twice.
+    return {note: itertools.cycle(own) for note, own in numbers.items()}
 
 
 def _show(x: object) -> str:

@@ -16,7 +16,7 @@ from jhooks._jax.effects.effect_types import pending_effect
 from jhooks._jax.errors import HookError
 from jhooks._jax.programs import jaxprs, operations, rewrite
 from jhooks._jax.trees import static
-from jhooks._jax.types import Program
+from jhooks._jax.types import Args, Program
 
 _ZERO = -0.0  # Adding +0.0 would turn -0.0 into +0.0. Adding -0.0 changes no number.
 _seed_p = core.Primitive("jhooks_seed")
@@ -64,13 +64,13 @@ class _Seeder(rewrite.Visitor):
 def with_backward_pass(program: Program, owners: frozenset[int]) -> Program:
     """`program`, followed by the backward pass from its first result to the seeds of `owners`."""
 
-    def run(zero: jax.Array) -> tuple[jax.Array, list[Any]]:
-        outs = rewrite.evaluate(program, _Seeder(zero, owners))
+    def run(zero: jax.Array, args: Args) -> tuple[jax.Array, list[Any]]:
+        outs = rewrite.evaluate(program, _Seeder(zero, owners), *args)
         return outs[0], outs
 
-    def forward_and_backward() -> list[Any]:
+    def forward_and_backward(*args: Any) -> list[Any]:
         # The gradient itself is of no use. The backward pass is run for the hooks along its way.
-        _, outs = jax.grad(run, has_aux=True)(_ZERO)
+        _, outs = jax.grad(run, has_aux=True)(_ZERO, args)
         return outs
 
-    return jax.make_jaxpr(forward_and_backward)()
+    return jax.make_jaxpr(forward_and_backward)(*program.in_avals)

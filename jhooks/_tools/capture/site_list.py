@@ -2,15 +2,15 @@
 
 import collections
 import contextlib
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 
-from jhooks._core import At, diagnostics
+from jhooks._core import At, Key, Need, diagnostics
 from jhooks._core.functions import function_names
-from jhooks._core.modules.mutable_objects import AllMutableObjects
 from jhooks._core.selectors.parts import ANY_METHOD, Calls
-from jhooks._core.selectors.paths import join
+from jhooks._core.tracing import Inputs
 from jhooks._jax import HookError, describe, trees
 from jhooks._jax.types import Args, Kwargs, Program, PyTree, Run
 from jhooks._tools.capture.events import Event
@@ -59,7 +59,7 @@ def _explain(miss: Miss, recording: Recording, args: Args, kwargs: Kwargs) -> Ho
         sites, _ = all_sites(recording.fn, recording.target, args, kwargs, calls)
         # With a class, `at` counts from each instance, and the keys from the outermost module.
         is_class = isinstance(recording.target, type)
-        keys = [site.event.call.relative if is_class else site.event.name for site in sites]
+        keys = [str(_from_target(site.event)) if is_class else site.event.name for site in sites]
     if not keys and not miss.has_run:
         return recording.nothing_reached(miss.hook)
     what = "module"
@@ -71,42 +71,47 @@ def _explain(miss: Miss, recording: Recording, args: Args, kwargs: Kwargs) -> Ho
     return HookError(f"Cannot capture from {describe(recording.fn)}: {problem}")
 
 
+def _from_target(event: Event) -> Key:
+    return dataclasses.replace(event.call.key, path=event.call.relative)
+
+
 def _named_by_method(sites: list[Listed]) -> list[At]:
     """The function calls that only the name of their method tells from others.
 
     That is so if several methods of a module call one function, or a module in its scope does.
     """
-    methods = collections.defaultdict[str, set[str]](set)
+    methods = collections.defaultdict[Key, set[str]](set)
     shared = set()
     for site in sites:
         call = site.event.call
         if isinstance(call, TracedFunction) and call.details:
-            methods[call.relative].add(call.scope.method)
-            _, _, function = call.relative.rpartition(":")
-            shared |= {f"{alias}:{function}" for alias in call.details.aliases}
+            key = _from_target(site.event)
+            methods[key].add(call.scope.method)
+            shared |= {Key(alias, function=key.function) for alias in call.details.aliases}
     at: list[At] = []
-    for path, names in methods.items():
-        module, _, function = path.rpartition(":")
-        is_ambiguous = len(names) > 1 or path in shared
-        if is_ambiguous and function_names.is_known(function):
-            at += [join(module, f"{name}():{function}") for name in sorted(names)]
+    for key, names in methods.items():
+        is_ambiguous = len(names) > 1 or key in shared
+        if is_ambiguous and function_names.is_known(key.function or ""):
+            at += [str(dataclasses.replace(key, method=name)) for name in sorted(names)]
     return at
 
 
 def _list(fn: Run, target: object, args: Args, kwargs: Kwargs, at: At) -> Listing:
     methods = "__call__", ANY_METHOD
-    recording = Recording(fn, target, at, methods, ["output"], reduce=None, is_listing=True)
-    objects = AllMutableObjects(fn, (args, kwargs, target))
-    types, skeleton = trees.split((args, kwargs), lambda x: isinstance(x, jax.ShapeDtypeStruct))
+    recording = Recording(
+        fn, target, at, methods, ["output"], reduce=None, is_listing=True, needs=Need.BEST_EFFORT
+    )
+    # The arrays stay as they are, since nothing is computed.
+    inputs = Inputs(fn, target, args, kwargs, take=lambda x: isinstance(x, jax.ShapeDtypeStruct))
     listings = []
 
-    def list_sites(arrays: list[Any], held_arrays: PyTree) -> None:
-        recorded = objects.unchanged_by(lambda: recording.run(*skeleton.fill(arrays)), held_arrays)
+    def list_sites(arrays: list[Any]) -> None:
+        recorded = inputs.try_out(recording.run, arrays)
         sites = []
         for event in recorded.events:
             output = event.skeleton.fill(map(trees.abstract, event.record.values))
             sites.append(Listed(event, output))
         listings.append(Listing(sites, recorded.program))
 
-    jax.eval_shape(list_sites, types, objects.arrays)
+    jax.eval_shape(list_sites, inputs.arrays)
     return listings[-1]

@@ -11,11 +11,12 @@ from typing import Any, Literal, cast
 
 import jax
 
-from jhooks._core import Call, Match, Site, Stage
+from jhooks._core import Call, Hook, Key, Match, Need, Site, Stage
 from jhooks._core.attachments import Recorder
 from jhooks._core.functions.function_sites import FunctionCall, Scope
 from jhooks._core.registration import registry
-from jhooks._jax import closures, trees, warn
+from jhooks._core.sites.owners import UNKNOWN, Owner
+from jhooks._jax import HookError, closures, trees, warn
 from jhooks._jax.effects import emit
 from jhooks._jax.types import PyTree
 from jhooks._tools.capture import seeds
@@ -32,20 +33,33 @@ class TracedCall(Recorder):
     stage = Stage.AFTER_HOOKS
 
     hook_id: int
-    path: str
+    key: Key  # Without numbers.
     kinds: Collection[str]  # The kinds of value that the user asked for.
     site: Literal["module", "point", "function", "scope"]
-    full_path: str  # The path from the outermost module.
+    full_path: str  # That of the module, from the outermost one.
     is_seeded: bool  # Whether the capture takes the gradient itself, as with `grad=True`.
-    relative: str  # The path from the target.
+    relative: str  # The same, from the target.
+    owner: Owner
+    is_best_effort: bool
     # For each part of `at` that selects it, the number of the module's call that the part names.
     wanted_calls: Mapping[int, int | None]
     details: Details | None  # For a summary.
 
     @property
-    def label(self) -> str:
+    def label(self) -> Key:
         """Its key, but for the number of the module's call."""
-        return self.path
+        return self.key
+
+    def match(self, hook: Hook, number: int | None) -> Match:
+        """What `reduce` is told of the site. `number` is that of the call, if that is known."""
+        wanted = set(self.wanted_calls.values())
+        if None in wanted:
+            number = None
+        elif number is None:
+            number = wanted.pop()  # The values of any other call are dropped.
+        parts = frozenset(self.wanted_calls)
+        key = self.key
+        return Match(hook, self.full_path, "", parts, key.method, key.function, call=number)
 
     @property
     def wants_gradients(self) -> bool:
@@ -73,15 +87,17 @@ class TracedCall(Recorder):
             return
 
         arrays, skeleton = trees.split(value)
-        who = f"The capture of {self.path!r}"
+        who = f"The capture of {str(self.key)!r}"
         # An array inside an object that is not a pytree can be neither captured nor differentiated.
         problem = closures.blind_spot(skeleton.rest, f"its {kind}", constants_too=is_asked_for)
         if problem and (is_asked_for or self.wants_gradients):
+            if not self.is_best_effort:
+                raise HookError(f"{who} {problem}")
             warn(f"{who} {problem}")
 
         # The note outlives the trace, so it keeps no leaf that might hold a tracer.
         note = Note(self, kind, skeleton.blank(keep=closures.is_constant))
-        emit.emit(arrays, emit.Collected(who, note))
+        emit.emit(arrays, emit.Collected(who, note, may_be_lost=self.is_best_effort))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -104,10 +120,13 @@ class TracedFunction(TracedCall):
     function_serial: int
     number: int  # How many calls of this function the scope had made before.
 
+    def match(self, hook: Hook, number: int | None) -> Match:
+        return super().match(hook, number)._replace(function_call=self.number)
+
     @property
-    def label(self) -> str:
+    def label(self) -> Key:
         is_repeated = self.scope.totals[self.function_serial] > 1
-        return f"{self.path}#{self.number}" if is_repeated else self.path
+        return dataclasses.replace(self.key, function_call=self.number) if is_repeated else self.key
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -120,19 +139,22 @@ class Note:
 
 
 def traced(
-    match: Match, site: Site, path: str, kinds: Collection[str], grad: bool, with_details: bool
+    match: Match, site: Site, kinds: Collection[str], grad: bool, with_details: bool
 ) -> TracedCall:
     """The recorder for a site that a capture's hook has matched."""
     hook = match.hook
+    key = match.own_key.unnumbered
     common: dict[str, Any] = {
         "hook_id": hook.id,
         "full_path": match.path,
         "relative": match.relative,
         "is_seeded": grad,
+        "is_best_effort": Need.BEST_EFFORT in hook.needs,
+        "owner": Owner.of(match, site.identity() if isinstance(site, Call) else UNKNOWN),
     }
     if isinstance(site, Scope):
         return TracedScope(
-            path=f"{path}:",
+            key=dataclasses.replace(key, function=""),  # Apart from the module's own call.
             kinds=(),
             site="scope",
             wanted_calls={},
@@ -146,7 +168,7 @@ def traced(
     if isinstance(site, FunctionCall):
         part, scope = site.naming(match)
         return TracedFunction(
-            path=path,
+            key=key,
             kinds=kinds,
             site="function",
             scope=cast(TracedScope, scope.attachments[hook.id, part.method]),
@@ -155,4 +177,4 @@ def traced(
             **common,
         )
     kind: Literal["module", "point"] = "module" if isinstance(site, Call) else "point"
-    return TracedCall(path=path, kinds=kinds, site=kind, **common)
+    return TracedCall(key=key, kinds=kinds, site=kind, **common)

@@ -13,12 +13,13 @@ from jhooks._core.functions.function_sites import FunctionCall
 from jhooks._core.modules.module_types import ModuleOrClass
 from jhooks._core.registration import registry, targets
 from jhooks._core.sites import stack
-from jhooks._jax import HookError, describe, traces, warn
+from jhooks._jax import HookError, describe, meshes, traces, warn
 from jhooks._tools.eager import compat, pauses, tracing
 from jhooks._tools.eager.pausing import EAGER_KINDS, PausedSite
 from jhooks._tools.eager.schedules import Plan, Schedule
+from jhooks._tools.eager.signatures import EagerInputs
 from jhooks._tools.eager.stops import Hooked, Stops
-from jhooks._tools.eager.tracing import EagerInputs, PausedProgram, TraceDemands
+from jhooks._tools.eager.tracing import PausedProgram, TraceDemands
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -62,9 +63,18 @@ class _CutTrace:
         plan, schedule = self._schedule(hooked.now().keys())
         arrays = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in inputs.arrays]
         stops = Stops(hooked, plan, arrays)
-        outputs = stops.during(lambda: schedule(arrays, stops, []))
-        _report_late_hooks(hooked, self._cuts)
-        return self.traced.finish(inputs, outputs, plan.constants)
+        run = functools.partial(stops.during, lambda: schedule(arrays, stops, []))
+        tripwires = self.traced.tripwires if hooked.now() else []
+        outputs = registry.using(tripwires, run) if tripwires else run()
+        _refuse_late_hooks(hooked, self._cuts)
+        if stops.have_run_hooks and not inputs.objects.are_as_found():
+            raise HookError(
+                "An NNX object of an eager function was changed while that ran, by a hook or by "
+                "another thread. The call had read the object already, so it has used the old "
+                "value. Change the object between calls, or use register_parametrization."
+            )
+        taken = plan.constants | set(map(id, [*arrays, *inputs.arrays]))
+        return self.traced.ending(inputs, _each_its_own(outputs, taken))
 
     def _report_mistakes(self, hooked: Hooked) -> None:
         """Gives the warnings that a call of the model would give."""
@@ -121,14 +131,22 @@ def _is_cut(cuts: Set[PausedSite], eqn: core.JaxprEqn) -> bool:
     return pauses.site_of(eqn) in cuts
 
 
-def _report_late_hooks(hooked: Hooked, cuts: Set[PausedSite]) -> None:
+def _each_its_own(outputs: list[Any], taken: Set[int]) -> list[Any]:
+    """As from `jit`, an output may be donated without harm to any array whose id is `taken`."""
+    taken = set(taken)
+    results = []
+    for x in outputs:
+        results.append(meshes.copy(x) if id(x) in taken else x)
+        taken.add(id(x))
+    return results
+
+
+def _refuse_late_hooks(hooked: Hooked, cuts: Set[PausedSite]) -> None:
     for site, matches in hooked.now().items():
         if site not in cuts:
-            diagnostics.warn_once(
-                matches[0].hook,
-                "late",
-                f"{matches[0]} was registered during an eager call that was not cut there, so it "
-                "fires only from the next call on. Include that site in the `at` of `eager`.",
+            raise HookError(
+                f"{matches[0]} was registered during an eager call that was not cut there, so that "
+                "call has missed it. Include the site in the `at` of `eager`."
             )
 
 
@@ -182,11 +200,6 @@ def eager(
         compiled = _CutTrace(stack.resuming((), trace))
         if compiled.traced.signature is not None:
             kept.add(compiled)
-            return compiled.run(inputs)
-        try:
-            return compiled.run(inputs)
-        except BaseException:
-            inputs.objects.revert()  # The trace may have begun a change to their structure.
-            raise
+        return compiled.run(inputs)
 
     return run

@@ -1,13 +1,12 @@
 """Traces a site for `eager`: with a pause in each place where its hooks would run."""
 
 import dataclasses
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
-from jhooks._core import Attachment, Need, Stage
+from jhooks._core import Attachment, Hook, Need, Stage
 from jhooks._core.gradients.gradient_steps import GradientLayout, GradientStep
 from jhooks._core.registration import registry
 from jhooks._core.registration.kinds import Kind
@@ -18,7 +17,7 @@ from jhooks._hooks.parameters.parameter_reads import PARAMETRIZATION
 from jhooks._hooks.state.positions import StatePlace
 from jhooks._jax import Grads, closures, traces, trees
 from jhooks._jax.types import Args, Kwargs, PyTree
-from jhooks._tools.eager import pauses
+from jhooks._tools.eager import captures, pauses
 
 ON_CALLS = (Kind.FORWARD_PRE, Kind.FORWARD, Kind.BACKWARD_PRE, Kind.BACKWARD)
 ON_POINTS = (points.VALUE, points.TENSOR)
@@ -36,6 +35,8 @@ class PausedSite:
         pinned: What `Site.pinned` gave during the trace, for it or the bridge around it.
         number: How many calls of its path came before, in the outermost call.
         is_chosen: Whether `at` selects it.
+        captures: The hooks of the captures that it lies in.
+        traced: The ids of the hooks that could be eager, and are part of the trace there.
         place: Where a hook's state lies, if the trace was made for hooks with state.
         is_out_of_reach: If the site is not in the program, where it is.
     """
@@ -44,6 +45,8 @@ class PausedSite:
     pinned: Mapping[int, Pinned]
     number: int
     is_chosen: bool
+    captures: list[Hook]
+    traced: frozenset[int]
     place: StatePlace | None = None
     is_out_of_reach: str = ""
 
@@ -104,13 +107,6 @@ class GradientShape(NamedTuple):
         return [next(given) if is_present else None for is_present in self.is_present]
 
 
-class _SitesOfThread(threading.local):
-    traced: list[PausedSite] | None = None
-
-
-thread = _SitesOfThread()  # `traced` gathers the sites of the trace in progress.
-
-
 def is_traced(x: object) -> bool:
     """An array that is a constant of the trace stays one, since the model may branch on it."""
     return isinstance(x, jax.core.Tracer) and trees.is_array(x)
@@ -139,9 +135,11 @@ class Pauses(Attachment):
         numbering.keep_counting(every.hook)
         is_chosen = not all(match.hook.target.is_global for match in matches)
         pinned = dict(site.outside_bridges().pinned())
-        self._site = PausedSite(site.for_later(), pinned, every.number, is_chosen)
-        if thread.traced is not None:
-            thread.traced.append(self._site)
+        hooks = registry.shared.view().by_id.values()
+        around = captures.among(registry.local().internal.values())
+        traced = captures.traced_with_captures(hooks) if around else frozenset()
+        self._site = PausedSite(site.for_later(), pinned, every.number, is_chosen, around, traced)
+        every.hook.fn(self._site)
         position = every.hook.runner.prepare(every)
         self._site.place = position.place if position else None
         self._position = position.index_in_state if position else pauses.NO_TICKET
@@ -229,12 +227,17 @@ def _attach(site: Site, matches: list[Match]) -> list[Pauses]:
     return [Pauses(site, matches)] if is_reached and not traces.in_trial.value else []
 
 
-# Its hooks have no function. They hide the user's, which will run at the pauses instead.
+def _hidden(hooks: list[Hook], of_tools: list[Hook]) -> list[Hook]:
+    traced = captures.traced_with_captures(hooks) if captures.among(of_tools) else frozenset()
+    return [hook for hook in hooks if hook.kind in EAGER_KINDS and hook.id not in traced]
+
+
+# Its hooks gather the sites. They hide the user's, which will run at the pauses instead.
 EAGER = Kind(
     "eager function",
     attach=_attach,
     attaches_to_points=True,
-    needs=Need.NO_TRIALS,
-    hides=EAGER_KINDS,
+    needs=Need.NO_TRIALS | Need.BEST_EFFORT,
+    hides=_hidden,
     is_internal=True,
 )

@@ -86,6 +86,12 @@ class Stop:
     def position(self) -> int:
         return int(jax.device_get(self._position)[self.example])
 
+    @property
+    def shares_state(self) -> bool:
+        """Whether another example has the same state. The members of an ensemble do not."""
+        positions = jax.device_get(self._position)
+        return int((positions == self.position).sum()) > 1
+
 
 def run(call: StoppedCall, matches: list[Match], stop: Stop, who: str) -> list[Any]:
     """The stop's values, as `matches` leave them. None stands for a gradient that is cut off."""
@@ -93,7 +99,7 @@ def run(call: StoppedCall, matches: list[Match], stop: Stop, who: str) -> list[A
     if isinstance(note.value, GradientShape):
         return _on_gradients(call, matches, stop, who)
     for match in matches:
-        diagnostics.report_blind_spot(match, note.value.blind_spot)
+        diagnostics.refuse_blind_spot(match, note.value.blind_spot)
     value = note.value.skeleton.fill(stop.values)
     if note.kind is points.VALUE:
         value = points.run_value_hooks(matches, value)

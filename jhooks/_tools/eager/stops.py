@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jhooks._core import Call, Kind, Match, Site, diagnostics
+from jhooks._core import Call, Kind, Match, Site
 from jhooks._core.call import HookedCall
 from jhooks._core.dispatch import candidates, in_order, matching
 from jhooks._core.gradients import gradient_steps, taps
@@ -58,7 +58,8 @@ class Hooked:
     def _match(self, paused: PausedSite) -> list[Match]:
         site = self.current_form(paused)
         kinds = ON_CALLS if isinstance(site, Call) else ON_POINTS
-        matches = matching(site, [hook for hook in candidates(site) if hook.kind in kinds])
+        hooks = [hook for hook in candidates(site) if hook.kind in kinds]
+        matches = matching(site, [hook for hook in hooks if hook.id not in paused.traced])
         return in_order(site, [match._replace(number=paused.number) for match in matches])
 
     def due(self, paused: PausedSite, kind: Kind | None) -> list[Match]:
@@ -74,6 +75,7 @@ class Stops(StopHandler):
         self._plan = plan
         self._inputs = inputs
         self._edits = Edits()
+        self.have_run_hooks = False
         # The derivative of an edit must be applied even if its hook has been removed since.
         self._differentiated: set[PausedSite] = set()
         # For each call in progress that has a hook with `always_call`, how to run that.
@@ -162,6 +164,7 @@ class Stops(StopHandler):
         stack.within(call, hooked_call.on_error)
 
     def _run_hooks(self, stop: Stop, matches: list[Match]) -> dict[int, Any]:
+        self.have_run_hooks = True
         pause = stop.pause
         note: PausePurpose = pause.note
         tape = self._edits.tape
@@ -215,21 +218,17 @@ class Stops(StopHandler):
                 "cannot do for one example at a time. Map that array too."
             )
         if self._edits.mixes_examples(stop.example, stop.first_ticket, edited.values()):
-            diagnostics.warn_once(
-                matches[0].hook,
-                "kept",
+            raise HookError(
                 f"{who} edits one example of a vmap with a value that was kept from another. Under "
                 "`eager` all examples pass one site before any comes to the next. Keep a list, "
-                "with an entry for each.",
+                "with an entry for each."
             )
         for match in matches:
-            if match.hook.runner.has_state:
-                diagnostics.warn_once(
-                    match.hook,
-                    "examples",
-                    f"{match} has state, and under `eager` each example of a vmap gets the state "
-                    "that the one before it has left. Under jit all get the same, so an edit may "
-                    "differ.",
+            if match.hook.runner.has_state and stop.shares_state:
+                raise HookError(
+                    f"{match} has state, and edits a value under vmap. Under jit all examples get "
+                    "the same state, but under `eager` each would get what the one before it has "
+                    "left. Call the function without `eager`, or use lax.map in place of the vmap."
                 )
 
     def _watch(self, stop: Stop) -> None:

@@ -35,6 +35,7 @@ ANOMALY = Kind(
     "anomaly detection",
     ("match", "site"),
     attach=from_each_hook,
+    needs=Need.BEST_EFFORT,
     attaches_to_points=True,
     is_internal=True,
 )
@@ -96,7 +97,7 @@ class _Detector:
         step = [self._steps.number(call)] if self._steps and call else []
         cls = type(site.subject) if isinstance(site, Call) else None
         return _FlagRecorder(
-            self, _CheckedSite(match.path, cls and targets.declared_class(cls)), step
+            self, _CheckedSite(str(match.key), cls and targets.declared_class(cls)), step
         )
 
     def receive(self, at: _CheckedSite, kind: str, values: list[np.ndarray], loops: Loops) -> None:

@@ -9,13 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jhooks._core import Need
+from jhooks._core.modules import mutable_objects
 from jhooks._core.modules.module_types import ModuleOrClass
-from jhooks._core.modules.mutable_objects import AllMutableObjects
 from jhooks._core.selectors.paths import is_under
+from jhooks._core.tracing import Inputs
 from jhooks._jax import HookError, traces, trees
 from jhooks._jax.types import Args, Kwargs
 from jhooks._tools.capture import site_list
-from jhooks._tools.capture.compiled import Compiler, Inputs
+from jhooks._tools.capture.compiled import Compiler
 from jhooks._tools.capture.events import FORWARD, GRADIENTS, Event
 from jhooks._tools.capture.recording import Recording
 
@@ -127,7 +129,7 @@ def _check(recording: Recording, args: Args, kwargs: Kwargs) -> _Flags:
     """Runs the function, and gives a flag for each of its values."""
     arguments, _ = trees.split((args, kwargs))
     argument_flags = list(map(is_bad, arguments))
-    objects = AllMutableObjects(recording.fn, (args, kwargs, recording.target))
+    objects = mutable_objects.find(recording.fn, (args, kwargs, recording.target))
     before = objects.read()
     result, events, _, _ = site_list.run(recording, args, kwargs)
     end_labels = []
@@ -161,7 +163,7 @@ def _moments(event: Event, bad: np.ndarray, ran: np.ndarray) -> Iterator[_Moment
         yield _Moment(
             time=(*time, event.position),
             kind=event.kind,
-            path=event.call.path,
+            path=event.call.key.path,
             name=event.name,
             indices=indices,
             is_point=event.call.site == "point",
@@ -246,7 +248,7 @@ def find_nonfinite(
     # Each call makes a new recording. That has a cache key of its own, so jitted functions inside
     # `fn` are traced again too, and cannot be stale.
     recording = functools.partial(
-        Recording, fn, target, "**", "__call__", FORWARD + GRADIENTS, is_bad
+        Recording, fn, target, "**", "__call__", FORWARD + GRADIENTS, is_bad, needs=Need.BEST_EFFORT
     )
     recording()  # To refuse a mistake now.
 
@@ -260,7 +262,7 @@ def find_nonfinite(
             )
         inputs = Inputs(fn, target, args, kwargs)
         check = functools.partial(_check, recording())
-        run, _ = compiler.prepare(functools.partial(inputs.call, check), inputs.arrays)
+        run, _ = compiler.prepare(functools.partial(inputs.try_out, check), inputs.arrays)
         return _finding(jax.device_get(run(inputs.arrays)))
 
     return find

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jhooks._core.functions import function_names
 from jhooks._core.modules.module_types import ModuleOrClass
-from jhooks._core.selectors.paths import is_under, split_method
+from jhooks._core.selectors.paths import is_under
 from jhooks._jax import HookError, trees
 from jhooks._jax.types import PyTree
 from jhooks._tools.capture.recording import Recording
@@ -102,8 +102,7 @@ def _row(site: Listed, span: Span) -> Row:
 def _is_idle_operator(site: Listed, span: Span) -> bool:
     """Whether it is a call such as `jnp.asarray(x)`, which adds nothing to the program."""
     call = site.event.call
-    _, _, name = call.path.rpartition(":")
-    is_operator = call.site == "function" and name not in function_names.usual()
+    is_operator = call.site == "function" and call.key.function not in function_names.usual()
     return is_operator and not span.cost.equations
 
 
@@ -116,8 +115,7 @@ class _TopModule(NamedTuple):
 
     @classmethod
     def of(cls, site: Listed, row: Row) -> "_TopModule":
-        path, _ = split_method(site.event.call.path)
-        return cls(path, row.type, row.params)
+        return cls(site.event.key.path, row.type, row.params)
 
 
 def _total_params(modules: list[_TopModule]) -> int:

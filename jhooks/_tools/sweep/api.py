@@ -13,11 +13,12 @@ import numpy as np
 from jhooks._core import At
 from jhooks._core.modules.module_types import ModuleOrClass
 from jhooks._core.registration.targets import Method, checked_method
+from jhooks._core.tracing import Inputs
 from jhooks._hooks.state import state_passing
 from jhooks._jax import HookError, accepts, describe, traces, trees, warn
 from jhooks._jax.effects import callbacks, loops
 from jhooks._jax.types import PyTree
-from jhooks._tools.capture.compiled import Compiler, Inputs
+from jhooks._tools.capture.compiled import Compiler
 from jhooks._tools.capture.recording import Recording
 from jhooks._tools.capture.results.captured import Values
 from jhooks._tools.sweep.growth import growing_vmap
@@ -113,7 +114,7 @@ def sweep(
         # A new recording has a cache key of its own, so jitted functions inside `fn` are traced
         # again too, and cannot be stale either.
         recording = Recording(fn, target, at, method, [value], reduce=None)
-        inputs = Inputs([fn, edit], target, args, kwargs, is_vmapped=True)
+        inputs = Inputs([fn, edit], target, args, kwargs)
         editing = SweptEdit(edit, value, recording)
         results = _run_all(compiler, inputs, editing, items, items_shape, batch_size)
         if not editing.has_edited:
@@ -135,7 +136,7 @@ def _run_all(
     batch_size: int | None,
 ) -> Values:
     make_plan = functools.partial(RunPlan.of, editing.recording, items_shape)
-    trace = jax.make_jaxpr(lambda arrays: inputs.call(make_plan, arrays), return_shape=True)
+    trace = jax.make_jaxpr(lambda arrays: inputs.try_out(make_plan, arrays), return_shape=True)
     program, plan = trace(inputs.arrays)
     if who := state_passing.first_user(program):
         raise HookError(
@@ -144,7 +145,9 @@ def _run_all(
         )
 
     def one_run(arrays: PyTree, items: PyTree, numbers: Sequence[Any]) -> PyTree:
-        return inputs.call(functools.partial(editing.run, plan, items, numbers), arrays)
+        return inputs.try_out(
+            functools.partial(editing.run, plan, items, numbers), arrays, is_vmapped=True
+        )
 
     def some_runs(arrays: PyTree, items: PyTree, numbers: jax.Array) -> PyTree:
         def numbered(number: jax.Array) -> PyTree:

@@ -1,6 +1,5 @@
 """The sites of a sweep, and one run with an edit at one of them."""
 
-import copy
 import dataclasses
 import functools
 import math
@@ -11,13 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jhooks._core import Hook, Kind, Target
-from jhooks._core.functions.function_sites import FunctionCall
+from jhooks._core import Hook, Key, Kind, Target
 from jhooks._core.modules import libraries
 from jhooks._core.registration import registry
 from jhooks._core.registration.runners import QUIETLY_TRACED
-from jhooks._core.selectors.paths import with_call_number
 from jhooks._core.sites import numbering, points, stack
+from jhooks._core.sites.owners import Owner
 from jhooks._hooks.indices.api import scan_index
 from jhooks._jax import HookError, closures, describe, trees
 from jhooks._jax.types import Args, Kwargs, PyTree, Run
@@ -27,7 +25,7 @@ from jhooks._tools.capture.recording import Recording
 
 
 class Path(NamedTuple):
-    name: str
+    key: Key
     is_point: bool
     layers: tuple[int, ...]  # The lengths of the scans around it.
 
@@ -46,17 +44,25 @@ class RunPlan:
         cls, recording: Recording, items: tuple[int, ...], args: Args, kwargs: Kwargs
     ) -> "RunPlan":
         _, events, hook, _ = site_list.run(recording, args, kwargs)
-        calls = {_name_of(event) for event in events if event.call.site != "point"}
-        paths: dict[str, Path] = {}
+        calls = {_key_of(event) for event in events if event.call.site != "point"}
+        paths: dict[Key, Path] = {}
+        owners: dict[Key, Owner] = {}
         for event in events:
             layers = tuple(axis.size for axis in event.axes if axis.kind == "scan")
-            path = Path(_name_of(event), event.call.site == "point", layers)
-            if path.is_point and path.name in calls:
+            path = Path(_key_of(event), event.call.site == "point", layers)
+            if path.is_point and path.key in calls:
                 continue  # The module of that name has its key.
-            if paths.setdefault(path.name, path) != path:
+            owner = event.call.owner
+            if owner.differs_from(owners.setdefault(path.key, owner)):
                 raise HookError(
-                    f"Cannot sweep {path.name!r}: it is called under scans of lengths "
-                    f"{paths[path.name].layers} and {layers}. Sweep a function that makes one such "
+                    f"Cannot sweep {str(path.key)!r}: both {owners[path.key]} and {owner} have "
+                    "that site, and would be edited together. Make one model the target, or "
+                    f"select a call by its number, as in at={event.name!r}."
+                )
+            if paths.setdefault(path.key, path) != path:
+                raise HookError(
+                    f"Cannot sweep {str(path.key)!r}: it is called under scans of lengths "
+                    f"{paths[path.key].layers} and {layers}. Sweep a function that makes one such "
                     "call."
                 )
         if not paths:
@@ -80,17 +86,17 @@ class RunPlan:
             return x[runs[0] : runs[-1] + 1].reshape((*path.layers, *self.items, *x.shape[1:]))
 
         return {
-            path.name: jax.tree.map(functools.partial(piece, path, runs), results)
+            str(path.key): jax.tree.map(functools.partial(piece, path, runs), results)
             for path, runs in zip(self.paths, self.runs, strict=True)
         }
 
 
-def _name_of(event: Event) -> str:
+def _key_of(event: Event) -> Key:
     """The calls of a module are one site, unless `at` selects them by number."""
     call = event.call
     if None in call.wanted_calls.values():
         return call.label
-    return with_call_number(call.label, event.call_number, call.site == "function")
+    return dataclasses.replace(call.label, call=event.call_number)
 
 
 class SweptEdit:
@@ -110,7 +116,7 @@ class SweptEdit:
         The run's number is given once for each path, so that `growing_vmap` can tell from the
         program where each path's runs begin to differ.
         """
-        index_of = {(path.name, path.is_point): i for i, path in enumerate(plan.paths)}
+        index_of = {(path.key, path.is_point): i for i, path in enumerate(plan.paths)}
 
         def at_path(index: int | None, value: PyTree) -> PyTree:
             if index is None:
@@ -118,17 +124,12 @@ class SweptEdit:
             return self._apply(plan, index, numbers[index], items, value)
 
         def at_call(value: PyTree) -> PyTree:
-            running, site = stack.thread.entries[:2]
-            assert isinstance(running, stack.Running)
-            name = self.recording.path_of(running.match)
-            if running.match.call is not None:
-                name = with_call_number(name, running.match.call, isinstance(site, FunctionCall))
-            if isinstance(site, FunctionCall):
+            match = stack.running("sweep").match
+            key = dataclasses.replace(match.own_key, function_call=match.function_call)
+            if (key, False) not in index_of:
                 # The plan numbers the calls of a function only if its module makes several.
-                _, scope = site.naming(running.match)
-                numbered = f"{name}#{site.number_in(scope)}"
-                name = numbered if (numbered, False) in index_of else name
-            return at_path(index_of.get((name, False)), value)
+                key = dataclasses.replace(key, function_call=None)
+            return at_path(index_of.get((key, False)), value)
 
         def before(module: object, args: Args) -> Args | None:
             if not args:
@@ -143,20 +144,26 @@ class SweptEdit:
             return at_call(output)
 
         def at_point(value: PyTree) -> PyTree:
-            match = stack.running("sweep").match
-            name = match.path if match.call is None else f"{match.path}#{match.call}"
-            return at_path(index_of.get((name, True)), value)
+            key = stack.running("sweep").match.key
+            return at_path(index_of.get((key, True)), value)
 
         candidates = self.recording.hooks()
         met = candidates[-1] if plan.by_class else candidates[0]
-        counter = numbering.FunctionCounter(self.recording.path_of)
+        counter = numbering.FunctionCounter()
 
         def hook(kind: Kind, fn: Run, target: Target, method: str | None) -> Hook:
             # The plan has checked the selector.
             selector = dataclasses.replace(met.selector, is_lenient=True)
             own_counter = counter if selector.has_call_numbers else None
             return Hook(
-                kind, fn, target, selector, method, runner=QUIETLY_TRACED, counter=own_counter
+                kind,
+                fn,
+                target,
+                selector,
+                method,
+                runner=QUIETLY_TRACED,
+                alias=f"The edit {describe(self.fn)}",
+                counter=own_counter,
             )
 
         if self.value == "input":
@@ -177,7 +184,8 @@ class SweptEdit:
         """The value at the path with that `index`, in the run with that `number`."""
         runs_per_layer = math.prod(plan.items)
         item = jax.tree.map(lambda x: x[number % runs_per_layer], items)
-        new = self.fn(_copy(value), item)
+        # It gets new containers, since an edit that is made in place must not reach every run.
+        new = self.fn(trees.with_leaves(value), item)
         if new is None:
             return None
         self.has_edited = True
@@ -217,8 +225,3 @@ def _types(numbers: list[Any], skeleton: trees.Skeleton) -> list[object]:
     """The type of each number in a value, and then its other leaves as they are."""
     types = [f"{jax.typeof(x).dtype}{list(jnp.shape(x))}" for x in numbers]
     return [*types, *skeleton.rest]
-
-
-def _copy(tree: PyTree) -> PyTree:
-    """New containers around the same leaves: an edit made in place must not reach every run."""
-    return copy.deepcopy(tree, {id(x): x for x in jax.tree.leaves(tree, trees.is_opaque)})

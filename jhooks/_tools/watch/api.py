@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jhooks._core import At, Hook, HostRunner, RemovableHandle, Selector
+from jhooks._core import At, Hook, HostRunner, Need, RemovableHandle, Selector
 from jhooks._core.api.registering import check_selector_of_tool
 from jhooks._core.host import check_reduce
 from jhooks._core.modules import libraries
@@ -186,5 +186,12 @@ def _hook_on_parameters(watcher: Watcher, target: ModuleOrClass | None) -> Hook:
     fn = watcher.watch_parameter
     name = watcher.hook.name
     return Hook(
-        PARAMETRIZATION, fn, where, everything, prepend=True, runner=QUIETLY_TRACED, alias=name
+        PARAMETRIZATION,
+        fn,
+        where,
+        everything,
+        prepend=True,
+        runner=QUIETLY_TRACED,
+        own_needs=Need.BEST_EFFORT,
+        alias=name,
     )

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
+from jhooks._core import Key
 from jhooks._jax import HookError, warn
 from jhooks._jax.effects.axes import Loops
 from jhooks._tools.capture.results import display
@@ -31,22 +32,25 @@ class Source:
     """One call, point or read of a parameter, as it was traced.
 
     Attributes:
-        number: For a function, how many calls of it the module had made before.
-        totals: How many it made in all, by the `serial` of each function.
+        key: For a function, it has the number of that call in the module's.
+        totals: How many calls the module made in all, by the `serial` of each function.
         model: For a parameter, which model it belongs to. Two may have the same paths.
     """
 
-    path: str
-    number: int = 0
+    key: Key
     totals: Mapping[Hashable, int] = dataclasses.field(default_factory=dict)
     serial: Hashable = None
     is_parameter: bool = False
     model: Hashable = None
 
     @property
-    def label(self) -> str:
+    def path(self) -> str:
+        return str(self.key.unnumbered)
+
+    @property
+    def label(self) -> Key:
         is_repeated = self.totals.get(self.serial, 0) > 1
-        return f"{self.path}#{self.number}" if is_repeated else self.path
+        return self.key if is_repeated else dataclasses.replace(self.key, function_call=None)
 
 
 _Visit: TypeAlias = tuple[Source, tuple[int, ...]]  # With the iterations of the model's own loops.
@@ -174,9 +178,8 @@ def _values(step: _ArrivingStep, kinds: Sequence[str]) -> Values:
             of_kind = [message for message in messages if message.kind == kind]
             for repeat, message in enumerate(of_kind):
                 is_one_value = kind == "param" and source.path not in shared
-                name = source.path if is_one_value else names[source]
-                if repeat:
-                    name += f"@{repeat}"
+                key = source.key if is_one_value else names[source]
+                name = str(dataclasses.replace(key, backward_pass=repeat))
                 values.update(_entries(message, name, nestings[source], iterations))
     return values
 
@@ -188,22 +191,21 @@ def _shared_paths(messages: Sequence[Message]) -> set[str]:
     return {path for path, count in models.items() if count > 1}
 
 
-def _names(messages: Sequence[Message], shared: set[str]) -> dict[Source, str]:
+def _names(messages: Sequence[Message], shared: set[str]) -> dict[Source, Key]:
     """As in a capture, the calls of a module that is used twice are `fc#0` and `fc#1`.
 
     Each read of a parameter has the same value, so those count only if they get a gradient, or if
     their path is `shared`.
     """
     with_gradient = {message.source for message in messages if message.kind == "param_grad"}
-    by_label = collections.defaultdict[tuple[str, bool], list[Source]](list)
+    by_label = collections.defaultdict[tuple[Key, bool], list[Source]](list)
     for source in dict.fromkeys(m.source for m in messages if m.kind in _OUTPUTS):
         if source in with_gradient or source.path in shared or not source.is_parameter:
             by_label[source.label, source.is_parameter].append(source)
     names = {}
     for (label, _), calls in by_label.items():
-        module, colon, function = label.partition(":")
         for number, source in enumerate(calls):
-            names[source] = f"{module}#{number}{colon}{function}" if len(calls) > 1 else label
+            names[source] = dataclasses.replace(label, call=number) if len(calls) > 1 else label
     return names
 
 

@@ -14,13 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jhooks._core import Hook, Kind, Match, Site, diagnostics
+from jhooks._core import Hook, Key, Kind, Match, Need, Site, diagnostics
 from jhooks._core.attachments import Recorder, RecordLater, from_each_hook
 from jhooks._core.functions.function_sites import FunctionCall
 from jhooks._core.gradients import refs
 from jhooks._core.host import run_reduce
 from jhooks._core.registration import targets
-from jhooks._core.selectors.paths import split_method, with_call_number
 from jhooks._core.sites import outermost, points, stack
 from jhooks._core.sites.outermost import Outermost
 from jhooks._core.sites.site import match
@@ -41,7 +40,7 @@ WATCH = Kind(
     ("match", "site"),
     attach=from_each_hook,
     attaches_to_points=True,
-    needs=Steps.NEEDS,
+    needs=Steps.NEEDS | Need.BEST_EFFORT,
     is_internal=True,
 )
 
@@ -209,14 +208,10 @@ class Watcher:
         self._steps = Steps(WATCH, "watch")
         self._first_class: type | None = None  # That of the first model whose run was a step.
 
-    def _path_of(self, found: Match) -> str:
-        """As in a capture, paths count from an instance, or else from the outermost module."""
-        return found.relative if self._has_instance else found.path
-
     def _step(self, call: Outermost) -> _TracedStep:
         if self not in call.notes:
             known = filter(_is_of_module, call.site.pinned_in_model(self.hook))
-            call.notes[self] = _TracedStep(paths=set(map(self._path_of, known)))
+            call.notes[self] = _TracedStep(paths={found.own_key.path for found in known})
         return call.notes[self]
 
     def __call__(self, found: Match, site: Site) -> Recorder:
@@ -224,15 +219,13 @@ class Watcher:
         if call is None:
             self._report_left_out(found)
             return Recorder()
-        path = self._path_of(found)
-        is_function = isinstance(site, FunctionCall)
-        self._step(call).paths.add(split_method(path)[0])
-        if found.call is not None:
-            path = with_call_number(path, found.call, is_function)
-        source = Source(path)
+        key = found.own_key
+        self._step(call).paths.add(key.path)
+        source = Source(key)
         if isinstance(site, FunctionCall):
             _, scope = site.naming(found)
-            source = Source(path, site.number_in(scope), scope.totals, site.function.serial)
+            key = dataclasses.replace(key, function_call=found.function_call)
+            source = Source(key, scope.totals, site.function.serial)
         return self._recorder(call, found, source)
 
     def _report_left_out(self, found: Match) -> None:
@@ -280,7 +273,7 @@ class Watcher:
             return None
         step = self._step(call)
         read = stack.running("watch").match
-        path = self._path_of(read)
+        path = read.own_key.path
         found = read._replace(hook=self.hook)
         if not self._is_in_watched_module(step, path):
             step.passed_over.add(path)
@@ -291,7 +284,7 @@ class Watcher:
         if (path, id(value)) in step.untapped:
             return None
 
-        source = Source(path, is_parameter=True, model=_model_of(stack.innermost(Site)))
+        source = Source(Key(path), is_parameter=True, model=_model_of(stack.innermost(Site)))
         recorder = self._recorder(call, found, source)
         tapped = points.tap(value, [], [recorder]) if recorder.wants_gradients else value
         recorder.record("output", value)

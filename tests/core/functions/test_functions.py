@@ -236,12 +236,12 @@ def test_nor_do_linens_setup_and_initialisers():
         close((y, model.apply(variables, 0.0)), (math.e, math.e**2 + 1))
 
 
-def test_a_call_inside_a_custom_derivative_warns(library):
+def test_a_call_inside_a_custom_derivative_is_refused(library):
     custom = jax.custom_jvp(lambda x: jnp.exp(x))
     custom.defjvps(lambda t, y, x: t * y)
     net = Net(library, Spec(lambda m, x: jnp.exp(custom(x))))
-    with net.on("forward", add_one, at=":exp"), pytest.warns(jhooks.HookWarning, match="custom"):
-        close(net(0.0), math.e + 1)
+    with pytest.raises(jhooks.HookError, match="custom"), net.on("forward", add_one, at=":exp"):
+        net(0.0)
 
 
 class Scaler:
@@ -518,9 +518,16 @@ def test_top_k_is_that_of_lax_on_every_jax(library):
         assert plain(forward()) == [[1], [0.25]]
 
 
-def test_a_call_that_a_batching_rule_would_replace_warns(library):
+def test_a_call_that_a_batching_rule_would_replace_is_refused(library):
     squash = jax.custom_batching.sequential_vmap(lambda x: jnp.tanh(x))
     net = Net(library, calling(squash))
-    with pytest.warns(jhooks.HookWarning, match="misses a call under vmap"):
+    with pytest.raises(jhooks.HookError, match="misses a call under vmap"):
         with net.on("forward", add_one, at=":tanh"):
             jax.vmap(net)(jnp.zeros(2))
+
+
+def test_a_call_inside_one_of_jaxs_own_custom_derivatives_is_no_site(library):
+    net = Net(library, Spec(lambda m, x: jnp.maximum(jax.nn.relu(x), 2.0)))
+    step = warm(net, 1.0)
+    with net.on("forward", add_one, at=":maximum"):
+        assert step() == 3

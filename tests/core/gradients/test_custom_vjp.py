@@ -83,3 +83,45 @@ def test_so_does_one_whose_gradient_does_not_reach_the_modules_input(library):
     jhooks.register_module_full_backward_pre_hook(lambda m, go: (2 * go[0],))
     jhooks.register_module_full_backward_hook(lambda m, gi, go: gi)
     close(step(), [24, 24])
+
+
+@pytest.mark.all_cases
+@pytest.mark.parametrize("inner", [lambda fn: fn, jax.jit, jax.checkpoint, jax.vmap])
+@pytest.mark.parametrize("kind", ["custom_vjp", "custom_jvp"])
+def test_a_hook_that_ends_with_its_trace_is_never_lost_from_a_later_rule(library, inner, kind):
+    net = Net(library, scale(2.0))
+    if kind == "custom_vjp":
+        custom = jax.custom_vjp(lambda x: net(x))
+        custom.defvjp(lambda x: (net(x), None), lambda _, g: (2 * g,))
+    else:
+        custom = jax.custom_jvp(lambda x: net(x))
+        custom.defjvp(lambda xs, ts: (net(*xs), 2 * ts[0]))
+
+    def loss(x):
+        return inner(lambda x: custom(x))(x).sum()
+
+    def hooked(fn):
+        def run(x):
+            with net.on("forward", lambda m, args, out: out + 1):
+                return fn(x)
+
+        return run
+
+    x = jnp.ones(1)
+    assert jax.jit(hooked(loss))(x) == 3
+    assert jax.jit(hooked(jax.value_and_grad(loss)))(x) == (3, 2)
+    assert jax.jit(jax.value_and_grad(hooked(loss)))(x) == (3, 2)
+    with pytest.raises(jhooks.HookError, match="would be lost from this gradient"):
+        jax.grad(jax.jit(hooked(loss)))(x)
+
+
+def test_a_hook_that_the_rules_register_themselves_is_not_refused(library):
+    net = Net(library, scale(2.0))
+
+    def hooked(x):
+        with net.on("forward", lambda m, args, out: out + 1):
+            return net(x)
+
+    custom = jax.custom_vjp(hooked)
+    custom.defvjp(lambda x: (hooked(x), None), lambda _, g: (2 * g,))
+    assert jax.value_and_grad(jax.jit(custom))(1.0) == (3, 2)

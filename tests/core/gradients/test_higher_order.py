@@ -42,14 +42,14 @@ def test_a_nonlinear_hook_gets_the_whole_second_gradient_under_remat(library, to
     close(second(), torch.autograd.grad(first, x)[0])
 
 
-def test_a_second_derivative_under_jax_remat3_warns(library):
+def test_a_second_derivative_under_jax_remat3_is_refused(library):
     net = Net(library, TANH)
     net.on("full_backward", lambda m, gi, go: (-0.5 * gi[0],))
     first = jax.grad(lambda x: jnp.sin(jax.checkpoint(lambda x: net(x))(x)))
     jax.config.update("jax_remat3", True)
     try:
         close(first(0.5), -0.5 * jax.grad(lambda x: jnp.sin(jnp.tanh(x)))(0.5))
-        with pytest.warns(jhooks.HookWarning, match="on the root module .* jax_remat3"):
+        with pytest.raises(jhooks.HookError, match="on the root module .* jax_remat3"):
             jax.grad(first)(0.5)
     finally:
         jax.config.update("jax_remat3", False)
@@ -150,13 +150,13 @@ def test_gradient_taps_in_a_shard_map_without_jit(library):
     assert plain((f(x), jax.grad(lambda x: f(x).sum())(x))) == ([0, 3, 6, 9], [16] * 4)
 
 
-def test_an_input_that_a_hidden_vmap_shares_warns(library):
+def test_an_input_that_a_hidden_vmap_shares_is_refused(library):
     net = Net(library, Spec(lambda m, x: x * jax.lax.axis_index("i")))
     batched = lambda x: jax.vmap(net, None, axis_name="i", axis_size=3)(x).sum()  # noqa: E731
     step = warm(jax.grad(batched), 1.0)
     net.on("full_backward", lambda m, gi, go: (2 * go[0],))
-    with pytest.warns(jhooks.HookWarning, match="on the root module .* summed over a vmap"):
-        assert step() == 6
+    with pytest.raises(jhooks.HookError, match="on the root module .* summed over a vmap"):
+        step()
 
 
 def test_transposing_a_linear_module_is_a_backward_pass(library):

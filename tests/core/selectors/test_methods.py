@@ -155,9 +155,9 @@ def test_a_summary_lists_every_method(tied):
     ]
 
 
-def test_a_number_that_two_methods_share_gets_a_warning(tied):
+def test_a_number_that_two_methods_share_is_refused(tied):
     model, forward = tied
-    with pytest.warns(HookWarning, match=r"Name the method, as in 'table.decode\(\)#0:relu'"):
+    with pytest.raises(HookError, match=r"Name the method, as in 'table.decode\(\)#0:relu'"):
         with jhooks.register_forward_hook(model, add_one, at="table#0:relu"):
             forward(1.0)
 

@@ -163,9 +163,9 @@ def with_custom_derivative(m, x):
     ],
     ids=["custom derivative", "recursion"],
 )
-def test_a_number_that_cannot_be_trusted_gets_a_warning(library, spec, message):
+def test_a_number_that_cannot_be_trusted_is_refused(library, spec, message):
     net = Net(library, spec)
-    with pytest.warns(HookWarning, match=message), net.on("forward", add_one, at="a#1"):
+    with pytest.raises(HookError, match=message), net.on("forward", add_one, at="a#1"):
         net.jitted(net.params, 1.0)
 
 
@@ -180,12 +180,12 @@ def test_a_module_with_such_a_name_is_still_selected_by_it(library):
         if library == "nnx":
             assert named_last(1.0) == 7
         else:  # Linen shows a module only as it runs.
-            with pytest.warns(HookWarning, match="both a call with that number and a module"):
+            with pytest.raises(HookError, match="both a call with that number and a module"):
                 named_last(1.0)
 
 
 @pytest.mark.parametrize("run", [jax.jit, EAGER])
-def test_a_number_warns_if_the_targets_own_method_is_not_seen(library, run):
+def test_a_number_is_refused_if_the_targets_own_method_is_not_seen(library, run):
     net = thrice(library)
 
     def twice(model, x):
@@ -198,8 +198,8 @@ def test_a_number_warns_if_the_targets_own_method_is_not_seen(library, run):
 
     step = run(forward) if run is jax.jit else run(forward, net.model)
     step(jnp.float32(1))
-    with net.on("forward", add_one, at="a#0"):
-        with pytest.warns(HookWarning, match="the count starts again"):
+    with pytest.raises(HookError, match="the count starts again"):
+        with net.on("forward", add_one, at="a#0"):
             step(jnp.float32(1))
     _, got = jhooks.capture(forward, net.model, at="a#1")(1.0)  # It counts within its function.
     assert plain(dict(got["output"])) == {"a#1": 4}

@@ -84,5 +84,5 @@ def test_every_path_that_named_modules_lists_fires_under_share_scope():
 
     model, x = Model(), jnp.ones(1)
     variables, paths = model.init(jax.random.key(0), x), dict(jhooks.named_modules(Model(), x))
-    assert list(paths) == ["", *variables["params"]]
-    assert len(capture(model.apply, model, at=list(paths))(variables, x)[1]["output"]) == 2
+    assert list(paths) == ["", "Dense_0", "Dense_0.Dense_0"]
+    assert len(capture(model.apply, model, at=list(paths))(variables, x)[1]["output"]) == 3

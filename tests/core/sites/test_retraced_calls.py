@@ -41,9 +41,9 @@ def test_a_call_in_a_loop_has_one_number(library, loop, number, want, is_disable
             assert forward() == want
 
 
-def test_a_number_in_a_cond_under_disable_jit_warns(library):
+def test_a_number_in_a_cond_under_disable_jit_is_refused(library):
     net = Net(library, Spec(lambda m, x: jax.lax.cond(x > 0, jax.nn.relu, jax.nn.relu, x)))
-    with pytest.warns(jhooks.HookWarning, match="only the calls of the branch"):
+    with pytest.raises(jhooks.HookError, match="only the calls of the branch"):
         with net.on("forward", lambda m, args, out: -out, at=":relu#0"), jax.disable_jit():
             net(1.0)
 

@@ -145,13 +145,12 @@ def test_a_hook_that_never_matched_warns_on_removal(library):
         handle.remove()
 
 
-def test_the_warning_names_an_earlier_graphdef_and_bound_method():
+def test_the_warning_names_an_earlier_clone_and_bound_method():
     model = Nnx(AUTOENCODER)
-    graphdef, state = nnx.split(model)
-    for run in (lambda x: nnx.merge(graphdef, state)(x), model.__call__):
-        with pytest.warns(HookWarning, match="graphdef split earlier.*bound method taken earlier"):
+    for run in (nnx.clone(model), model.__call__):
+        with pytest.warns(HookWarning, match="earlier copy.*bound method taken earlier"):
             with jhooks.register_forward_hook(model, negate):
-                jax.jit(run)(1.0)
+                jax.jit(lambda x, run=run: run(x))(1.0)
 
 
 def test_a_method_bound_earlier_warns_when_only_its_children_were_seen():

@@ -142,3 +142,11 @@ def test_a_hook_that_names_its_target_for_anything_but_values_gets_no_warning():
 
     with jhooks.register_forward_hook(model, hook, at="a"):
         assert (step(model), step(model)) == (8, 10)
+
+
+@pytest.mark.parametrize("tool", [jhooks.find_nonfinite, jhooks.summary, jhooks.capture])
+def test_a_tool_that_traces_a_spliced_model_does_not_make_it_seem_stale(net, tool):
+    spliced = Nnx(scale(2.0))
+    with net.on("forward", lambda m, args, out: spliced(out), at="a"):  # A warning would raise.
+        tool(jax.jit(lambda x: net(x)), spliced)(jnp.float32(1))
+        assert jax.jit(lambda x: net(x))(1.0) == 12

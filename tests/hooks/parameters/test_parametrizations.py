@@ -226,7 +226,7 @@ def test_a_bound_linen_module_follows_the_hook():
     assert (early(1.0), late(1.0)) == (3, 3)
 
 
-def test_a_bound_linen_module_warns_of_what_setup_has_computed():
+def test_a_bound_linen_module_refuses_what_setup_has_computed():
     class Derived(nn.Module):
         def setup(self):
             self.negative = -self.param("w", lambda _: 1.0)
@@ -238,7 +238,7 @@ def test_a_bound_linen_module_warns_of_what_setup_has_computed():
     bound()
     with on(Derived, double):
         assert Derived().apply(variables) == -6
-        with pytest.warns(jhooks.HookWarning, match="setup"):
+        with pytest.raises(jhooks.HookError, match="setup"):
             bound()
 
 
@@ -326,8 +326,8 @@ def test_an_nnx_model_may_not_store_what_the_hook_gave(norm):
     close(model.layer_instance.kernel[...], before, 0)
 
 
-def test_linens_mapped_variables_warn():
+def test_linens_mapped_variables_are_refused():
     model = nn.WeightNorm(nn.Dense(3))
     variables = model.init(KEY, X)
-    with on(model, jnp.triu, at="**.kernel"), pytest.warns(jhooks.HookWarning, match="WeightNorm"):
+    with on(model, jnp.triu, at="**.kernel"), pytest.raises(jhooks.HookError, match="WeightNorm"):
         model.apply(variables, X)

@@ -55,12 +55,12 @@ def test_nnx_refuses_to_store_it(write, transform):
     assert model.a.w.get_metadata() == nnx.Param(0.0).get_metadata()
 
 
-def test_an_update_from_the_models_own_state_warns_and_is_made():
+def test_an_update_from_the_models_own_state_is_refused():
     model = Nnx(writing(lambda m, w: nnx.update(m, jax.tree.map(jnp.negative, nnx.state(m)))))
-    with pytest.warns(jhooks.HookWarning, match="updates the parameter 'a.w' from a state"):
+    with pytest.raises(jhooks.HookError, match="writes to the parameter 'a.w' after reading"):
         with on(model, double):
-            assert model(1.0) == 6
-    assert model.a.w[...] == -3
+            model(1.0)
+    assert model.a.w[...] == 3
 
 
 @pytest.mark.parametrize("name", ["jit", "remat"])
@@ -170,7 +170,7 @@ def test_a_backward_hook_reads_a_weight_made_from_the_steps_own_tracers(library)
         assert step(4.0) == -7
 
 
-def test_a_backward_hook_around_linens_scan_is_told_that_it_reads_the_stored_stack():
+def test_a_backward_hook_around_linens_scan_may_not_read_the_stored_stack():
     lift = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}, "length": 2}
     run = nn.scan(lambda m, x, _: (m.a(x), None), **lift)
     model = Linen(
@@ -182,7 +182,7 @@ def test_a_backward_hook_around_linens_scan_is_told_that_it_reads_the_stored_sta
     with jhooks.register_full_backward_hook(model, lambda m, gi, go: (m.g * gi[0],)):
         assert step() == 2 * 5 * 4
     reading = lambda m, gi, go: (m.variables["params"]["s"]["a"]["w"].sum(),)  # noqa: E731
-    with pytest.warns(jhooks.HookWarning, match="'s.a.w' was not applied for a backward hook"):
+    with pytest.raises(jhooks.HookError, match="'s.a.w' cannot be applied for a backward hook"):
         with jhooks.register_full_backward_hook(model, reading):
             step()
 
@@ -197,7 +197,7 @@ def test_linens_variables_flatten_as_a_dict_does():
         assert plain(Leaves().apply(variables)) == [1, 2, 4, 6]
 
 
-def test_a_read_before_a_compact_child_is_built_warns_of_a_class_target():
+def test_a_read_before_a_compact_child_is_built_refuses_a_class_target():
     class Early(nn.Module):
         @nn.compact
         def __call__(self, x):
@@ -207,7 +207,7 @@ def test_a_read_before_a_compact_child_is_built_warns_of_a_class_target():
     forward = warm(Early().apply, {"params": {"fc": {"kernel": jnp.ones((1, 1))}}}, jnp.ones(1))
     with on(Early(), double, at="fc"):
         assert forward() == 4
-    with pytest.warns(jhooks.HookWarning, match="'fc.kernel' missed a read by a parent"):
+    with pytest.raises(jhooks.HookError, match="'fc.kernel' missed a read by a parent"):
         with on(nn.Dense, double):
             forward()
 

@@ -346,14 +346,14 @@ def test_a_save_post_hook_must_return_none(library):
         state_dict(net.model, **net.saved)
 
 
-def test_compact_modules_are_selected_by_path_and_warn_when_selected_by_class():
+def test_compact_modules_are_selected_by_path_and_refuse_a_class():
     (model, saved), seen = mlp("linen", 0), []
     hook = lambda m, prefix, _: seen.append((m, prefix))  # noqa: E731
     with jhooks.register_state_dict_pre_hook(model, hook, at="fc"):
         state_dict(model, **saved)
     assert seen == [(None, "fc.")]
     with jhooks.register_state_dict_pre_hook(nn.Dense, hook):
-        with pytest.warns(jhooks.HookWarning, match="Select it by path"):
+        with pytest.raises(HookError, match="Select it by path"):
             state_dict(model, **saved)
 
 

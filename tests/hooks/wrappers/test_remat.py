@@ -176,7 +176,7 @@ def test_state_that_a_function_changes_comes_out_or_is_refused(at):
 
 
 @pytest.mark.parametrize("effect", ["draws", "counts"])
-def test_a_linen_setup_that_cannot_run_twice_warns(effect):
+def test_a_linen_setup_that_cannot_run_twice_is_refused(effect):
     class Model(nn.Module):
         def setup(self):
             if effect == "draws":
@@ -188,7 +188,7 @@ def test_a_linen_setup_that_cannot_run_twice_warns(effect):
             return x
 
     options = {"rngs": {"dropout": jax.random.key(0)}, "mutable": "state"}
-    with jhooks.remat(Model), pytest.warns(jhooks.HookWarning, match="second time"):
+    with jhooks.remat(Model), pytest.raises(jhooks.HookError, match="second time"):
         jax.jit(lambda n: Model().apply({"state": {"count": n}}, 1.0, **options))(0)
 
 

@@ -83,7 +83,7 @@ def test_a_backward_hook_works_inside_the_new_remat(library):
         close(step(), 2 * jnp.cos(2.0) + 1)
 
 
-def test_a_write_to_a_ref_inside_the_new_remat_is_reported(library):
+def test_a_write_to_a_ref_inside_the_new_remat_is_refused(library):
     net, calls = Net(library, DOUBLE), jax.new_ref(0)
 
     def count(module, args, output):
@@ -93,7 +93,7 @@ def test_a_write_to_a_ref_inside_the_new_remat_is_reported(library):
         forward = jax.jit(jax.checkpoint(lambda x: net(x)))
         forward(1.0)
         net.on("forward", count)
-        with pytest.warns(jhooks.HookWarning, match="ref"):
+        with pytest.raises(HookError, match="ref"):
             forward.trace(1.0)
 
 
@@ -146,11 +146,11 @@ def test_inside_a_new_custom_derivative_nothing_is_lost_in_silence(library, flag
 
 
 @pytest.mark.parametrize("flag", [flag for flag in PRESENT if "custom" in flag])
-def test_a_call_inside_a_new_custom_derivative_is_reported(library, flag):
+def test_a_call_inside_a_new_custom_derivative_is_refused(library, flag):
     with turned_on(flag):
         custom = AROUND[flag](jnp.tanh)
         net = Net(library, Spec(lambda m, x: custom(x) + jnp.tanh(x)))
         step = warm(lambda x: (net(x), jax.value_and_grad(net)(x)[0]), 1.0)
-        with pytest.warns(jhooks.HookWarning, match="has a custom derivative"):
+        with pytest.raises(HookError, match="has a custom derivative"):
             with net.on("forward", lambda m, args, out: 0 * out, at=":tanh"):
-                close(step(), [jnp.tanh(1.0)] * 2)
+                step()

@@ -8,7 +8,7 @@ from flax import linen as nn, nnx
 import jhooks
 from tests.nets import WITH_AND_WITHOUT_JIT, Net, Spec, chain, scale, warm
 
-REPEATED = "runs a write to a ref, which remat repeats"
+REPEATED = "runs a write to a ref, which remat would repeat"
 
 
 def counting(count):
@@ -32,13 +32,12 @@ def scanned(fn):
         lambda f: jax.checkpoint(scanned(f)),
     ],
 )
-def test_a_write_that_remat_repeats_warns(library, nest):
+def test_a_write_that_remat_repeats_is_refused(library, nest):
     net, count = Net(library, chain(a=scale())), jax.new_ref(jnp.float32(0))
     step = warm(jax.grad(nest(lambda x: jnp.sin(net(x)))), 1.0)
-    with pytest.warns(jhooks.HookWarning, match=f"on 'a' {REPEATED}") as warned:
+    with pytest.raises(jhooks.HookError, match=f"on 'a' {REPEATED}"):
         with net.on("forward", counting(count), at="a"):
             step()
-    assert len(warned) == 1
 
 
 @pytest.mark.parametrize(
@@ -81,11 +80,11 @@ def test_a_ref_that_the_hook_makes_itself_does_not_warn(library):
         assert jax.jit(jax.grad(jax.checkpoint(lambda x: net(x) ** 2)))(1.0) == 72
 
 
-def test_jhooks_remat_warns_of_the_models_own_ref(library):
+def test_jhooks_remat_refuses_the_models_own_ref(library):
     count = jax.new_ref(jnp.float32(0))
     net = Net(library, Spec(lambda m, x: counting(count)(m, (), x) or jnp.sin(x)))
     step = warm(jax.grad(net), 1.0)
-    with pytest.warns(jhooks.HookWarning, match=f"The remat on the root module {REPEATED}"):
+    with pytest.raises(jhooks.HookError, match=f"The remat on the root module {REPEATED}"):
         with jhooks.remat(net.model):
             step()
 

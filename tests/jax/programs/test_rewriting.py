@@ -10,7 +10,7 @@ from jax.experimental.layout import Format, Layout
 from jax.extend import core
 
 import jhooks
-from jhooks import HookError, HookWarning, capture
+from jhooks import HookError, capture
 from tests.nets import DOUBLE, Log, Net, Spec, close, plain, warm
 
 
@@ -67,7 +67,7 @@ def test_a_module_in_a_scan3_is_seen_or_an_error(library):
         jax.config.update("jax_scan3", False)
 
 
-def test_a_call_that_runs_while_tracing_warns_and_one_that_never_runs_does_not(library):
+def test_a_call_that_runs_while_tracing_is_refused_and_one_that_never_runs_is_not(library):
     net = Net(library, DOUBLE)
 
     def early(x):
@@ -75,7 +75,7 @@ def test_a_call_that_runs_while_tracing_warns_and_one_that_never_runs_does_not(l
             constant = net(jnp.ones(()))
         return net(x) + constant
 
-    with pytest.warns(HookWarning, match="capture of '' misses a call"):
+    with pytest.raises(HookError, match="capture of '' would miss a call"):
         capture(early)(1.0)
     assert dict(capture(lambda x: net(x + jax.eval_shape(net, x).size))(1.0)[1]["output"]) == {
         "": 4
@@ -93,12 +93,11 @@ def test_linear_transpose_has_no_forward_values_and_says_so(library):
     net, log = Net(library, DOUBLE), Log()
     transposed = lambda x: jax.linear_transpose(net, x)(net(x))[0]  # noqa: E731
     step = warm(transposed, 1.0)
-    with pytest.warns(HookWarning, match="capture of ''.*linear_transpose.*jax.vjp"):
-        assert plain(jax.tree.leaves(capture(transposed)(jnp.ones(())))) == [4, 2]
+    with pytest.raises(HookError, match="capture of ''.*linear_transpose.*jax.vjp"):
+        capture(transposed)(jnp.ones(()))
     net.on("forward", log.hook(), host=True)
-    with pytest.warns(HookWarning, match="Forward hook .*linear_transpose"):
-        assert step() == 4
-    assert log.read() == [((1,), 2)]
+    with pytest.raises(HookError, match="Forward hook .*linear_transpose"):
+        step()
 
 
 def test_platform_dependent_lowers_one_branch(library):

@@ -8,7 +8,6 @@ import pytest
 from flax import nnx
 
 import jhooks
-from jhooks import HookWarning
 from tests.models import Training, X
 from tests.nets import WITH_AND_WITHOUT_JIT, Net, Spec, chain, close, dense, plain, scale
 from tests.oracles.nested import in_linen, in_nnx, transformed
@@ -111,10 +110,12 @@ def test_stack_refuses_gradients_that_would_not_pair_with_the_outputs(library):
         got.stack("grad_output")
 
 
-def test_stack_says_when_its_default_leaves_out_functions(library):
+def test_stack_refuses_a_default_that_leaves_out_functions(library):
     net = Net(library, chain(a=Spec(lambda m, x: jax.nn.relu(x) + 1)))
     _, got = jhooks.capture(net, net.model, at=["a", "a:relu"])(2.0)
-    with pytest.warns(HookWarning, match="leaves out the calls of functions, such as 'a:relu'"):
-        assert got.stack("output").tolist() == [3]
+    with pytest.raises(
+        jhooks.HookError, match="leave out the calls of functions, such as 'a:relu'"
+    ):
+        got.stack("output")
     assert got.stack("output", "**").tolist() == [3]
     assert got.stack("output", ["**", "**:relu"]).tolist() == [2, 3]

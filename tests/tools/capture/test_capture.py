@@ -287,7 +287,8 @@ def test_an_nnx_instance_is_told_from_its_twin_unless_jit_copied_it_first():
         step = capture(fn, teacher, at="z")
         assert dict(step(student, teacher)[1]["output"]) == {"z": 20}
         assert dict(step(teacher, student)[1]["output"]) == {"z": 2}
-    assert dict(nnx.jit(step)(student, teacher)[1]["output"]) == {"z#0": 2, "z#1": 20}
+    with pytest.raises(jhooks.HookError, match="several models of the class Nnx.*Put jit inside"):
+        nnx.jit(step)(student, teacher)
 
 
 def test_paths_count_from_an_instance_target_and_from_the_top_for_a_class():
@@ -524,3 +525,28 @@ def test_has_aux_must_fit_the_result(library, pack, options, message):
     net = Net(library, scale())
     with pytest.raises(jhooks.HookError, match=message):
         jhooks.capture(lambda x: pack(net(x)), net.model, **options)(1.0)
+
+
+@pytest.mark.parametrize("held", [float, jnp.float32, np.float32, lambda x: np.full(2, x)])
+def test_a_reduce_that_reads_a_variable_is_never_stale(net, held, compiles):
+    factors = {"a": held(1), "b": held(1)}
+
+    def by_path(x):
+        return (x * factors[jhooks.current_path()]).mean()
+
+    def alike(x):
+        return (x * factors["a"]).mean()
+
+    forward = jax.jit(lambda x: net(x))
+    runs = [capture(forward, at="*", reduce=reduce) for reduce in (by_path, alike)]
+
+    def outputs():
+        return [plain(list(run(1.0)[1]["output"].values())) for run in runs]
+
+    assert outputs() == [[2, 6], [2, 6]]
+    compiles.clear()
+    assert (outputs(), compiles) == ([[2, 6], [2, 6]], [])
+    factors["b"] = held(10)
+    assert outputs() == [[2, 60], [2, 6]]
+    factors["a"] = held(0.5)
+    assert outputs() == [[1, 60], [1, 3]]

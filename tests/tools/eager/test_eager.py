@@ -144,7 +144,7 @@ def test_a_hook_outside_at_or_on_a_function_or_method_works_too(library):
             run()
         assert len(traces) == count
     twice = np.sin(np.sin(2))
-    assert [path for path, _ in seen] == ["a", "a:sin", "a:sin", "b"]
+    assert [path for path, _ in seen] == ["a", "a:sin#1", "a:sin#0", "b"]
     close([value for _, value in seen], [twice, twice, np.sin(2), 3 * twice])
 
 
@@ -290,14 +290,14 @@ def test_no_gradient_flows_through_an_eager_state(library):
     assert run() == 2 * 1 + 2 * 2
 
 
-def test_an_edit_by_state_under_vmap_warns_that_it_differs_from_jit(net):
+def test_an_edit_by_state_under_vmap_is_refused(net):
     run = warm(jax.vmap(net), np.ones(2, np.float32))
     with net.on("forward", lambda m, args, out, n: (None, n + 1), state=0) as handle:
         run()
     assert handle.state == {"": 2}
     net.on("forward", lambda m, args, out, n: (out + n, n + 1), state=0.0)
-    with pytest.warns(jhooks.HookWarning, match="each example of a vmap"):
-        assert run().tolist() == [6, 7]
+    with pytest.raises(jhooks.HookError, match="has state, and edits a value under vmap"):
+        run()
 
 
 @pytest.mark.parametrize("explicit", [False, True])
@@ -576,22 +576,22 @@ def test_a_linen_module_has_its_path_and_closed_over_parameters_and_cannot_sow()
         run()
 
 
-def test_a_change_to_the_running_model_warns():
+def test_a_change_to_the_running_model_is_refused():
     model = Nnx(chain(a=scale(2.0), b=scale(3.0)))
     run = warm(model, ONE)
     with jhooks.register_forward_hook(model, lambda *_: model.b.w.set_value(jnp.zeros(())), at="a"):
-        with pytest.warns(jhooks.HookWarning, match="Change it between calls"):
-            assert run() == 6
+        with pytest.raises(jhooks.HookError, match="Change the object between calls"):
+            run()
     assert run() == 0
 
 
-def test_an_edit_by_a_value_kept_from_another_example_warns(net):
+def test_an_edit_by_a_value_kept_from_another_example_is_refused(net):
     run, kept = warm(jax.vmap(net), np.float32([1, 2])), []
     net.on("forward", lambda m, args, out: kept.append(out + 1), at="a")
     with net.on("forward", lambda m, args, out: out + kept.pop(0), at="b"):
         assert run().tolist() == [9, 17]
     net.on("forward", lambda m, args, out: out + kept[-1], at="b")
-    with pytest.warns(jhooks.HookWarning, match="kept from another"):
+    with pytest.raises(jhooks.HookError, match="kept from another"):
         run()
 
 
@@ -694,10 +694,10 @@ def test_bad_arguments_and_paths_are_named(net):
         run()
 
 
-def test_a_hook_added_during_a_call_that_is_not_cut_there_warns(net):
+def test_a_hook_added_during_a_call_that_is_not_cut_there_is_refused(net):
     run = warm(net, ONE, at="a")
     net.on("forward", lambda *_: net.on("forward", lambda *_: None, at="b") and None, at="a")
-    with pytest.warns(jhooks.HookWarning, match="from the next call on"):
+    with pytest.raises(jhooks.HookError, match="that call has missed it"):
         run()
 
 

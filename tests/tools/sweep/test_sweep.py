@@ -164,3 +164,20 @@ def test_a_sweep_over_a_hook_with_state_is_refused(library):
         sweep(ONE)
     handle.disable()
     assert (sweep(ONE)["a"], handle.state) == (9, {})
+
+
+@pytest.mark.parametrize("batch_size", [None, 1])
+def test_an_edit_inside_a_custom_derivative_is_never_lost_to_a_gradient(library, batch_size):
+    net = Net(library, scale(2.0))
+    fn = jax.custom_jvp(lambda x: net(x))
+    fn.defjvp(lambda xs, ts: (net(*xs), 2 * ts[0]))
+
+    def swept(fn, factors, x):
+        options = {"at": "", "over": factors, "batch_size": batch_size}
+        return jhooks.sweep(fn, net.model, lambda out, k: k * out, **options)(x)[""].sum()
+
+    factors = jnp.array([3.0, 5.0])
+    assert jax.jit(swept, static_argnums=0)(fn, factors, 1.0) == 16
+    for argument in (1, 2):
+        with pytest.raises(jhooks.HookError, match="The edit .* would be lost from this gradient"):
+            jax.grad(swept, argument)(fn, factors, jnp.float32(1))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import operator
-import re
 import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Real
@@ -12,9 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jhooks._core import Key
 from jhooks._core.selectors.paths import closest, normalise
 from jhooks._core.selectors.selector import NAME_ONLY, Selector
-from jhooks._jax import HookError, trees, warn
+from jhooks._jax import HookError, trees
 from jhooks._jax.types import PyTree
 from jhooks._tools.capture.events import GRADIENTS, Event, check_distinct
 from jhooks._tools.capture.results import comparison, display, timing
@@ -35,10 +35,11 @@ _PickledKinds: TypeAlias = dict[str, dict[str, _PickledEntry]]
 
 def _without_call_numbers(key: str) -> set[str]:
     """For `block#1:relu#0`, the keys `block:relu#0`, `block#1:relu` and `block:relu`."""
-    without_first = re.sub(r"#\d+(?=:)", "", key)
-    without_last = re.sub(r"#\d+$", "", key)
-    without_both = re.sub(r"#\d+(?=:|$)", "", key)
-    return {without_first, without_last, without_both}
+    parsed = Key.parse(key)
+    without_first = dataclasses.replace(parsed, call=None)
+    without_last = dataclasses.replace(parsed, function_call=None)
+    without_both = dataclasses.replace(without_first, function_call=None)
+    return {str(without_first), str(without_last), str(without_both)}
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -163,16 +164,16 @@ class Captured(Mapping[str, Values]):
 
         They are in the order of the forward pass, for gradients too, which `got[kind]` lists in
         reverse. `at` is a key, a path or a glob, or a list of these. The default is every module
-        and point, with a warning if that leaves out the calls of functions.
+        and point, and is refused if that would leave out the calls of functions.
         """
         values = self[kind]
         candidates = self._keys_in_forward_order(kind)
         keys = _select_keys(candidates, "**" if at is None else at)
         if at is None and len(keys) < len(candidates):
             left_out = next(key for key in candidates if key not in keys)
-            warn(
-                f"stack({kind!r}) leaves out the calls of functions, such as {left_out!r}. Say "
-                "what to stack: at='**' for modules and points, or a path or glob with a colon."
+            raise HookError(
+                f"stack({kind!r}) would leave out the calls of functions, such as {left_out!r}. "
+                "Say what to stack: at='**' for modules and points, or a path or glob with a colon."
             )
         missing = [key for key in keys if key not in values]
         if missing:

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 import jax
 import numpy as np
 
+from jhooks._core import Key
 from jhooks._core.selectors.paths import closest, normalise
 from jhooks._jax import HookError, trees
 from jhooks._jax.types import PyTree
@@ -97,7 +98,9 @@ def _arrays(value: PyTree) -> dict[str, np.ndarray]:
 
 def _names(key: str) -> list[str]:
     """Linen calls `blocks_0` what PyTorch and NNX call `blocks.0`."""
-    return re.sub(r"_(\d+)(?=[.:#]|$)", r".\1", normalise(key)).split(".")
+    parsed = Key.parse(normalise(key))
+    path = re.sub(r"_(\d+)(?=\.|$)", r".\1", parsed.path)
+    return str(dataclasses.replace(parsed, path=path)).split(".")
 
 
 def _addresses(entry: LayerValue) -> Iterator[_Address]:

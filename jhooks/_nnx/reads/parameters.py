@@ -11,8 +11,6 @@ from typing import Any, TypeVar
 import jax
 from flax import nnx
 
-from jhooks._core import diagnostics
-from jhooks._core.registration import registry
 from jhooks._core.selectors.paths import join
 from jhooks._hooks.parameters import parameter_reads
 from jhooks._hooks.parameters.parameter_reads import Parameter
@@ -20,7 +18,7 @@ from jhooks._jax import Patches, frames, trees
 from jhooks._jax.types import PyTree
 from jhooks._nnx import compat
 from jhooks._nnx.compat import Variable
-from jhooks._nnx.labels import is_of_other_thread, labels_of, was_read
+from jhooks._nnx.reads.labels import is_of_other_thread, labels_of, was_read
 
 T = TypeVar("T")
 
@@ -76,18 +74,6 @@ def _with_stored_values(fn: Callable[..., T], *args: Any) -> T:
         _thread.reads_stored = before
 
 
-def _warn_of_update(variable: Variable) -> None:
-    label = min(labels_of(variable))
-    hook = registry.view().by_id.get(label.hook_id)
-    if hook:
-        diagnostics.warn_once(
-            hook,
-            "update",
-            f"The model updates the parameter {label.path!r} from a state after reading it. If the "
-            f"new value is computed from that read, the result of {hook.name} is stored for good.",
-        )
-
-
 def _install(patches: Patches) -> None:
     compat.PARAMETRIZATIONS.require()
     get_value = nnx.Variable.get_value
@@ -129,20 +115,20 @@ def _install(patches: Patches) -> None:
             refuse_if_read(variable)
         set_attribute(variable, name, value)
 
-    def update_with_warning(variable: Variable, source: Variable) -> None:
+    def update_unless_parametrized(variable: Variable, source: Variable) -> None:
         """A `source` with labels is a copy of the parameter. Its value may be the stored one."""
         if not labels_of(source):
             return update_from_state(variable, source)
         is_write = source.get_raw_value() is not variable.get_raw_value()
-        if is_write and was_read(variable) and not frames.is_called_through(compat.TRANSFORMS):
-            _warn_of_update(variable)
+        if is_write and not frames.is_called_through(compat.TRANSFORMS):
+            refuse_if_read(variable)
         return _with_stored_values(update_from_state, variable, source)
 
     def stored_shape(variable: Variable) -> tuple[int, ...]:
         """NNX's own `shape` calls `get_value`, which would run the parametrizations."""
         return _with_stored_values(get_shape, variable)
 
-    patches.set(nnx.Variable, "update_from_state", update_with_warning)
+    patches.set(nnx.Variable, "update_from_state", update_unless_parametrized)
     patches.set(nnx.Variable, "set_value", set_unless_parametrized)
     patches.set(nnx.Variable, "__setattr__", assign_unless_parametrized)
     patches.set(nnx.Variable, "get_value", get_parametrized)

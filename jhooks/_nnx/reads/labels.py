@@ -22,7 +22,7 @@ from jhooks._jax import HookError, bracket, trees
 from jhooks._jax.types import PyTree
 from jhooks._nnx import compat, graph, marks
 from jhooks._nnx.compat import Variable
-from jhooks._nnx.parameter_places import (
+from jhooks._nnx.reads.parameter_places import (
     ParameterPlace,
     as_site,
     parts_that_may_select,

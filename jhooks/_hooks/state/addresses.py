@@ -1,0 +1,117 @@
+"""Says which state a site has, and under which name `handle.state` shows that."""
+
+import collections
+import dataclasses
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from jhooks._core import Key, Match
+from jhooks._core.selectors.paths import is_under, join
+from jhooks._core.sites.owners import UNKNOWN, Identity, Owner
+from jhooks._jax import HookError
+
+
+class Address(NamedTuple):
+    """A site, as a program keeps it.
+
+    Attributes:
+        key: The calls of a module share one, unless `at` numbers them. Those of a function do not.
+        is_numbered: Whether `at` has a number for the call of the function.
+    """
+
+    key: Key
+    owner: Owner
+    is_numbered: bool
+
+    @classmethod
+    def of(cls, found: Match, model: Identity) -> "Address":
+        key = dataclasses.replace(found.own_key, function_call=found.function_call)
+        # A point has one name in every model.
+        owner = Owner.of(found, model if found.hook.method else UNKNOWN)
+        return cls(key, owner, any(part.number is not None for part in found.selecting))
+
+
+@dataclasses.dataclass(eq=False)
+class StateSlot:
+    """One state. `owners` has those of its sites, by the place of the target."""
+
+    key: Key
+    owners: dict[str, Owner]
+
+
+class StateSlots:
+    """Those of one hook. A key has several if a Linen target equals several parts of a model."""
+
+    def __init__(self) -> None:
+        self._by_key = collections.defaultdict[Key, list[StateSlot]](list)
+        self._numbered: set[Key] = set()  # The functions whose keys show their numbers.
+
+    def find(self, who: str, address: Address) -> StateSlot:
+        """The slot of a site, which is made if it is new."""
+        key, owner, is_numbered = address
+        if key.function_call or is_numbered:
+            self._numbered.add(dataclasses.replace(key, function_call=None))
+        slots = self._by_key[key]
+        fitting = [slot for slot in slots if not any(map(owner.differs_from, slot.owners.values()))]
+        if len(fitting) > 1:
+            raise HookError(
+                f"{who} has a state for each of {[self.name(slot) for slot in fitting]}, and "
+                "cannot tell which of those is being called alone. Register a hook for each, on "
+                "the whole model."
+            )
+        if fitting:
+            fitting[0].owners[owner.place] = owner
+            return fitting[0]
+        for slot in slots:
+            if other := slot.owners.get(owner.place) or slot.owners.get(""):
+                raise HookError(
+                    f"{who} has state, and has met two models, {other} and {owner}, which would "
+                    "share it. Register a hook on each model, with the same `at`. If one has "
+                    "replaced the other, assign `handle.state` or call `handle.reset()` first."
+                )
+        slots.append(StateSlot(key, {owner.place: owner}))
+        return slots[-1]
+
+    def forget_models(self) -> None:
+        """Lets another model take the states over."""
+        for slots in self._by_key.values():
+            for slot in slots:
+                slot.owners = {at: x._replace(model=UNKNOWN) for at, x in slot.owners.items()}
+
+    def name(self, slot: StateSlot) -> str:
+        """A function's first call is shown without its `#0` until another has come."""
+        key = slot.key
+        if dataclasses.replace(key, function_call=None) not in self._numbered:
+            key = dataclasses.replace(key, function_call=None)
+        if len(self._by_key[slot.key]) > 1:
+            key = dataclasses.replace(key, path=join(next(iter(slot.owners)), key.path))
+        return str(key)
+
+    def name_among(self, slot: StateSlot, names: Collection[str]) -> str | None:
+        """Which of the `names` of some assigned states is that of `slot`, if any.
+
+        A name may count from the outermost module. All do in format 1, and so do those of a key
+        that has several slots.
+        """
+        has_own_key = len(self._by_key[slot.key]) == 1
+        own = _first_among(slot.key, names) if has_own_key else None
+        for place in filter(None, slot.owners):
+            path = join(place, slot.key.path)
+            full = _first_among(dataclasses.replace(slot.key, path=path), names)
+            if full is not None and (own is None or _all_under(place, names)):
+                return full
+        return own
+
+
+def _spellings(key: Key) -> Iterator[str]:
+    yield str(key)
+    if key.function_call == 0:
+        yield str(dataclasses.replace(key, function_call=None))
+
+
+def _first_among(key: Key, names: Collection[str]) -> str | None:
+    return next((name for name in _spellings(key) if name in names), None)
+
+
+def _all_under(place: str, names: Collection[str]) -> bool:
+    return all(is_under(Key.parse(name).path, place) for name in names)

@@ -1,0 +1,120 @@
+"""Every tool gives a site the same key and the same values, which are the unrolled program's."""
+
+import random
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import jhooks
+from tests.nets import close
+from tests.oracles.random_runs import FUNCTIONS, Unrolled, build, draw
+from tests.oracles.seeds import for_each_seed
+from tests.small_hooks import draw as draw_noise
+
+
+def listed_rows(fn, model, args):
+    """The rows of a summary, without the operators that only serve to build the models."""
+    rows = jhooks.summary(fn, model, operators=True)(*args)
+    ending = re.compile(rf":({'|'.join(FUNCTIONS)})(#\d+)?$")
+    return [row for row in rows if row.kind != "function" or ending.search(row.path)]
+
+
+def stacked(visits, values):
+    """`values`, one for each visit, with an axis for each loop."""
+    return np.reshape(values, [index + 1 for index, _ in visits[-1].loops])
+
+
+def check_key(key, site):
+    """The numbers are checked by the values."""
+    _, path, name = site
+    found = re.fullmatch(r"([\w.]*?)(?:\.?(\w+)\(\))?(?:#\d+)?(?::(\w+)(?:#\d+)?)?", key)
+    assert found[1] == path
+    assert name in ("point", found[3] or found[2] or "__call__")
+
+
+def check_sweep(program, fn, model, args, key, site, visits):
+    results = jhooks.sweep(fn, model, lambda out, _: out + 1, at=key)(*args)
+
+    def edited(visit):
+        return Unrolled(program, lambda *where: where == (site, visit.loops)).output
+
+    assert list(results) == [key]
+    close(results[key], stacked(visits, list(map(edited, visits))))
+
+
+def remembered(run, model, args, key, is_point):
+    """The state of a hook that adds up its outputs and its random numbers, and those numbers."""
+    paths = set()
+    noises = []
+
+    def add_up(*values):
+        *_, output, (total, noise_total) = values
+        paths.add(jhooks.current_path())
+        noises.append(draw_noise())
+        return None, (total + output, noise_total + noises[-1])
+
+    options = {"state": (0.0, 0.0), "host": False}
+    if is_point:
+        handle = jhooks.register_value_hook(key, add_up, **options)
+    else:
+        handle = jhooks.register_forward_hook(model, add_up, at=key, **options)
+    with handle:
+        run(*args)
+    assert paths == {key}
+    assert list(handle.state) == [key]
+    return handle.state[key], noises
+
+
+def check_state(program, fn, model, args, key, is_point, visits):
+    want = np.zeros([index + 1 for index, is_layer in visits[-1].loops if is_layer])
+    for visit in visits:
+        want[tuple(index for index, is_layer in visit.loops if is_layer)] += visit.value
+
+    (total, noise), _ = remembered(fn, model, args, key, is_point)
+    (eager_total, eager_noise), noises = remembered(jhooks.eager(fn), model, args, key, is_point)
+    close([total, eager_total], [want, want])
+    close(eager_noise, noise)
+    assert len(noises) == len(visits)
+    if has_one_run(program, is_point):
+        assert len(set(map(float, noises))) == len(noises)
+
+
+def has_one_run(program, is_point):
+    """A hook counts calls within each run of a model, and a tool within its whole function."""
+    return program.company is None or (program.company in ("twin", "clone") and not is_point)
+
+
+@pytest.mark.all_cases
+@pytest.mark.needs("eager", "sweep")
+@for_each_seed(quick=3, full=24)
+def test_the_tools_agree_with_the_unrolled_program(seed):
+    rng = random.Random(seed)
+    program = draw(seed)
+    model, fn, args = build(program)
+    unrolled = Unrolled(program)
+    close(fn(*args), unrolled.output)  # This warms the caches too.
+
+    rows = listed_rows(fn, model, args)
+    sites = dict(zip([row.path for row in rows], unrolled.visits, strict=True))
+    _, got = jhooks.capture(fn, model, at=list(sites))(*args)
+    assert list(got["output"]) == list(sites)
+    for row, (site, visits) in zip(rows, unrolled.visits.items(), strict=True):
+        check_key(row.path, site)
+        want = stacked(visits, [visit.value for visit in visits])
+        close(got["output"][row.path], want)
+        assert row.output == jax.ShapeDtypeStruct(want.shape, np.float32)
+
+    key, site = rng.choice(list(sites.items()))
+    check_sweep(program, fn, model, args, key, site, unrolled.visits[site])
+
+    if has_one_run(program, is_point=site[-1] == "point"):
+        visits = unrolled.visits[site]
+    else:  # All the calls of a module's method share one state.
+        key, site = rng.choice(
+            [(k, s) for k, s in sites.items() if s[-1] in ("__call__", "encode")]
+        )
+        key = key.partition("#")[0]
+        visits = [v for other, own in unrolled.visits.items() if other[1:] == site[1:] for v in own]
+    check_state(program, fn, model, args, key, site[-1] == "point", visits)
