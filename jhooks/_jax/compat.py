@@ -90,6 +90,14 @@ SCAN3_KEEPS_EFFECTS = jax.__version_info__ < (0, 11)
 _JittedFunction: Any = type(jax.nn.silu)
 
 
+def program_of_whole_pass(args: Sequence[Any]) -> core.Jaxpr | None:
+    """Given the arguments of `backward_pass`, its program, unless that is a part of another's.
+
+    Only the pass that a user asks for, and not that of an inner jit or scan, is named in traces.
+    """
+    return args[0] if len(args) > 1 and args[1] is True else None
+
+
 def trace_of_bind(frame: FrameType) -> Any:
     """The trace on which a frame of `Primitive.bind` was called. It is not current beneath that."""
     return frame.f_locals["prev_trace"]

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from jhooks._core.sites.owners import UNKNOWN, Identity
-from jhooks._jax import Patches
+from jhooks._jax import Patches, frames
 from jhooks._linen import modules
 from jhooks._linen.places import LinenModel, before_transforms
 
@@ -37,9 +37,10 @@ def _install(patches: Patches) -> None:
 
     def clone_with_source(module: nn.Module, **options: Any) -> nn.Module:
         copy = clone(module, **options)
-        # A parent that adopts a module clears its name. Any other new name makes a new module.
-        is_adopted = options.keys() == {"name"} and options["name"] is None
-        if is_adopted or "name" not in options:
+        # A user's own clone or `copy` is a new module. Linen's are the same one, on its way.
+        is_by_linen = frames.calling_module().startswith(nn.__name__)
+        is_copy = {"name", "_deep_clone"} <= options.keys()
+        if is_by_linen and not is_copy:
             # It is a plain tuple, so that a pickle of the clone does not need jhooks.
             object.__setattr__(copy, _SOURCE, tuple(source_of(module)))
         return copy

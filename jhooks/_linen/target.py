@@ -46,6 +46,7 @@ def of_module(module: nn.Module) -> Target:
         patches=(calls.patches, scan_trial.patches, identity.patches),
         recognised_by=(identity.patches,) if module.name else (),
         cls=cls,
+        is_named=module.name is not None,
         starts_keys=True,
         given=test.original,
     )

@@ -92,10 +92,7 @@ class NnxCall(Call):
         # A module that the model does not hold has a path such as `<Teacher>`, and is a model too.
         calls = [self, *(x for x in stack.thread.entries if isinstance(x, NnxCall))]
         foreign = (call.module for call in calls if call.path.endswith(">"))
-        root = next(foreign, self.model.module)
-        if id(root) not in self.model.identities:
-            self.model.identities[id(root)] = root, identity.of(root)
-        return self.model.identities[id(root)][1]
+        return identity.of(next(foreign, self.model.module), self.module)
 
     def is_bare_bridge(self) -> bool:
         method = getattr(type(self.module), self.method, None)

@@ -63,11 +63,6 @@ def is_internal(name: str) -> bool:
     return name.startswith(("_pytree", "_graph_node"))
 
 
-def is_untyped(node: Node) -> bool:
-    """Whether its class has `pytree=False`, and so does not tell data from static attributes."""
-    return nnx.Pytree in type(node).__mro__ and not node._pytree__is_pytree
-
-
 def data_attributes(node: nnx.Pytree, names: Iterable[str]) -> list[tuple[str, Any]]:
     """Those of the attributes `names` that may hold modules or arrays, with their values."""
     values = vars(node)

@@ -38,7 +38,9 @@ def _merging(unflatten: Run) -> Run:
         # At each step `nnx.jit` refills its arguments, which were seen to as they were flattened.
         is_end_of_step = options.get("outer_index_outer_ref") and traces.current() is None
         if not is_end_of_step:
-            earlier_graphdefs.mark_missed(merged)
+            # `nnx.clone` asks for new variables, and `nnx.merge` does not.
+            is_clone = bool(options.get("copy_variables")) and traces.current() is None
+            earlier_graphdefs.mark_missed(merged, is_clone)
         return merged
 
     return merge

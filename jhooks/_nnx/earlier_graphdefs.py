@@ -11,14 +11,16 @@ they do not count when marks are compared.
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 from flax import nnx
 
 from jhooks._core import Hook, Match, Status, diagnostics
 from jhooks._core.registration import registry
-from jhooks._jax import HookError, traces
+from jhooks._core.selectors.paths import is_under, join, relative, tails
+from jhooks._jax import HookError
 from jhooks._jax.types import PyTree
 from jhooks._nnx import graph, marks
 from jhooks._nnx.marks import Pin, Selected
@@ -32,10 +34,12 @@ class _Original(NamedTuple):
 
     Attributes:
         table: Its own, which is held so that no other can take its id.
-        pins: Those that the hook has in it, by their paths from it.
+        path: Where it lies in the target.
+        pins: Those of the hook's that a copy with this table would lack, by their paths.
     """
 
     table: Any
+    path: str
     pins: dict[str, Pin]
 
 
@@ -63,14 +67,26 @@ def on_status_change(
     # A hook that is registered inside a trace is on one copy, among others from the same graphdef.
     elif status is Status.ENABLED and hook.id in registry.shared.hooks:
         watched = _watched.setdefault(hook.id, _Watched())
-        holders = [(module, {"": pin}) for module, pin in selected]
-        if model is not None:  # The table of a module is replaced when that gains an attribute.
-            holders.append((model, {pin.path: pin for _, pin in selected}))
-        for module, pins in holders:
+        for path, module, pins in _witnesses(model, selected):
             table = marks.own_table(module)
             if table is not None:
                 watched.tables.add(id(table))
-                _originals.setdefault(id(table), {})[hook.id] = _Original(table, pins)
+                _originals.setdefault(id(table), {})[hook.id] = _Original(table, path, pins)
+
+
+def _witnesses(
+    model: nnx.Module | None, selected: Sequence[Selected]
+) -> Iterator[tuple[str, nnx.Module, dict[str, Pin]]]:
+    """A table is replaced when its module gains an attribute, so each pin has two that show it."""
+    pins = {pin.path: pin for _, pin in selected}
+    for module, pin in selected:
+        yield pin.path, module, {pin.path: pin}
+    if model is None:
+        return
+    yield "", model, pins
+    if "" in pins:
+        last = graph.modules(model)[-1]  # It has no modules inside it.
+        yield last.path, last.subject, pins
 
 
 def _forget(hook_id: int) -> None:
@@ -108,28 +124,40 @@ def set_apart(node: Any) -> None:
                 marks.set_pin(node, marks.idle_key(hook_id), _APART)
 
 
-def mark_missed(merged: PyTree) -> None:
+def mark_missed(merged: PyTree, is_clone: bool) -> None:
     """Marks what the hooks have missed in `merged`, which has just been made from a graphdef."""
-    for member in graph.members_of_nodes_in(merged) if _originals else ():
-        if graph.is_nnx_module(member):
-            _mark_missed_in(member)
+    roots = jax.tree.leaves(merged, graph.is_node) if _originals else []
+    for root in filter(graph.is_node, roots):
+        modules = {site.path: site.subject for site in graph.modules(root)}
+        for path, module in modules.items():
+            for hook_id, original in _unaccounted(module):
+                if hook_id in registry.shared.enabled:
+                    _mark_missing_pins(modules, path, hook_id, original)
+            if is_clone:
+                _set_apart_from_disabled_hooks(module)
 
 
-def _mark_missed_in(module: nnx.Module) -> None:
-    for hook_id, original in _unaccounted(module):
-        if hook_id not in registry.shared.enabled:
-            continue
-        for path, pin in original.pins.items():
-            inner = graph.find(module, path)
-            if graph.is_nnx_module(inner) and hook_id not in marks.pins_of(inner):
-                marks.set_pin_of_copy(inner, marks.idle_key(hook_id), pin)
+def _mark_missing_pins(
+    modules: dict[str, nnx.Module], path: str, hook_id: int, original: _Original
+) -> None:
+    """The one of `modules` at `path` is a copy of `original`. They may be a part of the target."""
+    for pin in original.pins.values():
+        if is_under(pin.path, original.path):
+            missed = modules.get(join(path, relative(pin.path, original.path)))
+        elif original.path in tails(path):
+            missed = modules.get(join(path.removesuffix(original.path).rstrip("."), pin.path))
+        else:
+            missed = None
+        if missed is not None and hook_id not in marks.pins_of(missed):
+            marks.set_pin_of_copy(missed, marks.idle_key(hook_id), pin)
 
-    if traces.current() is None:
-        # A copy that the user makes while a hook is disabled is another model, as a clone is.
-        for key in marks.pins_of(module):
-            hook_id = marks.idle_key(key)
-            if hook_id in _watched and hook_id not in registry.shared.enabled:
-                marks.set_pin_of_copy(module, key, _APART)
+
+def _set_apart_from_disabled_hooks(clone: nnx.Module) -> None:
+    """A clone that is made while a hook is disabled is another model, as an earlier one is."""
+    for key in marks.pins_of(clone):
+        hook_id = marks.idle_key(key)
+        if hook_id in _watched and hook_id not in registry.shared.enabled:
+            marks.set_pin_of_copy(clone, key, _APART)
 
 
 def refuse_missed_hooks(module: nnx.Module, method: str) -> None:
@@ -146,5 +174,6 @@ def refuse_missed_hooks(module: nnx.Module, method: str) -> None:
                 f"{Match(hook, pin.path, pin.path)} would not fire in this copy of "
                 f"{hook.target.label}, which stems from before the hook was registered or "
                 "enabled: from an earlier nnx.split or nnx.cached_partial, or from a step that "
-                "returned the model. Split the model again, or register on its class."
+                "returned the model. Split the model again, also if it is a clone that is to stay "
+                "unhooked. To reach every copy, register on the class."
             )

@@ -116,7 +116,9 @@ class Mark(compat.NodeTable):
 
     def update(self, other: Any) -> "Mark":
         """NNX replaces the table with this result when an attribute is assigned."""
-        return Mark(self.plain.update(other), self.pins, self.position)
+        plain = self.plain.update(other)
+        _note_successor(self.plain, plain)
+        return Mark(plain, self.pins, self.position)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return copy.copy, (self.plain,)
@@ -213,6 +215,20 @@ def own_table(node: nnx.Pytree) -> _Table | None:
     return None if table is getattr(type(node), NODE_TABLE) else table
 
 
+# By the id of a table that has replaced another, as for a `sow` or `pop`, the first of that line.
+_first_tables: dict[int, _Table] = {}
+
+
+def first_table(table: _Table) -> _Table:
+    return _first_tables.get(id(table), table)
+
+
+def _note_successor(old: _Table, new: _Table) -> None:
+    if new is not old and id(new) not in _first_tables:
+        _first_tables[id(new)] = first_table(old)
+        weakref.finalize(new, _first_tables.pop, id(new), None)
+
+
 def set_plain_table(node: nnx.Pytree, plain: _Table) -> None:
     """Replaces the table of `node`, and keeps its mark."""
     old = vars(node).get(NODE_TABLE)
@@ -288,5 +304,6 @@ def delete_attribute(module: nnx.Module, name: str) -> None:
     """For `del module.name` NNX builds a new plain table, so this puts the mark back."""
     table = vars(module).get(NODE_TABLE)
     super(nnx.Module, module).__delattr__(name)
+    _note_successor(table.plain if isinstance(table, Mark) else table, plain_table(module))
     if isinstance(table, Mark):
         _set_mark(module, table.pins, table.position)

@@ -78,10 +78,7 @@ def _shadow(node: Node, replace: Callable[[Any], Any], is_mutable: bool) -> Node
     if not _is_variable(node):
         vars(shadow).update(vars(node))
     for name, value in _data(node):
-        # A class with `pytree=False` has plain lists among its data, which others may share.
-        is_shared = not any(map(trees.is_shaped, _leaves(value))) and compat.is_untyped(node)
-        if not is_shared:
-            object.__setattr__(shadow, name, trees.with_leaves(value, replace))
+        object.__setattr__(shadow, name, trees.with_leaves(value, replace))
     trace = compat.current_trace() if is_mutable else compat.trace_state(node)
     compat.set_trace_state(shadow, trace)
     return shadow
@@ -98,30 +95,59 @@ def _contents(node: Node) -> dict[str, Any]:
     """All that a function could replace in `node`."""
     if _is_variable(node):
         return dict(_data(node))
-    statics = {name: _Static(value) for name, value in vars(node).items()}
+    # A `functools.cached_property` stores its array without telling NNX that it is data.
+    attributes = {
+        name: value if isinstance(value, jax.core.Tracer) else _Static(value)
+        for name, value in vars(node).items()
+    }
     table = _Static(marks.plain_table(node))
-    return statics | dict(_data(node)) | {NODE_TABLE: table, NODE_STATE: vars(node)[NODE_STATE]}
+    return attributes | dict(_data(node)) | {NODE_TABLE: table, NODE_STATE: vars(node)[NODE_STATE]}
 
 
-def _is_unchanged(old: Any, new: Any) -> bool:
-    """`old` is the result of `_fingerprint`, and `new` one of `_contents`."""
-    if isinstance(old, _Static) or isinstance(new, _Static):
-        return type(old) is type(new) and old.value is new.value
-    old_leaves, old_structure = old
-    leaves, structure = jax.tree.flatten(new, trees.is_opaque)
-    return structure == old_structure and trees.same(leaves, old_leaves)
+class _Before:
+    """One of the `_contents`, as it was when the function began."""
 
+    def __init__(self, value: Any) -> None:
+        self._value = value
+        self._leaves, self._structure = jax.tree.flatten(value, trees.is_opaque)
+        self._own_items: list[Any] | None = None
+        if type(value) in (list, dict):
+            self._own_items = list(value if isinstance(value, dict) else range(len(value)))
 
-def _fingerprint(value: Any) -> Any:
-    return value if isinstance(value, _Static) else jax.tree.flatten(value, trees.is_opaque)
+    def is_same(self, new: Any) -> bool:
+        if isinstance(self._value, _Static):
+            return isinstance(new, _Static) and new.value is self._value.value
+        structure: object
+        leaves, structure = jax.tree.flatten(new, trees.is_opaque)
+        return structure == self._structure and trees.same(leaves, self._leaves)
+
+    def items_if_kept(self, new: Any) -> list[Any] | None:
+        """The keys or indices that a container had, if the function has changed it in place."""
+        return self._own_items if new is self._value else None
 
 
 class _Write(NamedTuple):
-    """A new value for an attribute of the object with that number. None deletes the attribute."""
+    """A new value for an attribute of the object with that number. None deletes the attribute.
+
+    Attributes:
+        replaced: If a list or dict was changed in place, the indices or keys that it had before.
+    """
 
     node: int
     name: str
     value: Hollow | _Static | None
+    replaced: list[Any] | None = None
+
+
+def _refill(container: list[Any] | dict[Any, Any], replaced: list[Any], new: Any) -> None:
+    """Others may hold the container too. What they have added to it meanwhile stays."""
+    if isinstance(container, list):
+        container[: len(replaced)] = new
+        return
+    container.update(new)
+    for key in replaced:
+        if key not in new:
+            container.pop(key, None)
 
 
 @dataclasses.dataclass
@@ -138,10 +164,12 @@ class _NnxChanges(Changes):
     def apply(self, members: Sequence[Any], arrays: Sequence[Any]) -> Sequence[Any]:
         nodes = [*members, *(_empty(cls, metadata) for cls, metadata in self.new)]
         remaining = iter(arrays)
-        for number, name, value in self.writes:
+        for number, name, value, replaced in self.writes:
             node = nodes[number]
             if value is None:
                 vars(node).pop(name, None)
+            elif isinstance(value, Hollow) and replaced is not None:
+                _refill(getattr(node, name), replaced, value.fill(remaining, nodes))
             elif isinstance(value, Hollow):
                 object.__setattr__(shadows.of(node), name, value.fill(remaining, nodes))
             elif name == NODE_TABLE:
@@ -168,6 +196,14 @@ class NnxObjects(MutableObjects):
             compat.MUTATION.require()
         self.members = _nodes(self.roots)
         self.arrays = _arrays(self.members)
+        self._as_found = self._attributes()
+
+    def _attributes(self) -> list[Any]:
+        return [
+            value
+            for node in self.members
+            for value in ([node.get_raw_value()] if _is_variable(node) else vars(node).values())
+        ]
 
     def structure(self) -> list[object]:
         numbers = {id(node): i for i, node in enumerate(self.members)}
@@ -203,7 +239,7 @@ class NnxObjects(MutableObjects):
         return found
 
     def are_as_found(self) -> bool:
-        return trees.same(_arrays(self.members), self.arrays)
+        return trees.same(self._attributes(), self._as_found)
 
     def read(self) -> dict[ArrayKey, Any]:
         # An optimizer may hold the same arrays as its model, whose paths read better in a message.
@@ -224,7 +260,7 @@ class NnxObjects(MutableObjects):
     ) -> tuple[T, Changed]:
         def run() -> tuple[T, Changed]:
             before = [
-                {name: _fingerprint(value) for name, value in _contents(node).items()}
+                {name: _Before(value) for name, value in _contents(node).items()}
                 for node in self.members
             ]
             return fn(), self._changes_since(before)
@@ -264,7 +300,7 @@ class NnxObjects(MutableObjects):
         made = {id(node): _shadow(node, replace, id(node) in mutable) for node in self.members}
         return shadows.during(made, fn)
 
-    def _changes_since(self, before: list[dict[str, Any]]) -> Changed:
+    def _changes_since(self, before: list[dict[str, _Before]]) -> Changed:
         nodes = _nodes(self.members)
         numbers = {id(node): i for i, node in enumerate(nodes)}
         added = nodes[len(self.members) :]
@@ -276,11 +312,14 @@ class NnxObjects(MutableObjects):
                 contents[NODE_TABLE] = _Static(vars(node)[NODE_TABLE])
             writes += [_Write(number, name, None) for name in old.keys() - contents]
             for name, value in contents.items():
-                if name in old and _is_unchanged(old[name], value):
+                if name in old and old[name].is_same(value):
                     continue
+                # A variable's value is shared with its copies, and so is never changed in place.
+                is_in_module = name in old and not _is_variable(node)
+                replaced = old[name].items_if_kept(value) if is_in_module else None
                 if not isinstance(value, _Static):
                     own_arrays, value = Hollow.of(value, numbers)
                     arrays += own_arrays
-                writes.append(_Write(number, name, value))
+                writes.append(_Write(number, name, value, replaced))
         new = [(type(x), compat.metadata(x) if _is_variable(x) else None) for x in added]
         return Changed(arrays, numbers, _NnxChanges(new, writes))

@@ -15,7 +15,6 @@ from flax import nnx
 from jhooks._core import Hook, Site, diagnostics, matching
 from jhooks._core.registration import registry
 from jhooks._core.registration.index import Index
-from jhooks._core.sites.owners import Identity
 from jhooks._core.sites.site import Bridge, Crossing, Pinned
 from jhooks._nnx import classes, graph, marks
 from jhooks._nnx.marks import Pin, PositionInModel
@@ -43,7 +42,6 @@ class NnxModel:
         considered: The ids of the hooks on classes that were enabled when the call began.
         bridge: The way in, if a module of another library wraps the model.
         stand_ins: The copies without arrays that have been made for host hooks.
-        identities: That of the model, and of each that it calls and does not hold, by its id.
         labelled: The modules whose parameters `labels.with_labels` has labelled.
     """
 
@@ -51,7 +49,6 @@ class NnxModel:
     considered: frozenset[int]
     bridge: Bridge | None = None
     stand_ins: graph.StandIns = dataclasses.field(default_factory=dict)
-    identities: dict[int, tuple[nnx.Module, Identity]] = dataclasses.field(default_factory=dict)
     labelled: LabelledModules = dataclasses.field(default_factory=dict)
 
     @functools.cached_property

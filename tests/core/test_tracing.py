@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import threading
 
 import flax
@@ -125,6 +126,47 @@ def test_two_threads_trace_one_model_at_once(make, afterwards):
         for future in [pool.submit(run), pool.submit(run)]:
             future.result(timeout=120)
     assert contents(model) == afterwards  # Each has started from the model as it was.
+
+
+class Untyped(nnx.Module, pytree=False):
+    def __init__(self, kept, log):
+        self.kept, self.log = kept, log
+
+    def __call__(self, x, meanwhile):
+        self.kept["x"] = 2 * x
+        self.log.append(3 * x)
+        meanwhile()
+        return x
+
+
+@pytest.mark.all_cases
+@EACH_TOOL
+def test_a_container_that_others_hold_too_gets_no_tracer_and_loses_no_item(make, afterwards):
+    kept, log = {}, []
+
+    def meanwhile():
+        assert not kept and set(log) <= {-1}
+        log.append(-1)
+
+    model = Untyped(kept, log)
+    make(lambda x: model(x, meanwhile), model)(jnp.float32(1))
+    assert model.kept is kept and model.log is log and log.pop() == -1
+    own = plain((kept, [x for x in log if x != -1]))
+    assert own == (({"x": 2}, [3]) if afterwards is CALLED else ({}, []))
+
+
+def test_a_cached_property_keeps_its_value():
+    class Cached(nnx.Module):
+        @functools.cached_property
+        def table(self):
+            return jnp.arange(2.0) + 1
+
+        def __call__(self, x):
+            return self.table * x
+
+    model = Cached()
+    jhooks.capture(model)(ONE)
+    assert plain(model(2.0)) == [2, 4]
 
 
 def test_a_change_by_another_thread_outlasts_a_trace_that_only_reads():

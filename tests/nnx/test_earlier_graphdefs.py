@@ -77,6 +77,16 @@ def test_so_it_is_for_each_kind_of_hook(run, register):
         step(ONE)
 
 
+@pytest.mark.parametrize("inside", [lambda model: model, nnx.Sequential])
+def test_also_if_the_target_itself_has_gained_an_attribute_since(inside):
+    model = Nnx(TWO)
+    forward = by_split(inside(model))
+    model.note = "later"
+    with pytest.raises(HookError, match=f"on the root module {MISSED}"):
+        with jhooks.register_forward_hook(model, add_one):
+            jax.jit(forward)(ONE)
+
+
 def test_a_graphdef_is_earlier_for_one_hook_and_not_for_another():
     model = Nnx(TWO)
     with jhooks.register_forward_hook(model, add_one, at="a"):
@@ -115,9 +125,11 @@ def test_so_is_a_clone_that_is_made_while_the_hook_is_disabled():
     with jhooks.register_forward_hook(model, add_one, at="a") as handle:
         forward(model)
         handle.disable()
-        reference = nnx.clone(model)
+        reference, merged = nnx.clone(model), nnx.merge(*nnx.split(model))
         handle.enable()
         assert (forward(reference), reference(ONE), forward(model)) == (6, 6, 9)
+        with pytest.raises(HookError, match=MISSED):  # It may well be meant as the model itself.
+            merged(ONE)
 
 
 def test_an_earlier_graphdef_may_be_used_where_the_hook_has_no_part():

@@ -20,25 +20,31 @@ class MultiGrad:
         self._names = names
         self._mode = mode
         self._who = who
-        self._grads: dict[str, PyTree] = {}
-        self._end = ToHost(who, lambda *_: self.finish(), skips_idle_vmaps=True)
+        # The gradients of each pass in progress. A custom rule may run a pass inside another.
+        self._passes: list[dict[str, PyTree]] = [{}]
+        self._sinks = pass_ends.PassSinks(
+            begin=ToHost(who, lambda *_: self._passes.append({}), skips_idle_vmaps=True),
+            end=ToHost(who, lambda *_: self.finish(), skips_idle_vmaps=True),
+        )
 
     def await_gradients(self, values: Sequence[jax.Array]) -> None:
-        """Has each backward pass through a point with these `values` report its end."""
-        pass_ends.signal(values, self._end)
+        """Has each backward pass through a point with these `values` report its bounds."""
+        pass_ends.signal(values, self._sinks)
 
     def __call__(self, grad: PyTree) -> None:
         name = current_path()
-        is_first = not self._grads
-        if name in self._grads:  # A point that was reached several times gets the sum.
-            grad = jax.tree.map(lambda a, b: a + b, self._grads[name], grad)
-        self._grads[name] = grad
+        grads = self._passes[-1]
+        is_first = not grads
+        if name in grads:  # A point that was reached several times gets the sum.
+            grad = jax.tree.map(lambda a, b: a + b, grads[name], grad)
+        grads[name] = grad
         if self._mode == "any" and is_first:
             check_observer(self._who, self.func(grad))
 
     def finish(self) -> None:
         """Ends a backward pass."""
-        grads = self._grads
-        self._grads = {}
+        grads = self._passes.pop()
+        if not self._passes:
+            self._passes.append({})
         if grads and self._mode == "all":
             check_observer(self._who, self.func([grads.get(name) for name in self._names]))

@@ -1,14 +1,13 @@
-"""Tells the host that a backward pass through some values is over.
+"""Tells the host when a backward pass through some values begins, and when it is over.
 
 No gradient shows that, since a value may get none, or several. So a marker stands on the values,
-which passes into the linear program that JAX transposes. As JAX comes to the end of transposing a
-program that has such a marker, a call of the host is added.
+which passes into the linear program that JAX transposes. Around the transposition of a
+program that has such a marker, two calls of the host are added.
 """
 
 import functools
-import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
@@ -24,11 +23,16 @@ from jhooks._jax.programs import jaxprs
 from jhooks._jax.types import Run
 
 
+class PassSinks(NamedTuple):
+    begin: ToHost
+    end: ToHost
+
+
 def _check_flag(eqn: core.JaxprEqn, flag: str) -> None:
-    emit.check_flag(eqn.params["sink"], flag)
+    emit.check_flag(eqn.params["sinks"].end, flag)
 
 
-# Operands: the values, then one index per loop. Parameters: the `sink`, and the loops' `axes`.
+# Operands: the values, then one index per loop. Parameters: the `sinks`, and the loops' `axes`.
 _marker_p = OncePerCall(
     "jhooks_pass_marker",
     types=lambda *avals, **params: [],
@@ -37,10 +41,10 @@ _marker_p = OncePerCall(
 )
 
 
-def signal(values: Sequence[Any], sink: ToHost) -> None:
-    """Has `sink` called once, without values, after each backward pass for which `values` move."""
+def signal(values: Sequence[Any], sinks: PassSinks) -> None:
+    """Has `sinks` called, without values, around each backward pass for which `values` move."""
     _patches.install()
-    _marker_p.stage(*values, sink=sink)
+    _marker_p.stage(*values, sinks=sinks)
 
 
 def _marker_jvp(
@@ -68,37 +72,26 @@ ad.primitive_transposes[_marker_p] = lambda _, *args, **params: [None] * len(arg
 batching.primitive_batchers[_marker_p] = _marker_batch
 
 
-class _PassOfThread(threading.local):
-    sinks: dict[ToHost, None] | None = None  # Those of the outermost backward pass in progress.
-
-
-_thread = _PassOfThread()
-
-
-def _sinks_in(jaxpr: core.Jaxpr) -> dict[ToHost, None]:
-    if pending_effect not in jaxpr.effects:
-        return {}
+def _sinks_in(jaxpr: core.Jaxpr) -> list[PassSinks]:
     markers = (eqn for eqn, _ in jaxprs.walk(jaxpr.eqns) if eqn.primitive is _marker_p)
-    return dict.fromkeys(eqn.params["sink"] for eqn in markers)
+    return list(dict.fromkeys(eqn.params["sinks"] for eqn in markers))
 
 
 def _signalling(backward_pass: Run) -> Run:
-    def run(jaxpr: core.Jaxpr, *args: Any, **kwargs: Any) -> Any:
-        # That of an inner jit or scan, or of a `vjp` in a custom rule, is a part of the outer one.
-        if _thread.sinks is not None:
-            _thread.sinks |= _sinks_in(jaxpr)
-            return backward_pass(jaxpr, *args, **kwargs)
-        sinks = _sinks_in(jaxpr)
-        try:
-            _thread.sinks = sinks
-            result = backward_pass(jaxpr, *args, **kwargs)
-        finally:
-            _thread.sinks = None
-        for sink in sinks:
-            callbacks.send([], sink)
+    @functools.wraps(backward_pass)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        jaxpr = compat.program_of_whole_pass(args)
+        if jaxpr is None or pending_effect not in jaxpr.effects:
+            return backward_pass(*args, **kwargs)
+        all_sinks = _sinks_in(jaxpr)
+        for sinks in all_sinks:
+            callbacks.send([], sinks.begin)
+        result = backward_pass(*args, **kwargs)
+        for sinks in all_sinks:
+            callbacks.send([], sinks.end)
         return result
 
-    return functools.wraps(backward_pass)(run)
+    return run
 
 
 _patches = LastingPatches(lambda patches: compat.backward_pass.patch(patches, _signalling))

@@ -76,7 +76,7 @@ class MutableObjects:
         return []
 
     def are_as_found(self) -> bool:
-        """Whether they still hold `arrays`."""
+        """A quick test that nothing has been assigned to them since they were found."""
         return True
 
     def read(self) -> dict[ArrayKey, Any]:

@@ -39,6 +39,7 @@ class Target:
         outermost: Whether a target that lies inside another is passed over.
         cls: The class by which the target is recognised, if any.
         is_class: Whether any instance of that class will do.
+        is_named: Whether it has a name, by which it is the same in whatever model it lies.
         starts_keys: Whether the keys of results count from it, and not from the outermost module.
         given: Returns the object that the user passed, if that is still alive.
         on_status_change: Is called with the hook and its new status at each change, and may return
@@ -54,6 +55,7 @@ class Target:
     outermost: bool = False
     cls: type | None = None
     is_class: bool = False
+    is_named: bool = False
     starts_keys: bool = False
     given: Callable[[], Any] = lambda: None
     on_status_change: Callable[["Hook", Status], str | None] = lambda hook, status: None

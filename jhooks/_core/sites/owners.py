@@ -52,10 +52,9 @@ class Owner(NamedTuple):
         target = match.hook.target
         place = match.path.removesuffix(match.own_key.path).removesuffix(".")
         given = target.given()
+        is_copy = given is not None and model.has_copy_of(given, place)
         is_pinned = target.accepts is None
-        return cls(
-            model, place, is_pinned or (given is not None and model.has_copy_of(given, place))
-        )
+        return cls(UNKNOWN if target.is_named else model, place, is_copy or is_pinned)
 
     def differs_from(self, other: "Owner") -> bool:
         if self.is_given and other.is_given:

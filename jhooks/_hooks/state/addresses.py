@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import NamedTuple
 
 from jhooks._core import Key, Match
@@ -33,10 +33,16 @@ class Address(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class StateSlot:
-    """One state. `owners` has those of its sites, by the place of the target."""
+    """One state.
+
+    Attributes:
+        owners: Those of its sites, by the place of the target.
+        assigned_as: The name under which it was last assigned, if it was.
+    """
 
     key: Key
     owners: dict[str, Owner]
+    assigned_as: str | None = None
 
 
 class StateSlots:
@@ -69,6 +75,8 @@ class StateSlots:
                     "share it. Register a hook on each model, with the same `at`. If one has "
                     "replaced the other, assign `handle.state` or call `handle.reset()` first."
                 )
+            if slot.assigned_as in _spellings(key):
+                raise _unclear_state(who, key, [*slot.owners, owner.place])
         slots.append(StateSlot(key, {owner.place: owner}))
         return slots[-1]
 
@@ -87,26 +95,36 @@ class StateSlots:
             key = dataclasses.replace(key, path=join(next(iter(slot.owners)), key.path))
         return str(key)
 
-    def name_among(self, slot: StateSlot, names: Collection[str]) -> str | None:
+    def name_among(self, who: str, slot: StateSlot, names: Collection[str]) -> str | None:
         """Which of the `names` of some assigned states is that of `slot`, if any.
 
         A name may count from the outermost module. All do in format 1, and so do those of a key
         that has several slots.
         """
-        has_own_key = len(self._by_key[slot.key]) == 1
-        own = _first_among(slot.key, names) if has_own_key else None
+        own = _first_among(slot.key, names)
         for place in filter(None, slot.owners):
             path = join(place, slot.key.path)
             full = _first_among(dataclasses.replace(slot.key, path=path), names)
             if full is not None and (own is None or _all_under(place, names)):
                 return full
+        siblings = self._by_key[slot.key]
+        if own is not None and len(siblings) > 1:
+            raise _unclear_state(who, slot.key, [place for x in siblings for place in x.owners])
         return own
 
 
-def _spellings(key: Key) -> Iterator[str]:
-    yield str(key)
+def _unclear_state(who: str, key: Key, places: list[str]) -> HookError:
+    names = [str(dataclasses.replace(key, path=join(place, key.path))) for place in places]
+    return HookError(
+        f"{who} was assigned a state for {str(key)!r}, but its target equals several modules of "
+        f"the model. Assign it again under the key that is meant, one of {names}."
+    )
+
+
+def _spellings(key: Key) -> list[str]:
     if key.function_call == 0:
-        yield str(dataclasses.replace(key, function_call=None))
+        return [str(key), str(dataclasses.replace(key, function_call=None))]
+    return [str(key)]
 
 
 def _first_among(key: Key, names: Collection[str]) -> str | None:

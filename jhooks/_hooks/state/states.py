@@ -136,7 +136,7 @@ class States:
 
         like = types_of(template.like, leading)
         cell = Cell(who, leading, jax.tree.leaves(like), make_initial, self._lock)
-        path = self._slots.name_among(slot, self._assigned)
+        path = self._slots.name_among(self._who, slot, self._assigned)
         if path is not None and path in self._waiting:
             cell.set(self._arrays(path, self._waiting[path], like))
         if not self._holders:
@@ -144,6 +144,7 @@ class States:
 
         def add() -> None:
             self._entries[slot] = _TypedCell(like, cell)
+            slot.assigned_as = path
             if path is not None:
                 self._waiting.pop(path, None)
 
@@ -197,10 +198,12 @@ class States:
 
         with self._lock:
             arrays = {}
+            names = {}
             waiting = dict(copies)
             for slot, entry in self._entries.items():
-                own = self._slots.name_among(slot, copies)
+                own = self._slots.name_among(self._who, slot, copies)
                 if own is not None and own in waiting:
+                    names[slot] = own
                     arrays[slot] = self._arrays(own, waiting.pop(own), entry.like)
             if isinstance(self.initial, Template):
                 for name, state in waiting.items():
@@ -212,6 +215,7 @@ class States:
                 self._slots.forget_models()
                 for slot, entry in self._entries.items():
                     entry.cell.set(arrays.get(slot))
+                    slot.assigned_as = names.get(slot)
 
             completely(replace)
 

@@ -23,7 +23,10 @@ from jhooks._jax.types import Program
 # the equation does not stand for a module.
 ParametersOf: TypeAlias = Callable[[core.JaxprEqn, list[Any]], Sequence[Any] | None]
 
-_ONE_FOR_ONE = ("optimization_barrier", "device_put")
+_ONE_FOR_ONE = (
+    *("optimization_barrier", "device_put", "copy", "name"),
+    *("sharding_constraint", "reshard"),
+)
 _INDEXING = (primitives.dynamic_slice_p, primitives.gather_p)  # All but one operand are indices.
 
 
@@ -92,13 +95,18 @@ def roles(
     integers = [i for i in counters if _is_integer(types[i]) and not types[i].shape]
     updated = _bits(updates.keys() - integers)
     follows_data = _bits(updates.keys() - counters)
-    varies = _bits([*scanned, *counters])
+
+    def is_slice(x: _Lineage, slices: int, updated: int) -> bool:
+        is_chosen = x.values & slices or x.indices & (slices | _bits(counters))
+        return bool(is_chosen) and not (x.values & updated or x.indices & follows_data)
+
+    # The next layer's parameters may be fetched ahead, and carried.
+    fetched = _bits(i for i, new in updates.items() if is_slice(new, _bits(scanned), updated))
 
     def role(parameters: Sequence[_Lineage]) -> LoopOver:
-        left = [x for x in parameters if not x.values & updated]
-        if any(x.inputs & varies and not x.indices & follows_data for x in left):
+        if any(is_slice(x, _bits(scanned) | fetched, updated & ~fetched) for x in parameters):
             return LoopOver.LAYERS
-        return LoopOver.DATA if len(left) == len(parameters) else LoopOver.STEPS
+        return LoopOver.STEPS if any(x.values & updated for x in parameters) else LoopOver.DATA
 
     return [(path[0], role(parameters)) for path, parameters in flow.found.items()]
 
@@ -112,10 +120,15 @@ def _counters(updates: dict[int, _Lineage], types: dict[int, Any], weights: int)
     counters = {i for i, aval in types.items() if _is_integer(aval) or not aval.shape}
     while True:
         others = weights | _bits(updates.keys() - counters)
-        independent = {i for i in counters if not updates[i].inputs & others}
+        independent = {i for i in counters if not _sources_of_count(i, updates[i]) & others}
         if independent == counters:
             return counters
         counters = independent
+
+
+def _sources_of_count(number: int, new: _Lineage) -> int:
+    """A value that is made from its old one goes on counting, whichever branch of a `cond` runs."""
+    return new.values if new.values & (1 << number) else new.inputs
 
 
 class _Flow:
@@ -154,6 +167,10 @@ class _Flow:
             return inputs
         if eqn.primitive in _INDEXING:
             return [_computed(inputs[:1], indices=inputs[1:])]
+        if eqn.primitive is primitives.eq_p:  # As in `one_hot(i)`, or in `where(i == 0, ...)`.
+            return [_computed([], indices=inputs)]
+        if eqn.primitive is primitives.random_bits_p:  # Noise on a parameter makes it no other.
+            return [_Lineage()]
 
         # NNX's transforms pass a module's parameters in and out, beside its activations. So each
         # output of a nested program has to be followed on its own.

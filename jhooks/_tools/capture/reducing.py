@@ -31,20 +31,23 @@ class _Reduction(NamedTuple):
     """All that the program of one call of `reduce` computes with."""
 
     text: str
+    structure: object  # That of the result.
     constants: list[Any]
 
     @classmethod
-    def of(cls, program: Program) -> "_Reduction":
+    def of(cls, program: Program, result: PyTree) -> "_Reduction":
         jaxpr, consts = compat.open_jaxpr(program)
         constants = list(consts)
         for eqn, _ in jaxprs.walk(jaxpr.eqns):
             constants += [x.val for x in eqn.invars if isinstance(x, core.Literal)]
             constants += jaxprs.constants(eqn.params)
         # A NumPy array may be changed in place later.
-        return cls(str(jaxpr), [x.copy() if isinstance(x, np.ndarray) else x for x in constants])
+        constants = [x.copy() if isinstance(x, np.ndarray) else x for x in constants]
+        return cls(str(jaxpr), jax.tree.structure(result), constants)
 
     def is_like(self, other: "_Reduction") -> bool:
-        return self.text == other.text and all(map(_is_equal, self.constants, other.constants))
+        is_alike = self.text == other.text and self.structure == other.structure
+        return is_alike and all(map(_is_equal, self.constants, other.constants))
 
 
 def _is_equal(a: Any, b: Any) -> bool:
@@ -101,7 +104,7 @@ class JitCache:
             return stack.resuming(entries, self._reduce, x)
 
         try:
-            return _Reduction.of(jax.make_jaxpr(reduce)(use.aval))
+            return _Reduction.of(*jax.make_jaxpr(reduce, return_shape=True)(use.aval))
         except Exception:  # Any real mistake is raised where `reduce` is applied.
             return None
 

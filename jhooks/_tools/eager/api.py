@@ -1,6 +1,7 @@
 """Runs a model compiled between its sites, and its hooks as plain Python."""
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable, Set
 from typing import Any, ParamSpec, TypeVar
@@ -17,7 +18,7 @@ from jhooks._jax import HookError, describe, meshes, traces, warn
 from jhooks._tools.eager import compat, pauses, tracing
 from jhooks._tools.eager.pausing import EAGER_KINDS, PausedSite
 from jhooks._tools.eager.schedules import Plan, Schedule
-from jhooks._tools.eager.signatures import EagerInputs
+from jhooks._tools.eager.signatures import Checksum, EagerInputs
 from jhooks._tools.eager.stops import Hooked, Stops
 from jhooks._tools.eager.tracing import PausedProgram, TraceDemands
 
@@ -30,8 +31,9 @@ _REPEATS_BEFORE_WARNING = 5
 class _CutTrace:
     """A trace, cut at the sites that `at` selects and at all that have had a hook since."""
 
-    def __init__(self, traced: PausedProgram) -> None:
+    def __init__(self, traced: PausedProgram, checksums: list[Checksum]) -> None:
         self.traced = traced
+        self.checksums = checksums
         self._cuts: Set[PausedSite] = {site for site in traced.sites if site.is_chosen}
         self._scheduled: tuple[Plan, Schedule] | None = None
 
@@ -67,7 +69,7 @@ class _CutTrace:
         tripwires = self.traced.tripwires if hooked.now() else []
         outputs = registry.using(tripwires, run) if tripwires else run()
         _refuse_late_hooks(hooked, self._cuts)
-        if stops.have_run_hooks and not inputs.objects.are_as_found():
+        if stops.have_run_hooks and inputs.are_outdated(self.traced.program):
             raise HookError(
                 "An NNX object of an eager function was changed while that ran, by a hook or by "
                 "another thread. The call had read the object already, so it has used the old "
@@ -111,12 +113,24 @@ class _Kept:
         if self._repeats == _REPEATS_BEFORE_WARNING:
             warn(
                 f"The eager form of {describe(fn)} is traced again at each call. Its arguments "
-                "have a Python value that changes, such as the `step` of a new TrainState, or one "
-                "without a hash; or it adds to an NNX object. Pass changing values as arrays."
+                "have a Python value or plain object that changes, such as the `step` of a new "
+                "TrainState, or one without a hash; or it adds to an NNX object. Pass changing "
+                "values as arrays."
             )
 
     def add(self, compiled: _CutTrace) -> None:
         self._newest_first.appendleft(compiled)
+
+    def forget_outdated(self) -> None:
+        """Drops the traces that have read a NumPy array which has since been changed in place.
+
+        JAX converts a float64 array only once while a program holds the result, so even a new
+        trace would get the old numbers.
+        """
+        for compiled in list(self._newest_first):
+            if not all(checksum.holds() for checksum in compiled.checksums):
+                with contextlib.suppress(ValueError):  # Another thread was first.
+                    self._newest_first.remove(compiled)
 
     def find(self, inputs: EagerInputs, needs: TraceDemands) -> _CutTrace | None:
         candidates = list(self._newest_first)  # Another thread may add to them.
@@ -191,13 +205,14 @@ def eager(
         registry.consult(is_call=True)
         inputs = EagerInputs(fn, target, args, kwargs)
         needs = TraceDemands.now()
+        kept.forget_outdated()
         if compiled := kept.find(inputs, needs):
             return compiled.run(inputs)
 
         kept.note_trace(fn, inputs, needs)
         # A hook may be what calls this, and the model must not seem to run inside that hook's site.
         trace = functools.partial(tracing.trace, fn, target, at, inputs, needs)
-        compiled = _CutTrace(stack.resuming((), trace))
+        compiled = _CutTrace(stack.resuming((), trace), inputs.checksums())
         if compiled.traced.signature is not None:
             kept.add(compiled)
         return compiled.run(inputs)

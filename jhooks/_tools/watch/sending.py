@@ -279,7 +279,7 @@ class Watcher:
             step.passed_over.add(path)
             return None
         if "param_grad" in self._kinds:
-            self._report_other_gradient(found, was_passed_over=path in step.passed_over)
+            self._check_gradient(found, was_passed_over=path in step.passed_over)
         # A tapped value is given again to each later read, but any other is shown to us each time.
         if (path, id(value)) in step.untapped:
             return None
@@ -293,21 +293,17 @@ class Watcher:
         step.untapped[path, id(value)] = value  # Held so that no other array can take its id.
         return None
 
-    def _report_other_gradient(self, found: Match, was_passed_over: bool) -> None:
-        """Warns if the gradient at this read of a parameter is not the one that `grad` gives."""
+    def _check_gradient(self, found: Match, was_passed_over: bool) -> None:
+        """Raises if the gradient at this read of a parameter is not the one that `grad` gives."""
         if was_passed_over:
-            diagnostics.warn_once(
-                self.hook,
-                "share",
-                f"{found} may get only a share of the gradient, because the model reads that "
-                "parameter before it calls its module. Add the module that reads it to `at`.",
+            raise HookError(
+                f"{found} would get only a share of the gradient, because the model reads that "
+                "parameter before it calls its module. Add the module that reads it to `at`."
             )
         if frames.is_in_custom_derivative():
-            diagnostics.warn_once(
-                self.hook,
-                "rule",
+            raise HookError(
                 f"{found} cannot see what gradient a custom derivative returns for a parameter "
-                "that is read inside it. Use register_param_grad_hook, or leave it out of `at`.",
+                "that is read inside it. Use register_param_grad_hook, or leave it out of `at`."
             )
 
     def _is_in_watched_module(self, step: _TracedStep, path: str) -> bool:

@@ -52,12 +52,19 @@ def test_each_step_of_a_scan_and_no_gradient_of_another_function(log):
     assert log.read() == [[2, 1], [4, 2]]
 
 
-@WITH_AND_WITHOUT_JIT
-def test_a_pass_inside_a_custom_rule_is_part_of_the_one_around_it(log, transform):
+@pytest.mark.parametrize(
+    "gradient", [jax.grad, lambda fn: jax.jit(jax.grad(fn)), lambda fn: jax.grad(jax.jit(fn))]
+)
+def test_a_pass_inside_a_custom_rule_is_one_of_its_own(log, gradient):
     def inner(b):
         return jhooks.point(5 * b, "b")
 
     recomputed = jax.custom_vjp(inner)
     recomputed.defvjp(lambda b: (inner(b), b), lambda b, g: jax.vjp(inner, b)[1](g))
-    transform(jax.grad(lambda a: recomputed(jhooks.point(a, "a")) ** 2))(1.0)
-    assert log.read() == [[50, 10]]
+    alone = gradient(lambda x: recomputed(x) ** 2)
+    after_a = gradient(lambda x: jhooks.point(recomputed(x), "a") ** 2)
+    for _ in range(2):
+        alone(1.0)
+        assert log.read() == [[None, 10]]
+        after_a(1.0)
+        assert log.read() == [[None, 10], [10, None]]

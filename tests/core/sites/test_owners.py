@@ -39,10 +39,11 @@ def test_a_named_linen_target_reaches_only_that_name(run):
 
 @pytest.mark.all_cases
 @pytest.mark.parametrize("cls", [Linen, nn.remat(Linen), nn.jit(Linen)])
-def test_a_named_linen_target_is_reached_after_a_parent_has_renamed_it(cls):
+@pytest.mark.parametrize("parent", [Pair, nn.remat(Pair), nn.jit(Pair)])
+def test_a_named_linen_target_is_reached_after_a_parent_has_renamed_it(cls, parent):
     student, teacher = cls(TWO, name="student"), cls(TWO, name="teacher")
     variables = {"params": {"left": TWO.values(), "right": TWO.values()}}
-    step = warm(Pair(teacher, student).apply, variables, ONE)
+    step = warm(parent(teacher, student).apply, variables, ONE)
     with jhooks.register_forward_hook(student, add_one, at="a"):
         assert step() == (6, 9)
         assert student.copy(name="other").apply(VARIABLES, ONE) == 6
@@ -102,6 +103,44 @@ def test_a_linen_object_in_two_wrappers_has_one_state():
     assert handle.state == {"a": 3}
 
 
+def test_so_has_a_named_one_that_each_wrapper_builds():
+    class Train(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return Linen(TWO, name="net")(x)
+
+    class Eval(Train):
+        pass
+
+    with jhooks.register_forward_hook(Linen(TWO, name="net"), count, at="a", state=0) as handle:
+        for cls in (Train, Eval):
+            jax.jit(cls().apply)({"params": {"net": TWO.values()}}, ONE)
+    assert handle.state == {"a": 2}
+
+
+def test_a_clone_that_the_user_makes_of_a_linen_target_has_its_own_state():
+    layer = Linen(TWO)
+    variables = {"params": {"left": TWO.values(), "right": TWO.values()}}
+    with jhooks.register_forward_hook(layer, count, at="a", state=0) as handle:
+        jax.jit(Pair(layer, layer.clone()).apply)(variables, ONE)
+    assert handle.state == {"left.a": 1, "right.a": 1}
+
+
+def test_a_saved_state_is_refused_if_it_does_not_say_which_equal_layer_it_is_of():
+    layer = scale(2.0)
+    net = Net("linen", Spec(lambda m, name: getattr(m, name)(ONE), a=layer, b=layer))
+    with jhooks.register_forward_hook(Linen(layer), count, state=0) as handle:
+        handle.state = {"": 5}  # As saved when only one of them had run.
+        net("b")
+        with pytest.raises(HookError, match=r"one of \['b', 'a'\]"):
+            net("a")
+        handle.state = {"a": 5}
+        net("a")
+        with pytest.raises(HookError, match="its target equals several modules"):
+            handle.state = {"": 5}
+    assert handle.state == {"a": 6, "b": 0}
+
+
 def test_equal_linen_layers_of_one_model_keep_their_states_apart():
     layer = scale(2.0)
     net = Net("linen", chain(a=layer, b=layer))
@@ -132,6 +171,12 @@ def linen_runner(model, variables=VARIABLES):
     return lambda x: model.apply(variables, x)
 
 
+def with_one_body():
+    first, second = Nnx(TWO), Nnx(TWO)
+    second.b = first.b
+    return first, second
+
+
 WIDE = chain(a=scale([2.0, 2.0]), b=scale(3.0))
 TWO_MODELS = {
     "linen classes": lambda: (Linen, linen_runner(Linen(TWO)), linen_runner(OtherLinen(TWO))),
@@ -142,6 +187,7 @@ TWO_MODELS = {
         linen_runner(Linen(WIDE), {"params": WIDE.values()}),
     ),
     "nnx classes": lambda: (Nnx, Nnx(TWO), OtherNnx(TWO)),
+    "nnx heads on one body": lambda: (Nnx, *with_one_body()),
     "nnx twins": lambda: (Nnx, Nnx(TWO), Nnx(TWO)),
 }
 
@@ -198,6 +244,22 @@ def test_nor_does_what_a_training_run_does_to_an_nnx_model():
         model = jax.jit(lambda model: model)(model)
         nnx.grad(lambda model: model(ONE))(model)
     assert handle.state == {"a": 4}
+
+
+@pytest.mark.filterwarnings("ignore:Using 'Module.sow")
+@pytest.mark.parametrize("run", [nnx.jit, lambda fn: fn])
+def test_nor_do_sow_and_pop(run):
+    def sowing(module, x):
+        module.sow(nnx.Intermediate, "seen", x)
+        return x
+
+    model = Nnx(Spec(sowing))
+    with jhooks.register_forward_hook(Nnx, count, state=0) as handle:
+        for size in (1, 2, 3):
+            run(lambda model, x: model(x))(model, jnp.ones(size))
+            if size == 2:
+                nnx.pop(model, nnx.Intermediate)
+    assert handle.state == {"": 3}
 
 
 def test_nor_does_building_an_nnx_model_anew_in_each_trace():

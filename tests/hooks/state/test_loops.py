@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import jhooks
-from tests.nets import EAGER, ONE, Net, plain, scale
+from tests.nets import EAGER, ONE, Net, mesh, plain, scale
 from tests.small_hooks import add_up
 from tests.stacks import WEIGHTS
 
@@ -26,6 +26,7 @@ SLICES = {
     "index": lambda stack, i: stack[i],
     "take": jnp.take,
     "switch": lambda stack, i: jax.lax.switch(i, [lambda n=n: stack[n] for n in range(3)]),
+    "where": lambda stack, i: jnp.where(i == 0, stack[0], jnp.where(i == 1, stack[1], stack[2])),
     "one_hot": lambda stack, i: jax.nn.one_hot(i, 3) @ stack,
 }
 
@@ -74,6 +75,7 @@ def test_however_the_stack_is_sliced(net, take, run):
         lambda stack: jax.lax.scan(lambda stack, _: (stack, None), stack, length=2)[0],
         lambda stack: jax.lax.cond(stack[0] > 0, lambda: stack, lambda: stack),
         jax.lax.optimization_barrier,
+        lambda stack: jax.lax.with_sharding_constraint(stack, jax.NamedSharding(mesh(), jax.P())),
     ],
 )
 def test_the_stack_may_be_carried_if_it_stays_the_same(net, pass_on):
@@ -85,6 +87,48 @@ def test_the_stack_may_be_carried_if_it_stays_the_same(net, pass_on):
         return jax.lax.fori_loop(0, 3, body, (x, stack))[0]
 
     assert state_after(net, run) == ROWS
+
+
+def test_the_counter_may_advance_in_a_cond_on_the_data(net):
+    def run(x, stack):
+        def body(carry, _):
+            x, i = carry
+            x = net.forward({"w": stack[i]}, x)
+            return (x, jax.lax.cond(x > 3, lambda: i + 1, lambda: 1 + i)), None
+
+        return jax.lax.scan(body, (x, 0), length=3)[0][0]
+
+    assert state_after(net, run) == ROWS
+
+
+def test_the_next_layer_may_be_fetched_ahead(net):
+    def run(x, stack):
+        def body(carry, following):
+            x, w = carry
+            return (net.forward({"w": w}, x), following), None
+
+        return jax.lax.scan(body, (x, stack[0]), jnp.roll(stack, -1))[0][0]
+
+    assert state_after(net, run) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("vary", "total"),
+    [
+        (lambda w, i: w * (1 + i), 2 + 4 + 6),
+        (lambda w, i: w + 0 * jax.random.normal(jax.random.fold_in(jax.random.key(0), i)), 6),
+    ],
+    ids=["schedule", "noise"],
+)
+@pytest.mark.parametrize("has_fixed_bounds", [True, False])
+def test_a_counter_that_slices_nothing_makes_no_layers(net, vary, total, has_fixed_bounds):
+    def run(x, stack):
+        def body(i, _):
+            return net.forward({"w": vary(stack[0], i)}, x)
+
+        return jax.lax.fori_loop(0, 3 if has_fixed_bounds else 3 * x.astype(int), body, x)
+
+    assert state_after(net, run) == total
 
 
 def test_a_loop_that_updates_the_parameters_has_no_rows_whatever_else_it_counts(net):

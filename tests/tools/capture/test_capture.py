@@ -550,3 +550,11 @@ def test_a_reduce_that_reads_a_variable_is_never_stale(net, held, compiles):
     assert outputs() == [[2, 60], [2, 6]]
     factors["a"] = held(0.5)
     assert outputs() == [[1, 60], [1, 3]]
+
+
+def test_nor_are_the_names_that_it_gives(net):
+    names = ["first"]
+    run = capture(jax.jit(lambda x: net(x)), at="a", reduce=lambda x: {names[-1]: x})
+    run(1.0)
+    names.append("second")
+    assert run(1.0)[1]["output"]["a"] == {"second": 2}

@@ -1,5 +1,7 @@
 """An eager function is never stale, shares no array, and gives a capture what `jit` gives it."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ from flax import nnx
 
 import jhooks
 from jhooks import HookError, point
-from tests.nets import ONE, Nnx, plain, scale
+from tests.nets import ONE, Nnx, chain, plain, scale
 
 
 class Holder:
@@ -55,6 +57,39 @@ def test_also_to_a_numpy_array_or_a_model_in_it():
     assert run(holder, ONE) == 2
     holder.model.w[...] = 3.0
     assert run(holder, ONE) == 3
+
+
+def test_an_equal_config_and_an_unchanged_table_cost_no_trace():
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        rates: tuple
+        size: int
+
+    traces, holder = [], Holder(table=np.ones(2))
+    run = jhooks.eager(lambda config, holder: traces.append(None) or config.rates[0] + holder.table)
+    for _ in range(3):
+        assert plain(run(Config((float("0.5"),), int("1000")), holder)) == [1.5, 1.5]
+    assert len(traces) == 1
+
+
+def test_a_hook_may_change_what_the_call_does_not_use_and_read_the_rest():
+    trainer = Holder(model=Nnx(chain(a=scale(2.0), b=scale(3.0))), mean=nnx.metrics.Average())
+    run = jhooks.eager(lambda x: trainer.model(x))
+
+    def lens(module, args, out):
+        trainer.mean.update(values=nnx.jit(lambda head, x: head(x))(trainer.model.b, out))
+
+    with jhooks.register_forward_hook(trainer.model, lens, at="a"):
+        assert (run(ONE), run(2 * ONE), trainer.mean.compute()) == (6, 12, 9)
+
+
+@pytest.mark.parametrize("name", ["w", "note"])
+def test_it_may_not_replace_a_part_of_the_running_model(name):
+    model = Nnx(chain(a=scale(2.0), b=scale(3.0)))
+    change = lambda *_: setattr(model.b, name, nnx.Param(jnp.zeros(())))  # noqa: E731
+    with jhooks.register_forward_hook(model, change, at="a"):
+        with pytest.raises(HookError, match="Change the object between calls"):
+            jhooks.eager(model)(ONE)
 
 
 def test_no_result_shares_its_buffer_with_an_argument_or_a_model():

@@ -159,7 +159,7 @@ def test_a_parameter_that_a_parent_reads_first_has_its_whole_gradient(library):
     assert dict(run.history) == {"param_grad/a.w": 18}
 
 
-def test_a_read_before_linen_has_built_the_module_is_reported():
+def test_a_read_before_linen_has_built_the_module_is_refused():
     class Model(nn.Module):
         @nn.compact
         def __call__(self, x):
@@ -167,7 +167,7 @@ def test_a_read_before_linen_has_built_the_module_is_reported():
 
     params = {"params": {"fc": {"kernel": jnp.ones((1, 1)), "bias": jnp.ones(1)}}}
     jhooks.watch(Model, at=nn.Dense, values="param_grad")
-    with pytest.warns(jhooks.HookWarning, match="may get only a share"):
+    with pytest.raises(jhooks.HookError, match="would get only a share"):
         jax.jit(jax.grad(lambda params: Model().apply(params, jnp.ones(1)).sum()))(params)
 
 
@@ -368,7 +368,7 @@ def test_a_linen_model_that_applies_another_keeps_the_parameters_of_both():
     assert got == {"param/w#0": 3, "param/w#1": 2, "param_grad/w#1": 15}
 
 
-def test_a_parameter_that_is_read_in_a_custom_derivative_is_reported():
+def test_a_parameter_that_is_read_in_a_custom_derivative_is_refused():
     class Doubling(nn.Module):
         @nn.compact
         def __call__(self, x):
@@ -383,12 +383,12 @@ def test_a_parameter_that_is_read_in_a_custom_derivative_is_reported():
 
     model, x = Doubling(), jnp.ones(1)
     step = warm(jax.grad(lambda v: model.apply(v, x)), model.init(jax.random.key(0), x))
-    with pytest.warns(jhooks.HookWarning, match="The watch on .* a custom derivative returns"):
+    with pytest.raises(jhooks.HookError, match="The watch on .* a custom derivative returns"):
         with jhooks.watch(model, values="param_grad"):
             step()
 
 
-def test_an_nnx_parameter_that_is_read_in_a_custom_derivative_is_reported():
+def test_an_nnx_parameter_that_is_read_in_a_custom_derivative_is_refused():
     @nnx.custom_vjp
     def doubled(module, x):
         return module(x)
@@ -412,6 +412,6 @@ def test_an_nnx_parameter_that_is_read_in_a_custom_derivative_is_reported():
     model = Doubling()
     step = nnx.jit(nnx.grad(lambda model: model(jnp.ones(1))))
     step(model)
-    with pytest.warns(jhooks.HookWarning, match="The watch on .* a custom derivative returns"):
+    with pytest.raises(jhooks.HookError, match="The watch on .* a custom derivative returns"):
         with jhooks.watch(model, values="param_grad"):
             step(model)
