@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import jax
-from flax import linen as nn
+from flax import linen as nn, traverse_util
 
 from jhooks._core import Call, Hook, matching
 from jhooks._core.interceptor import Located, Locator, intercept
 from jhooks._core.registration.needs import Need
 from jhooks._core.registration.registry import View
+from jhooks._core.selectors import paths
 from jhooks._core.sites import outermost, stack
 from jhooks._core.sites.owners import Identity
 from jhooks._core.sites.site import Packed, RematOptions
@@ -80,6 +81,11 @@ class LinenCall(CallInModel):
 
     def other_methods(self) -> list[str]:
         return [self.method]
+
+    def parts_with_variables(self) -> Iterator[str]:
+        for names in traverse_util.flatten_dict(self._variables()):
+            # The first name is the collection's, and the last the variable's.
+            yield from itertools.accumulate(map(str, names[1:-1]), paths.join)
 
     def is_bare_bridge(self) -> bool:
         return self.is_bridge and self.fn.__module__.startswith("flax.")

@@ -76,7 +76,7 @@ class LinenIdentity(Identity):
         return self.name != other.name or has_other_size
 
     def has_copy_of(self, module: Any, path: str) -> bool:
-        return self.sources.get(path) == source_of(module).id
+        return isinstance(module, nn.Module) and self.sources.get(path) == source_of(module).id
 
     def __str__(self) -> str:
         text = super().__str__()

@@ -81,6 +81,36 @@ def test_a_bad_tensor_hook():
     refused("list of names", jhooks.register_multi_grad_hook, "x", print)
 
 
+class TwoHeads(nn.Module):
+    def setup(self):
+        self.first = nn.Dense(1, use_bias=False)
+        self.second = nn.Sequential([nn.Dense(1, use_bias=False, parent=None)])
+
+    def __call__(self, x):
+        return self.first(x)
+
+    def other(self, x):
+        return self.second(x)
+
+
+@pytest.mark.parametrize("at", ["second", "second.*", ["first", "second"]])
+def test_a_linen_module_that_only_a_later_call_reaches_is_no_miss(at):
+    model, x = TwoHeads(), jnp.ones(1)
+    params = model.init(jax.random.key(0), x, method=lambda self, x: self(x) + self.other(x))
+    other = jax.jit(lambda: model.apply(params, x, method="other"))
+    unhooked = other()
+    with jhooks.register_forward_hook(model, negate, at=at):
+        jax.jit(model.apply)(params, x)
+        close(other(), -unhooked)
+
+    with pytest.warns(HookWarning, match="has not fired: so far, at='secnd' matches no module"):
+        with jhooks.register_forward_hook(model, negate, at=["second", "secnd"]):
+            model.apply(params, x)
+    with pytest.warns(HookWarning, match="never matched"):
+        with jhooks.register_forward_hook(model, negate, at="second"):
+            model.apply(params, x)
+
+
 @pytest.mark.parametrize("at", ["encodr", ["decoder", "encodr"]])
 def test_at_matching_nothing_in_an_nnx_instance_is_an_error(at):
     message = "at='encodr' matches no module.*closest paths are 'encoder'"

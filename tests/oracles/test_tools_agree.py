@@ -86,6 +86,8 @@ def has_one_run(program, is_point):
     return program.company is None or (program.company in ("twin", "clone") and not is_point)
 
 
+# The advice is true when it is given: a part has run by another method, and is called alone later.
+@pytest.mark.filterwarnings("ignore:.*has not fired. so far.*has the methods")
 @pytest.mark.all_cases
 @pytest.mark.needs("eager", "sweep")
 @for_each_seed(quick=3, full=24)

@@ -12,8 +12,9 @@ from jhooks._core.registration.matches import Match
 from jhooks._core.registration.needs import Need
 from jhooks._core.reports import suggestions
 from jhooks._core.reports.notes import Notes
+from jhooks._core.selectors import paths
 from jhooks._core.selectors.parts import Part
-from jhooks._core.selectors.selector import Selector
+from jhooks._core.selectors.selector import NAME_ONLY, Selector
 from jhooks._core.sites.site import Call, Site
 from jhooks._jax import HookError, describe, traces, warn
 
@@ -134,9 +135,9 @@ class Diagnostics:
     def report_uncalled(self, hook: Hook) -> None:
         """After its target has run, warns of a function that the selected modules never call."""
         for part in self._uncalled_in_any_run(hook.selector):
-            problem = f"at={part} matches no call: those modules do not make it."
+            problem = f"so far, at={part} matches no call: those modules do not make it."
             hint = part.advice or "summary() lists the calls that each module makes."
-            self.warn_once(hook, "unmatched", f"{hook.name} does not fire: {problem} {hint}")
+            self.warn_once(hook, "unmatched", f"{hook.name} has not fired: {problem} {hint}")
 
     def report_misses(self, hooks: Iterable[Hook], sites: Sequence[Site], what: str = "") -> None:
         """Given all the sites of a model, warns of each selector that found nothing in it.
@@ -146,7 +147,7 @@ class Diagnostics:
         for hook in hooks:
             notes = self[hook.selector]
             is_reported = bool(notes.choices)
-            if is_reported or not self._may_report_miss(hook):
+            if is_reported or not self._reportable(hook):
                 continue
             # A site's first name is its path from the outermost target that it lies in. If that
             # lies outside a bridge, these sites are not the whole of it.
@@ -157,31 +158,42 @@ class Diagnostics:
                 for path, _ in itertools.islice(site.names(hook), 1)
             ]
             self.note_choices(hook.selector, named)
+            self._note_waiting(hook.selector, named)
             if notes.choices and not notes.leading_into_bridges:
                 self._warn_of_miss(hook, what)
+
+    def _note_waiting(self, selector: Selector, named: Sequence[tuple[str, Site]]) -> None:
+        """A module that this run has left out, such as a second head, may be called by the next."""
+        held = {paths.join(path, x) for path, site in named for x in site.parts_with_variables()}
+        for path in held.difference(path for path, _ in named):
+            self[selector].waiting |= selector.hits(path, NAME_ONLY)
 
     def report_misses_behind_bridges(self, hooks: Iterable[Hook]) -> None:
         """After a model has run, warns of the selectors that had to wait for its bridges."""
         for hook in hooks:
             notes = self[hook.selector]
-            if notes.leading_into_bridges and notes.has_met_bridge and self._may_report_miss(hook):
+            if notes.leading_into_bridges and notes.has_met_bridge:
                 self._warn_of_miss(hook)
 
-    def _may_report_miss(self, hook: Hook) -> bool:
+    def _reportable(self, hook: Hook) -> list[Part]:
+        """The parts that have selected nothing, and that nothing is known to be left for."""
         selector = hook.selector
         if selector.is_default or selector.is_lenient:
-            return False
+            return []
+        notes = self[selector]
+        misses = selector.misses(notes.hits | notes.waiting)
         # The target's own methods were checked at registration, and may run in another call.
-        misses = self.misses(selector)
         own = {id(part.given) for part in misses if part.method and part.spellings == ("",)}
-        return any(id(part.given) not in own for part in misses)
+        return [part for part in misses if id(part.given) not in own]
 
     def _warn_of_miss(self, hook: Hook, what: str = "") -> None:
-        if not hook.kind.warns_of_misses:
+        misses = self._reportable(hook)
+        if not misses or not hook.kind.warns_of_misses:
             return
-        miss = self.explain_miss(hook.selector, f"{what or 'module'} of {hook.target.label}")
+        among = f"{what or 'module'} of {hook.target.label}"
+        miss = self.explain_miss(hook.selector, among, miss=misses[0])
         hint = "" if what else " summary() lists them all."
-        self.warn_once(hook, "unmatched", f"{hook.name} does not fire: {miss}{hint}")
+        self.warn_once(hook, "unmatched", f"{hook.name} has not fired: so far, {miss}{hint}")
 
     def shadowed(self, selector: Selector) -> set[int]:
         """The indices of the parts such as "fc#1" that give way to a module of that very name."""

@@ -19,6 +19,7 @@ class Notes:
         fired: The indices of the parts for which the hook has been due to run.
         reached: The indices of the parts whose site has come, if they name one by its number.
         choices: The paths that `at` could have named, once the whole model is known.
+        waiting: The indices of the parts that name a module which is there, but was not called.
         methods: For each module known so far, the methods by which it could be reached.
         callers: For the key of a function that goes by number, the methods that have called it.
         leading_into_bridges: The indices of the parts that may select something behind a bridge.
@@ -40,6 +41,7 @@ class Notes:
     fired: set[int] = dataclasses.field(default_factory=set)
     reached: set[int] = dataclasses.field(default_factory=set)
     choices: Sequence[str] = ()
+    waiting: set[int] = dataclasses.field(default_factory=set)
     leading_into_bridges: set[int] = dataclasses.field(default_factory=set)
     has_met_bridge: bool = False
     callers: dict[Key, set[str]] = dataclasses.field(default_factory=dict)

@@ -113,6 +113,10 @@ class Site:
         """For a hint, the methods by which a hook could reach the subject here."""
         return ()
 
+    def parts_with_variables(self) -> Iterable[str]:
+        """The paths of such modules in the subject, if a module is known only once it is called."""
+        return ()
+
     def crossing(self, hook: Hook) -> Crossing | None:
         """If the subject is a bridge, where it lies for `hook`. None if that does not lead in."""
         names = tuple(name for name, _ in self.names(hook))
