@@ -102,6 +102,19 @@ def _no_function() -> None:
     """These hooks only say which sites are which."""
 
 
+class _Gatherer:
+    """The function of a hook that adds each site to a list."""
+
+    # Each site searches what the hooks hold. Without a `__dict__`, that skips the earlier sites.
+    __slots__ = ("_sites",)
+
+    def __init__(self, sites: list[PausedSite]) -> None:
+        self._sites = sites
+
+    def __call__(self, site: PausedSite) -> None:
+        self._sites.append(site)
+
+
 def _hooks_on_every_site(needs: TraceDemands, sites: list[PausedSite]) -> list[Hook]:
     """Each site that they meet is added to `sites`."""
     functions = needs.functions
@@ -110,7 +123,7 @@ def _hooks_on_every_site(needs: TraceDemands, sites: list[PausedSite]) -> list[H
     for method in sorted(needs.methods):
         every = dataclasses.replace(targets.selector(at), is_lenient=True)
         target = targets.every_module()
-        hook = Hook(EAGER, sites.append, target, every, method, own_needs=Need.KEPT_SITES)
+        hook = Hook(EAGER, _Gatherer(sites), target, every, method, own_needs=Need.KEPT_SITES)
         hooks.append(with_runner(hook, state=() if needs.has_states else None))
     return hooks
 
