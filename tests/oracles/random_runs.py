@@ -1,6 +1,5 @@
 """Random models with parameters, random ways of running them, and the same unrolled in NumPy."""
 
-import dataclasses
 import functools
 import random
 from typing import NamedTuple
@@ -11,6 +10,7 @@ import numpy as np
 from flax import linen as nn, nnx
 
 import jhooks
+from tests.oracles.random_models import Node
 
 METHODS = ("__call__", "encode")
 FUNCTIONS = {"sigmoid": lambda x: 1 / (1 + np.exp(-x)), "true_divide": lambda x: x / 2}
@@ -24,16 +24,6 @@ COUNTERS = {
     "down": (1, lambda i: i - 1, lambda i: 1 - i),
     "float": (0.0, lambda i: i + 1.0, lambda i: i.astype(jnp.int32)),
 }
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Node:
-    """A module. Each method is a tuple of steps, and ends by scaling with a parameter."""
-
-    library: str
-    gain: float
-    children: dict
-    methods: dict
 
 
 class Program(NamedTuple):
