@@ -168,6 +168,18 @@ def close(got, want, tolerance=1e-5):
         np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)
 
 
+def statistics(x):
+    """What `jhooks.stats` should give, by NumPy in float64."""
+    x = np.asarray(x, np.float64)
+    return {
+        "mean": x.mean(),
+        "std": x.std(),
+        "absmax": abs(x).max(),
+        "zeros": (x == 0).mean(),
+        "nonfinite": (~np.isfinite(x)).sum(),
+    }
+
+
 def plain(tree):
     """Nested Python numbers, for comparing with `==`."""
     return jax.tree.map(lambda x: np.asarray(x).tolist(), tree)

@@ -7,7 +7,7 @@ are the names that features use most.
 from jhooks._core.attachments import Attachment, Recorder, Stage
 from jhooks._core.dispatch import dispatch, matching
 from jhooks._core.host import HostRunner
-from jhooks._core.registration.handle import RemovableHandle
+from jhooks._core.registration.handle import Handle, RemovableHandle
 from jhooks._core.registration.hook import Hook, Status, Target, new_id
 from jhooks._core.registration.kinds import Kind
 from jhooks._core.registration.listeners import Listener, listeners

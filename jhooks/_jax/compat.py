@@ -26,13 +26,21 @@ EVERY_HOOK.needs("jax._src.core:Tracer._trace")
 LOCAL_HOOKS = Feature("hooks that are registered inside a transform such as jit")
 set_trace = LOCAL_HOOKS.needs("jax._src.core:TracingContext.set_trace")
 
-HOST_HOOKS = Feature("host hooks (host=True, detect_anomaly, retain_grad)")
+HOST_HOOKS = Feature("host hooks (host=True, retain_grad)")
 # They need a callback that is ordered, and allowed under both remat and sharding. No public
 # callback is all three.
 shardable_effects = HOST_HOOKS.needs("jax._src.effects:shardable_ordered_effects")
 callback_sharding = HOST_HOOKS.needs("jax._src.callback:_callback_op_sharding")
 # They must leave the mesh to compute on the CPU, and `jax.set_mesh` refuses inside a transform.
 use_mesh = HOST_HOOKS.needs("jax._src.sharding_impls:_internal_use_concrete_mesh")
+
+# JAX has no public step between the last transform of a program and its lowering, and no way to
+# give an executable arguments that its caller does not know of, other than refs.
+PASSING = Feature("hooks with state, watch and detect_anomaly")
+discharge_refs = PASSING.needs("jax._src.interpreters.pxla:_discharge_refs_jaxpr")
+mutation_data = PASSING.needs("jax._src.interpreters.pxla:MutationData")
+load_executable = PASSING.needs("jax._src.interpreters.pxla:UnloadedMeshExecutable.load")
+PASSING.needs(use_mesh.path)  # An initial state is made, and `log` is run, outside any mesh.
 
 # A callback is not told which thread launched its program. Without this, any thread may raise.
 LAUNCHING_THREAD = Feature(
@@ -117,6 +125,54 @@ def is_ready(token: Any) -> bool:
     return token._buf.is_ready()
 
 
+def refs_of(executable: Any) -> Sequence[Any]:
+    """The refs that an executable is passed after its caller's arguments."""
+    return getattr(getattr(executable, "_mut", None), "in_mut", ())
+
+
+def refs_of_lowered(lowered: Any) -> Sequence[Any]:
+    """The same, before it is compiled."""
+    # JAX keeps the arguments for its compiler in `_lowering`.
+    mutation = getattr(lowered._lowering, "compile_args", {}).get("mut")
+    return getattr(mutation, "in_mut", ())
+
+
+def hide_from_caller(
+    executable: Any, argument_count: int, result_count: int, around: Callable[..., list[Any]]
+) -> None:
+    """Hides the arguments for which the first of its `refs_of` stands, and as many last results.
+
+    Each call then returns `around(run)`, where `run` takes a list of those arguments.
+    """
+    _, *refs = refs_of(executable)
+    mutation = executable._mut._replace(in_mut=refs)
+    # JAX's own refs come after ours, and so do the results that are written to them.
+    first_argument = len(executable.in_avals) - len(refs) - argument_count
+    first_result = mutation.out_mut.count(None) - result_count
+
+    def drop(names: Sequence[str], start: int, count: int) -> None:
+        for name in names:
+            entries = getattr(executable, name)
+            setattr(executable, name, [*entries[:start], *entries[start + count :]])
+
+    of_arguments = "in_avals", "_in_shardings", "_xla_in_layouts", "_dispatch_in_layouts"
+    drop(of_arguments, first_argument, argument_count)
+    drop(["out_avals", "_out_shardings", "_xla_out_layouts"], first_result, result_count)
+    executable._mut = mutation
+
+    execute = executable.build_unsafe_call()
+    used = execute.kept_var_idx
+    execute.kept_var_idx = range(first_argument + argument_count)
+    execute.mut = mutation
+
+    def call(*args: Any) -> list[Any]:
+        own = [x for i, x in enumerate(args) if i in used]
+        return around(lambda hidden: execute(*own, *hidden))
+
+    # Not being of JAX's own class keeps it off the path in C++, which would pass it by.
+    executable.build_unsafe_call = lambda: call
+
+
 def is_saved(verdict: object) -> bool:
     """Whether a remat policy has said to save a value. JAX does not export the verdict's type."""
     return verdict is True or type(verdict).__name__ == "SaveableType"
@@ -125,6 +181,11 @@ def is_saved(verdict: object) -> bool:
 def ref_of(effect: object) -> object:
     """The variable of the ref that an effect is on, or None if this JAX does not say."""
     return getattr(effect, "input", None)
+
+
+def axis_of(effect: object) -> object:
+    """The name of the axis whose use an effect stands for, or None for any other effect."""
+    return getattr(effect, "name", None) if type(effect).__name__ == "NamedAxisEffect" else None
 
 
 def python_half_of_jit(fn: Any) -> Any:

@@ -142,7 +142,7 @@ def body_runs(caller: int | None = None) -> list[BodyRun]:
     return runs[::-1]
 
 
-def _is_running(codes: Sequence[CodeType]) -> bool:
+def is_running(codes: Sequence[CodeType]) -> bool:
     """Whether a frame on this thread's stack runs one of `codes`."""
     return any(frame.f_code in codes for frame, _ in traceback.walk_stack(sys._getframe(1)))
 
@@ -153,22 +153,22 @@ def is_in_jit() -> bool:
         return False
     # All jitted functions share this code, so any one of them can supply it.
     python_half = inspect.unwrap(compat.python_half_of_jit(jax.nn.silu))
-    return _is_running([python_half.__code__])
+    return is_running([python_half.__code__])
 
 
 def is_in_unrolled_loop() -> bool:
     """Whether a `scan` or `while_loop` is running as a Python loop, under `jax.disable_jit`."""
-    return compat.is_on("jax_disable_jit") and _is_running([_SCAN, _WHILE])
+    return compat.is_on("jax_disable_jit") and is_running([_SCAN, _WHILE])
 
 
 def is_in_python_branch() -> bool:
     """Whether a `cond` or `switch` is running one branch alone, under `jax.disable_jit`."""
-    return compat.is_on("jax_disable_jit") and _is_running(_CONDITIONALS)
+    return compat.is_on("jax_disable_jit") and is_running(_CONDITIONALS)
 
 
 def is_in_rule() -> bool:
     """Whether a primitive is being bound, as when JAX traces the rule of a custom derivative."""
-    return _is_running([_BIND])
+    return is_running([_BIND])
 
 
 def is_in_custom_derivative(caller: int | None = None) -> bool:
@@ -228,12 +228,13 @@ def is_called_through(package: str) -> bool:
 
 
 def has_code_of(module: str) -> bool:
-    """Whether any code of the Python module with that name is running on this thread."""
+    """Whether any code of the Python module or package with that name is running on this thread."""
     frames = traceback.walk_stack(sys._getframe())
-    return any(frame.f_globals.get("__name__") == module for frame, _ in frames)
+    names = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    return any(f"{name}.".startswith(f"{module}.") for name in names)
 
 
 def is_inside(fn: Any) -> bool:
     """Whether a function that is defined directly in the body of `fn` is running."""
     nested_codes = [const for const in fn.__code__.co_consts if inspect.iscode(const)]
-    return _is_running(nested_codes)
+    return is_running(nested_codes)

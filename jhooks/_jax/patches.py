@@ -83,12 +83,12 @@ class Patches:
 
     def hold(self, holder: object) -> None:
         with self._lock:
+            self._holders.add(holder)  # At once, since a finalizer may release the last other one.
             if not self.is_installed:
                 self._restore()  # An interrupted attempt may have left some assignments behind.
                 self._holders.add(holder)
                 self._install(self)
                 self.is_installed = True
-            self._holders.add(holder)
 
     def release(self, holder: object) -> None:
         with self._lock:

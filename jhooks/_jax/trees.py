@@ -61,6 +61,13 @@ def is_key(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
+def on_key_data(fn: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """`fn(x)`, for a function that moves numbers and cannot take a random key."""
+    if not is_key(x):
+        return fn(x)
+    return jax.random.wrap_key_data(fn(jax.random.key_data(x)), impl=jax.random.key_impl(x))
+
+
 def zeros(aval: Any) -> jax.Array:
     """Zeros of the full type `aval`, sharding included."""
     if is_key(aval):

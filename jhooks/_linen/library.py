@@ -1,9 +1,10 @@
 """Linen's answers to what the rest of jhooks asks of a module library."""
 
 import dataclasses
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeAlias
 
-from flax import linen as nn
+from flax import linen as nn, serialization
 
 from jhooks._core import Selector, Target
 from jhooks._core.modules.library_protocol import Library
@@ -29,6 +30,9 @@ class Linen(Library):
 
     def has_method(self, cls: type, name: str) -> bool:
         return name != "setup" and compat.is_intercepted(getattr(cls, name, None))
+
+    def refuse_as_template(self, cls: type, refuse: Callable[..., NoReturn]) -> None:
+        serialization.register_serialization_state(cls, dict, refuse, override=True)
 
     def named_modules(self, model: Module, args: Args, kwargs: Kwargs) -> list[tuple[str, Module]]:
         return listing.named_modules(model, args, kwargs)

@@ -13,6 +13,7 @@ from jhooks._core.modules.mutable_objects import MutableObjects
 from jhooks._core.modules.variable_tree import VariableTree
 from jhooks._core.registration import targets
 from jhooks._jax import HookError
+from jhooks._jax.effects import passing
 from jhooks._jax.types import Args, Kwargs, PyTree, Run
 from jhooks._nnx import calls, classes, construction, copying, graph, marks
 from jhooks._nnx.mutation import NnxObjects
@@ -21,6 +22,9 @@ from jhooks._nnx.target import of_object, selected_modules
 from jhooks._nnx.variables import tree_of
 
 Module: TypeAlias = nnx.Module
+
+# It runs the model, and some of its layers again, to learn their shapes.
+passing.inspectors.append(nnx.tabulate.__code__)
 
 
 class Nnx(Library):

@@ -257,3 +257,19 @@ def test_reduce_on_points_and_optimizers():
         jhooks.register_hook("p", seen.append, reduce=jnp.sum)
     with pytest.raises(jhooks.HookError, match="function of one array"):
         jhooks.register_hook("p", seen.append, host=True, reduce="sum")
+
+
+@pytest.mark.parametrize("how", ["activations", "results"])
+def test_a_host_hook_in_a_step_that_offloads_is_refused(library, how):
+    net = Net(library, Spec(lambda m, x: jnp.sin(x @ m.p("w")), w=np.eye(2)))
+    if how == "activations":
+        policy = jax.checkpoint_policies.offload_dot_with_no_batch_dims("device", "pinned_host")
+        forward = jax.checkpoint(net.forward, policy=policy)
+        step = jax.jit(jax.grad(lambda *args: forward(*args).sum()))
+    else:
+        on_host = jax.NamedSharding(mesh(), jax.P(), memory_kind="pinned_host")
+        step = jax.jit(net.forward, out_shardings=on_host)
+    step.lower(net.params, jnp.ones(2))
+    net.on("forward", lambda m, args, out: None, host=True)
+    with pytest.raises(jhooks.HookError, match="Forward hook .* a step that offloads.*watch"):
+        step.lower(net.params, jnp.ones(2))

@@ -8,8 +8,7 @@ import pytest
 from jax.interpreters import batching
 
 import jhooks
-from jhooks._hooks.state import compat
-from jhooks._jax import LastingPatches
+from jhooks._jax import LastingPatches, compat
 from jhooks._jax.programs import jaxprs
 from tests.nets import Net, scale
 from tests.small_hooks import add_one
@@ -37,7 +36,7 @@ def test_a_test_starts_without_them_and_a_plain_hook_installs_none(net):
         assert jax.jit(net)(1.0) == 7
     assert LastingPatches.installed == []
     install_them_all(net)
-    assert len(LastingPatches.installed) == 4
+    assert len(LastingPatches.installed) == 5
 
 
 def test_they_can_be_undone(net):
@@ -91,4 +90,5 @@ def test_a_program_without_state_is_lowered_with_whatever_jax_passes(monkeypatch
         assert patched.__module__.startswith("jhooks")
         assert patched(1, 2, new_option=3) == ((1, 2), {"new_option": 3})
     finally:
-        LastingPatches.installed[-1].uninstall()
+        for patches in LastingPatches.installed[::-1]:
+            patches.uninstall()

@@ -45,6 +45,9 @@ def train(mode, folder):
         "vocab_size": 256,
         "max_target_length": 32,
         "per_device_batch_size": 2,
+        "gradient_accumulation_steps": 3,
+        "eval_interval": 2,
+        "eval_steps": 2,
     }
 
     def log(values, step):
@@ -61,8 +64,9 @@ def train(mode, folder):
     if mode == "nan":
         jhooks.register_forward_hook(LlamaDecoderLayer, plant, at="mlp.wo")
         jhooks.detect_anomaly(LlamaDecoderLayer)
-    with jhooks.watch(LlamaDecoderLayer, values=KINDS, every=2, log=log):
+    with jhooks.watch(LlamaDecoderLayer, values=KINDS, every=2, log=log) as run:
         train.main(argv)
+    assert run.step == STEPS
 
 
 def run(mode):
@@ -83,8 +87,10 @@ def check():
     assert code == 0, output
     code, output, metrics, records = run("watched")
     assert code == 0 and "HookWarning" not in output, output
+    assert "eval metrics after step" in output.lower(), output
+    metrics = [row for row in metrics if "learning/loss" in row]
     losses = [row["learning/loss"] for row in metrics]
-    want = [row["learning/loss"] for row in plain]
+    want = [row["learning/loss"] for row in plain if "learning/loss" in row]
     print(f"Losses without a watch: {want}\nLosses with one:        {losses}")
     assert len(losses) == STEPS and losses == want
 

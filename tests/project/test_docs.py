@@ -74,15 +74,18 @@ def test_the_maxtext_script_runs_on_a_stand_in(monkeypatch, capsys):
     """MaxText itself is too slow to install. `maxtext_check.py` watches the real one."""
 
     class Layer(nnx.Module):
+        def __init__(self):
+            self.w = nnx.Param(jnp.full(2, 2.0))
+
         def __call__(self, x):
-            return 2 * x, None
+            return self.w * x, None
 
     class Decoder(nnx.Module):
         def __init__(self):
             self.layers = Layer()
 
         def __call__(self, x):
-            return jax.lax.scan(lambda x, _: self.layers(x), x, length=2)[0]
+            return jax.lax.scan(lambda x, layer: layer(x), x, self.layers)[0]
 
     class Model(nnx.Module):
         def __init__(self):

@@ -134,8 +134,6 @@ def test_the_command_names_what_is_lost_on_a_jax_that_has_renamed_things():
     lines = [line.strip() for line in done.stdout.splitlines()]
     failed = [line.partition(": HookError")[0] for line in lines if line.startswith("FAILS")]
     lost = ["host hooks", "hooks on functions"]
-    if hasattr(jhooks, "watch"):
-        lost.append("watch")
     assert failed == [f"FAILS  {feature}" for feature in lost] * 2
     assert sum(line.startswith("OFF") for line in lines) == 4
     assert done.returncode == 1

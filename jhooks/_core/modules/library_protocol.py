@@ -1,7 +1,7 @@
 """All that the rest of jhooks knows about a module library, such as Linen or NNX."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeAlias
 
 from jhooks._core.registration.hook import Target
 from jhooks._core.selectors.selector import Selector
@@ -54,6 +54,10 @@ class Library(Protocol):
     def is_bridge(self, cls: type) -> bool:
         """Whether a module of that class wraps a model of another library; see bridges.py."""
         return False
+
+    def refuse_as_template(self, cls: type, refuse: Callable[..., NoReturn]) -> None:
+        """Has the library call `refuse` in place of restoring into a dict of the class `cls`."""
+        return
 
     def with_hooks(self, fn: Run, args: Args) -> Run:
         """`fn`, or if that is a method which was looked up before the patches, its patched form."""

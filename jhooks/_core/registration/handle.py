@@ -19,64 +19,14 @@ class _NoState(HookError, AttributeError):
     """It is an `AttributeError` too, for `hasattr` and for tools that list an object's members."""
 
 
-class RemovableHandle:
-    """Controls one registration. As a context manager, it removes the hook on exit.
-
-    Each change takes effect at the next call, even of a function that is already compiled.
-
-    Example:
-        >>> grad = jax.jit(jax.grad(lambda x: jhooks.point(x, "x") ** 2))
-        >>> handle = jhooks.register_hook("x", lambda g: -g)
-        >>> float(grad(3.0))
-        -6.0
-        >>> handle.disable()
-        >>> float(grad(3.0))
-        6.0
-        >>> handle.remove()
-    """
+class Handle:
+    """Switches and removes one registration."""
 
     def __init__(self, hook: Hook) -> None:
         hook.check()
         self._table = registry.add(hook)
         # A handle may outlive its hook, and must not keep the hook's closure in memory.
         self._ref = weakref.ref(hook)
-        self._states = hook.runner.state_for(self)
-
-    @property
-    def state(self) -> dict[str, Any]:
-        """For a hook that was given `state=`, a new dict with its state at each path.
-
-        Reading it waits for running steps, and works after removal too. Assigning such a dict sets
-        the state, with no trace, also before the first call. A path that it lacks starts afresh.
-
-        Example:
-            >>> square = jax.jit(lambda x: jhooks.point(x, "x") ** 2)
-            >>> add_up = lambda x, total: (None, total + x)
-            >>> with jhooks.register_value_hook("x", add_up, state=0.0) as handle:
-            ...     handle.state = {"x": 10.0}
-            ...     _ = square(1.0), square(2.0)
-            >>> float(handle.state["x"])
-            13.0
-        """
-        return self._reachable_states().read()
-
-    @state.setter
-    def state(self, states: Mapping[str, Any]) -> None:
-        self._reachable_states().assign(states)
-
-    def reset(self) -> None:
-        """Gives a hook with `state=` its initial state back, at every path."""
-        self._reachable_states().assign({})
-
-    def _reachable_states(self) -> StateAccess:
-        if self._states is None:
-            raise _NoState("This hook has no state. Register it with an initial `state=`.")
-        if traces.current() is not None or callbacks.is_in_callback():
-            raise HookError(
-                "A handle's state can be read and set only between steps, not inside a transform "
-                "such as jit or inside a host hook. A hook gets its own as its last argument."
-            )
-        return self._states
 
     def _live(self) -> Hook | None:
         """The hook, unless it has been removed."""
@@ -133,6 +83,63 @@ class RemovableHandle:
         if hook is None:
             return "<removed hook>"
         return f"<{_info(self._table, hook)}>"
+
+
+class RemovableHandle(Handle):
+    """Controls one registration. As a context manager, it removes the hook on exit.
+
+    Each change takes effect at the next call, even of a function that is already compiled.
+
+    Example:
+        >>> grad = jax.jit(jax.grad(lambda x: jhooks.point(x, "x") ** 2))
+        >>> handle = jhooks.register_hook("x", lambda g: -g)
+        >>> float(grad(3.0))
+        -6.0
+        >>> handle.disable()
+        >>> float(grad(3.0))
+        6.0
+        >>> handle.remove()
+    """
+
+    def __init__(self, hook: Hook) -> None:
+        super().__init__(hook)
+        self._states = hook.runner.state_for(self)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """For a hook that was given `state=`, a new dict with its state at each path.
+
+        Reading it waits for running steps, and works after removal too. Assigning such a dict sets
+        the state, with no trace, also before the first call. A path that it lacks starts afresh.
+
+        Example:
+            >>> square = jax.jit(lambda x: jhooks.point(x, "x") ** 2)
+            >>> add_up = lambda x, total: (None, total + x)
+            >>> with jhooks.register_value_hook("x", add_up, state=0.0) as handle:
+            ...     handle.state = {"x": 10.0}
+            ...     _ = square(1.0), square(2.0)
+            >>> float(handle.state["x"])
+            13.0
+        """
+        return self._reachable_states().read()
+
+    @state.setter
+    def state(self, states: Mapping[str, Any]) -> None:
+        self._reachable_states().assign(states)
+
+    def reset(self) -> None:
+        """Gives a hook with `state=` its initial state back, at every path."""
+        self._reachable_states().assign({})
+
+    def _reachable_states(self) -> StateAccess:
+        if self._states is None:
+            raise _NoState("This hook has no state. Register it with an initial `state=`.")
+        if traces.current() is not None or callbacks.is_in_callback():
+            raise HookError(
+                "A handle's state can be read and set only between steps, not inside a transform "
+                "such as jit or inside a host hook. A hook gets its own as its last argument."
+            )
+        return self._states
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
+import jax
+
 from jhooks._core.functions.functions import Intercepted
 from jhooks._core.modules import libraries
 from jhooks._core.registration.hook import Hook, Status
@@ -148,6 +150,8 @@ class Table:
             was_live = self in live.get(hook.id, ())
             was_enabled = hook.id in self.enabled
             if was_live != is_live or was_enabled != is_enabled:
+                if self is shared:
+                    _refuse_in_one_process(hook)
                 completely(change)
         # The error waits until the change is complete.
         problem = next(filter(None, problems), None)
@@ -171,7 +175,7 @@ class Table:
         # A hook that is local to a trace ends before that is compiled, and needs none of these.
         if self is shared:
             of_listeners = [patches for listener in listeners for patches in listener.patches]
-            needed = [*of_listeners, ahead_of_time.patches, *needed]
+            needed = [*of_listeners, _compiled_programs.patches, *needed]
         for patches in needed:
             users = self._patch_users.get(patches, {})
             _set_or_drop(users, hook.id, hook, is_live)
@@ -200,6 +204,16 @@ class Table:
         return cached.view
 
 
+def _refuse_in_one_process(hook: Hook) -> None:
+    """Another set of hooks is another program, whose collectives the other processes would lack."""
+    if callbacks.is_in_callback() and jax.process_count() > 1:
+        raise HookError(
+            f"{hook.name} cannot be registered, switched or removed from a host hook or a `log` in "
+            "a job of several processes, which would then run different programs. Do that between "
+            "steps, in every process."
+        )
+
+
 def _set_or_drop(entries: dict[K, T], key: K, value: T, is_wanted: bool) -> None:
     if is_wanted:
         entries[key] = value
@@ -213,6 +227,7 @@ class _TableOfThread(threading.local):
 
 
 shared = Table(SharedKeys)
+_compiled_programs = ahead_of_time.CompiledPrograms(shared.enabled)
 _thread = _TableOfThread()
 
 

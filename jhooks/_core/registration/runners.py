@@ -27,11 +27,13 @@ class Runner:
         is_on_host: Whether it runs after the trace. It then cannot change the program, gets no
             tracer, and is waited for when the hook is removed.
         has_state: Whether the function takes a state last.
+        stops_when_disabled: Whether it does so even in a program that cannot be traced again.
     """
 
     needs = Need.NOTHING
     is_on_host = False
     has_state = False
+    stops_when_disabled = False
 
     def __init__(self, is_quiet: bool = False) -> None:
         self.is_quiet = is_quiet

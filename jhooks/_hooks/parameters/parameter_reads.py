@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import jax.numpy as jnp
 
-from jhooks._core import Hook, Kind, Site, diagnostics, matching, run_plainly
+from jhooks._core import Hook, Kind, Match, Site, diagnostics, matching, run_plainly
 from jhooks._core.dispatch import run_order
 from jhooks._core.registration import registry
 from jhooks._core.registration.needs import Need
@@ -20,7 +20,7 @@ from jhooks._jax import HookError, bracket, closures, traces, trees
 T = TypeVar("T")
 
 # A module's parameters are found by way of its call, whether or not that has hooks.
-PARAMETRIZATION = Kind("parametrization", ("value",), needs=Need.EVERY_CALL)
+PARAMETRIZATION = Kind("parametrization", ("value",), needs=Need.EVERY_CALL, may_have_state=True)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -110,7 +110,7 @@ def read(site: Parameter) -> Any:
 
     value = stored
     for match in run_order(site, hooks_for(site)):
-        result = stack.within(site, run_plainly, match, value)
+        result = stack.within(site, _run, match, stored, value)
         if result is not None:
             value = _checked(result, value, str(match))
     if value is stored:
@@ -119,6 +119,11 @@ def read(site: Parameter) -> Any:
         use.reads[key] = stored, value
         use.stored[id(value)] = stored
     return value
+
+
+def _run(match: Match, stored: Any, value: Any) -> Any:
+    prepared = match.hook.runner.prepare(match, weights=[stored])
+    return run_plainly(match, value, prepared=prepared)
 
 
 def _is_usable(earlier_read: tuple[Any, Any]) -> bool:

@@ -8,6 +8,7 @@
 3. As JAX is about to lower the program, `state_passing.py` asks which scans slice those parameters
    (`_jax/programs/loop_roles.py`). That fixes each state's shape, and its cell is made
    (`states.py`). The program is traced once more, with the states as extra arguments and results.
+   In a `shard_map`, each device must make the same new state (`devices.py`).
 4. At each call the executable gets the cells' arrays, and the cells get its last results. None is
    donated, so a step that fails loses nothing (`cells.py`).
 
@@ -22,7 +23,6 @@ Words:
     place: One spot in a program that uses a state, with the leading axes that the state has there.
     position: A place, and the index along those axes: which layer, or member of an ensemble.
     template: The types and the initial value of a state, without those axes.
-    step: For the tools that count them (`steps.py`), one run of the outermost module.
 """
 
 from jhooks._core.registration import runners

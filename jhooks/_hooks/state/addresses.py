@@ -27,7 +27,8 @@ class Address(NamedTuple):
     def of(cls, found: Match, model: Identity) -> "Address":
         key = dataclasses.replace(found.own_key, function_call=found.function_call)
         # A point has one name in every model.
-        owner = Owner.of(found, model if found.hook.method else UNKNOWN)
+        is_point = found.hook.target.is_global and not found.hook.method
+        owner = Owner.of(found, UNKNOWN if is_point else model)
         return cls(key, owner, any(part.number is not None for part in found.selecting))
 
 

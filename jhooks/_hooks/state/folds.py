@@ -18,7 +18,7 @@ from jax.interpreters import batching
 from jhooks._hooks.state import positions
 from jhooks._hooks.state.cells import Cell
 from jhooks._hooks.state.positions import Position, StatePlace
-from jhooks._jax import compat, meshes
+from jhooks._jax import compat, meshes, trees
 from jhooks._jax.errors import HookError
 from jhooks._jax.programs import slices
 from jhooks._jax.programs.slices import Slice
@@ -133,7 +133,7 @@ def run(
     for_state = slices.needed_for(jaxpr.eqns, new_vars)
 
     update = Slice.of([eqn for eqn in for_state if eqn in on_state], new_vars, first=state_vars)
-    if any(eqn.effects for eqn in update.eqns):
+    if any(map(slices.has_effect, update.eqns)):
         raise HookError(
             f"{position.place.who} makes its new state with an operation that both depends on the "
             "old state and has an effect, such as a cond that prints or calls scan_index(). Move "
@@ -158,6 +158,8 @@ def run(
         fold=Fold(open_cell, update),
         place=position.place,
     )
+    # Under `jax_debug_key_reuse`, a key from an operation that JAX does not know counts as used.
+    old = [jax.random.clone(x) if trees.is_key(x) else x for x in old]
     values.update(zip(state_vars, old, strict=True))
     return Slice.of([eqn for eqn in for_results if eqn in on_state], result_vars).on(values)
 

@@ -8,7 +8,7 @@ backward pass gets as a residual.
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -35,7 +35,6 @@ class StatePlace:
         who: Names the hook and the path in messages.
         is_in_rule: Whether it was traced inside a function with a custom derivative, or its rule.
         is_cut_off: Whether the site has parameters, but was traced where those are out of reach.
-        is_same_on_devices: Whether each device of a `shard_map` makes the same new state.
         model: The one that the site lies in.
         leading: The size of each axis that the state has here, once the placeholder is replaced.
     """
@@ -43,7 +42,6 @@ class StatePlace:
     who: str
     is_in_rule: bool = False
     is_cut_off: bool = False
-    is_same_on_devices: bool = False
     model: Identity = UNKNOWN
     leading: tuple[int, ...] = ()
 
@@ -133,6 +131,14 @@ def _locate_batch(
 
 def refusal(who: str, where: str, fix: str = "Leave its modules out of `at`.") -> HookError:
     return HookError(f"{who} has state, which cannot be kept inside {where}. {fix}")
+
+
+def differs_between_devices(who: str, axes: Collection[Any]) -> HookError:
+    return HookError(
+        f"{who} has state, which must be the same on every device of a shard_map or pmap, but its "
+        f"new state may differ along {sorted(axes, key=str)}. Reduce over that, as by "
+        "jax.lax.pmax or jax.lax.psum, in code that all the devices run."
+    )
 
 
 def two_layouts(who: str, how: str) -> HookError:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jhooks._core import Hook, Match, Need, Runner, diagnostics
+from jhooks._core.registration import registry
 from jhooks._core.selectors import paths
 from jhooks._hooks.state import state_passing, stateful
 from jhooks._hooks.state.positions import Position
@@ -31,6 +32,9 @@ class StatefulRunner(Runner):
         self._states = States(initial, who)
 
     def check(self, hook: Hook, parameters: Sequence[str]) -> None:
+        hook_id = hook.id  # Programs keep the test, which must not keep the hook's closure.
+        table = registry.shared
+        self._states.is_paused = lambda: hook_id in table.hooks and hook_id not in table.enabled
         initial = self._states.initial
         if callable(initial) and not accepts(initial, len(parameters)):
             raise HookError(

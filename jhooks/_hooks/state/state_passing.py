@@ -1,8 +1,7 @@
 """Passes the states of a program's folds in and out of it.
 
-Just before JAX lowers a program, it turns the refs that the program closes over into arguments and
-results. We add our states at the same step, when the program's loops and devices are all known.
-At each call, the executable is then given the arrays that the cells hold.
+They are its hidden arguments and results (`_jax/effects/passing.py`), which are added when its
+loops and devices are all known. At each call, it is given the arrays that the cells hold.
 """
 
 import contextlib
@@ -18,11 +17,12 @@ from jax.extend import core
 from jax.extend.core.primitives import cond_p
 from jax.interpreters import batching
 
-from jhooks._hooks.state import compat, folds, positions
+from jhooks._hooks.state import devices, folds, positions
 from jhooks._hooks.state.cells import Cell
 from jhooks._hooks.state.folds import Fold, fold_p
 from jhooks._hooks.state.positions import StatePlace, locate_p, refusal, state_effect
-from jhooks._jax import frames, meshes
+from jhooks._jax import meshes
+from jhooks._jax.effects import passing
 from jhooks._jax.effects.axes import count_loops, values_and_indices
 from jhooks._jax.patches import LastingPatches, Patches, completely
 from jhooks._jax.programs import jaxprs, loop_roles, operations, rewrite
@@ -32,12 +32,6 @@ from jhooks._jax.programs.operations import CustomDerivativeOp, ScanOp, ShardMap
 from jhooks._jax.types import Program, Run
 
 _Equations = tuple[core.JaxprEqn, ...]
-_PER_DEVICE = "Each device would have its own. Shard the arrays, and let jit divide the work."
-
-
-def refuse_in_shard_map(who: str) -> None:
-    if meshes.is_in_shard_map():
-        raise refusal(who, "shard_map or pmap", _PER_DEVICE)
 
 
 def _uses_of_state(eqns: Sequence[core.JaxprEqn]) -> Iterator[tuple[core.JaxprEqn, _Equations]]:
@@ -55,8 +49,6 @@ def first_user(program: Program) -> str | None:
 
 def _check_can_enter(outer: core.JaxprEqn, place: StatePlace) -> None:
     operation = operations.of(outer)
-    if isinstance(operation, ShardMapOp) and not place.is_same_on_devices:
-        raise refusal(place.who, "shard_map or pmap", _PER_DEVICE)
     if not operations.shows_effects(outer):
         name = operations.name_of(outer.primitive, outer.params)
         raise refusal(place.who, f"the JAX operation {name!r}")
@@ -87,7 +79,8 @@ def _parameters_of(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any] | N
 
 def _stacked_places(loop: ScanOp | WhileOp) -> set[StatePlace]:
     """Those for which `loop` is over layers."""
-    roles = [(eqn.params["place"], role) for eqn, role in loop_roles.roles(loop, _parameters_of)]
+    by_path = loop_roles.roles(loop, _parameters_of)
+    roles = [(path[0].params["place"], role) for path, role in by_path.items()]
     stacked = {place for place, role in roles if role is LoopOver.LAYERS}
     for place, role in roles:
         if place in stacked and role is not LoopOver.LAYERS:
@@ -143,10 +136,13 @@ class _Layout:
 def _settle_places(program: Program, layout: _Layout) -> None:
     """Gives each place its leading axes. A cached trace may put one in a program many times."""
     settled: dict[StatePlace, tuple[int, ...]] = {}
+    outermost_maps: dict[core.JaxprEqn, None] = {}
     for eqn, around in _uses_of_state(program.eqns):
         place = eqn.params["place"]
         for outer in around:
             _check_can_enter(outer, place)
+        maps = [outer for outer in around if isinstance(operations.of(outer), ShardMapOp)]
+        outermost_maps.update(dict.fromkeys(maps[-1:]))
         if eqn.primitive is locate_p:
             loops = [(outer, 0) for outer in around if operations.is_loop(outer)]
             axes = layout.axes(eqn, loops)
@@ -162,6 +158,8 @@ def _settle_places(program: Program, layout: _Layout) -> None:
                     "a custom derivative, in both a scan and a vmap over parameters",
                     "JAX does not tell which of those is the outer one. Use lax.map for the vmap.",
                 )
+    for shard_map in outermost_maps:
+        devices.check(shard_map)
 
 
 def _open_cells(program: Program) -> dict[Fold, Cell]:
@@ -195,7 +193,7 @@ class _Passer(rewrite.Visitor):
         self, eqn: core.JaxprEqn, operation: ShardMapOp, args: list[Any]
     ) -> list[Any]:
         """Its body cannot close over a ref, so the states are passed in and out, unsharded."""
-        used = [use.params["fold"] for use, _ in _uses_of_state([eqn])]
+        used = [use.params["fold"] for use, _ in _uses_of_state([eqn]) if use.primitive is fold_p]
         outer = {id(ref): ref for fold in used for ref in (self.refs or {}).get(fold, ())}
 
         def body(states: dict[int, Any], *args: Any) -> Any:
@@ -238,7 +236,9 @@ def with_positions(program: Program) -> Program:
     return rewrite.rewritten(program, passer)
 
 
-def _with_states(program: Program) -> tuple[Program, list[Cell]]:
+def _with_states(
+    program: Program, mesh: jax.sharding.Mesh | None
+) -> tuple[Program, list[passing.Passenger]]:
     """`program` without folds. The arrays of the cells are its last arguments and results."""
     layout = _Layout()
     _settle_places(program, layout)
@@ -254,92 +254,37 @@ def _with_states(program: Program) -> tuple[Program, list[Cell]]:
         outs = rewrite.evaluate(program, passer, *args)
         return outs, [folds.from_rows(cell, list(map(jax.freeze, refs[cell]))) for cell in cells]
 
-    with jax.disable_jit(False):
-        return jax.make_jaxpr(run)(program.in_avals, [cell.types for cell in cells]), cells
+    rewritten = jax.make_jaxpr(run)(program.in_avals, [cell.types for cell in cells])
+    if mesh is not None and mesh.is_multi_process:
+        for cell in cells:
+            cell.share_over(mesh)
+    with_arrays = [cell for cell in cells if cell.types]
+    return rewritten, [_StatePassenger(with_arrays, mesh)] if with_arrays else []
 
 
-def _refuse_export(program: Program) -> None:
-    """JAX's own error, which would follow, speaks of too many leaves."""
-    who = frames.is_called_through(jax.export.export.__module__) and first_user(program)
-    if who:
-        raise refusal(who, "an exported function", "Disable it, or export a hook without state.")
+class _StatePassenger(passing.Passenger):
+    def __init__(self, cells: list[Cell], mesh: jax.sharding.Mesh | None) -> None:
+        self.who = f"{cells[0].who} has state, and"
+        self.result_count = sum(len(cell.types) for cell in cells)
+        self.argument_specs = [jax.P()] * self.result_count
+        self._cells = cells
+        self._mesh = mesh
+        self._locks = sorted({cell.lock for cell in cells}, key=id)
 
-
-def _discharge_with_states(
-    discharge_refs: Run,
-    program: Program,
-    in_shardings: Sequence[Any],
-    in_layouts: Sequence[Any],
-    donated: Sequence[bool],
-    out_shardings: Sequence[Any],
-    out_layouts: Sequence[Any],
-) -> Any:
-    _refuse_export(program)
-    program, cells = _with_states(program)
-
-    # JAX lists the refs that it will pass to the executable. Our arrays come before those.
-    holders = [cell for cell in cells for _ in cell.types]
-    count = len(holders)
-    sharding = meshes.replicated_like([*in_shardings, *out_shardings])
-    shardings = [sharding or operations.unspecified_sharding()] * count
-    program, aliases, mutation, *rest = discharge_refs(
-        program,
-        (*in_shardings, *shardings),
-        (*in_layouts, *[None] * count),
-        (*donated, *[False] * count),
-        (*out_shardings, *shardings),
-        (*out_layouts, *[None] * count),
-    )
-    if holders:
-        refs, written = mutation or ([], [None] * len(program.out_avals))
-        mutation = compat.mutation_data.get()([*holders, *refs], written)
-    return program, aliases, mutation, *rest
-
-
-def _discharging_states(discharge_refs: Run) -> Run:
-    def discharge(*args: Any, **kwargs: Any) -> Any:
-        if any(state_effect in getattr(x, "effects", ()) for x in args):
-            return _discharge_with_states(discharge_refs, *args, **kwargs)
-        return discharge_refs(*args, **kwargs)
-
-    return discharge
-
-
-class _CallWithStates:
-    """Runs an executable that takes states. Being of our class keeps it off JAX's path in C++."""
-
-    def __init__(self, execute: Any) -> None:
-        self._execute = execute
-        inputs = compat.refs_of(execute)
-        self._cells = list(dict.fromkeys(x for x in inputs if isinstance(x, Cell)))
-        self._refs = [x for x in inputs if not isinstance(x, Cell)]
-        self._locks = sorted({cell.lock for cell in self._cells}, key=id)
-
-    def __call__(self, *args: Any) -> list[Any]:
+    def ride(self, launch: passing.Launch) -> None:
         with contextlib.ExitStack() as held:
             for lock in self._locks:
                 held.enter_context(lock)
             arrays = [x for cell in self._cells for x in cell.latest()]
-            outs = compat.run_with_refs(self._execute, [*arrays, *self._refs], args)
-            first_state = len(outs) - len(arrays)
-            new_arrays = iter(outs[first_state:])
+            new_arrays = iter(launch(meshes.for_processes_of(arrays, self._mesh)))
             states = [list(itertools.islice(new_arrays, len(cell.types))) for cell in self._cells]
 
             def store() -> None:
                 for cell, state in zip(self._cells, states, strict=True):
                     cell.push(state)
 
-            completely(store)
-        return outs[:first_state]
-
-
-def _passing_states(build_call: Run) -> Run:
-    def build(*args: Any, **kwargs: Any) -> Any:
-        execute = build_call(*args, **kwargs)
-        has_states = any(isinstance(x, Cell) for x in compat.refs_of(execute))
-        return _CallWithStates(execute) if has_states else execute
-
-    return build
+            if not passing.is_inspecting():
+                completely(store)
 
 
 def _batch_cond(batch: Run, *args: Any, **params: Any) -> Any:
@@ -358,16 +303,15 @@ def _batch_cond(batch: Run, *args: Any, **params: Any) -> Any:
 
 
 def _install(patches: Patches) -> None:
-    compat.discharge_refs.patch(patches, _discharging_states)
-    compat.build_call.patch(patches, _passing_states)
     batchers = batching.fancy_primitive_batchers
     patches.set(batchers, cond_p, functools.partial(_batch_cond, batchers[cond_p]))
 
 
 _patches = LastingPatches(_install)
+passing.rewriters[state_effect] = _with_states
 
 
 def intercept() -> None:
     """Has the states passed in and out of every later program that updates one."""
-    compat.STATE.require()
+    passing.intercept()
     _patches.install()

@@ -11,7 +11,7 @@ from jax.extend import core
 from jhooks._core.registration.matches import Match
 from jhooks._core.sites import numbering, stack
 from jhooks._core.sites.site import Call, Site
-from jhooks._hooks.state import folds, positions, state_passing, states
+from jhooks._hooks.state import folds, positions, states
 from jhooks._hooks.state.addresses import Address
 from jhooks._hooks.state.cells import Cell
 from jhooks._hooks.state.positions import Position, StatePlace
@@ -39,9 +39,8 @@ def locate(all_states: States, found: Match, parameters: Sequence[Any] | None) -
     if isinstance(site, KnowsPosition) and traces.current() is None:
         return _position_at(site, found)
     place = StatePlace(str(found), frames.is_in_rule())
-    if isinstance(site, Call):
-        place.model = site.identity()
-    state_passing.refuse_in_shard_map(place.who)
+    if call := stack.innermost(Call):
+        place.model = call.identity()
     if frames.is_in_unrolled_loop():
         raise HookError(
             f"{found} has state, and under jax.disable_jit() cannot tell a scan over layers from "
@@ -53,10 +52,10 @@ def locate(all_states: States, found: Match, parameters: Sequence[Any] | None) -
         return positions.locate(place, parameters)
 
     calls = [entry for entry in stack.thread.entries if isinstance(entry, Call)]
-    for call in calls:
-        if parameters := call.parameters():
+    for outer in calls:
+        if parameters := outer.parameters():
             all_states.with_parameters.add(found.key)
-            return _locate_in(call, found, place, parameters)
+            return _locate_in(outer, found, place, parameters)
     if calls:
         # The next caller of a jitted helper around this site may have parameters.
         numbering.keep_counting(hook)
@@ -101,7 +100,7 @@ def _run_eagerly(
     with cell.lock:
         arrays = meshes.beside(cell.latest(), jax.tree.leaves(args))
         old = [x[index] for x in arrays] if index else arrays
-        result, new = _call(found, args, jax.tree.unflatten(jax.tree.structure(template.like), old))
+        result, new = _call(found, args, template, old)
         if index:
             new = [x.at[index].set(row) for x, row in zip(arrays, new, strict=True)]
         # The new state may be an argument itself, which the caller is free to donate.
@@ -118,21 +117,21 @@ def _run_traced(
 ) -> Any:
     skeletons = []
 
-    def on_state(state: PyTree) -> list[Any]:
-        result, new = _call(found, args, state)
+    def on_state(old: list[Any]) -> list[Any]:
+        result, new = _call(found, args, template, old)
         traced, skeleton = trees.split(result, lambda x: isinstance(x, jax.core.Tracer))
         skeletons.append(skeleton)
         return [*new, *traced]
 
-    program = jax.make_jaxpr(on_state)(template.like)
+    program = jax.make_jaxpr(on_state)(jax.tree.leaves(template.like))
     arguments, _ = trees.split(args)
     return skeletons[0].fill(folds.run(program, position, arguments, open_cell))
 
 
-def _call(found: Match, args: Args, state: PyTree) -> tuple[Any, list[Any]]:
+def _call(found: Match, args: Args, template: Template, old: list[Any]) -> tuple[Any, list[Any]]:
     """The hook's result, and the arrays of its new state, which have the types of the old."""
-    like = states.types_of(state)  # Taken first, since the hook may change a dict in place.
-    returned = found.hook.fn(*args, state)
+    like = template.like
+    returned = found.hook.fn(*args, jax.tree.unflatten(jax.tree.structure(like), old))
     if not (type(returned) is tuple and len(returned) == 2):
         raise HookError(
             f"{found} has state, so it must return a pair (result, new_state), but it returned "
@@ -142,16 +141,21 @@ def _call(found: Match, args: Args, state: PyTree) -> tuple[Any, list[Any]]:
     structure: object
     arrays, structure = jax.tree.flatten(new_state)
     types, old_structure = jax.tree.flatten(like)
-    is_alike = structure == old_structure and all(
-        states.is_of_dtype(x, want.dtype) and jnp.shape(x) == want.shape
-        for x, want in zip(arrays, types, strict=True)
-    )
+
+    def fits(x: Any, want: Any, is_weak: bool) -> bool:
+        # A state that began as `0.0` names no dtype. It holds a bfloat16 value, and loses nothing.
+        is_widened = is_weak and states.is_narrower(x, want.dtype)
+        return (is_widened or states.is_of_dtype(x, want.dtype)) and jnp.shape(x) == want.shape
+
+    is_alike = structure == old_structure and all(map(fits, arrays, types, template.is_weak))
     if not is_alike:
         raise HookError(
             f"{found} returned the new state {states.show(new_state)}, but its state is "
             f"{states.show(like)}. Return (result, new_state) with the same structure, shapes and "
             "dtypes, or start from another `state`: a function can take shapes from the arguments."
         )
+    if varying := frozenset().union(*map(trees.varying_axes, arrays)):
+        raise positions.differs_between_devices(str(found), varying)
     pairs = zip(arrays, types, strict=True)
     return result, [meshes.whole(jnp.asarray(x, want.dtype)) for x, want in pairs]
 
@@ -160,10 +164,13 @@ def _template(initial: Template | Run, found: Match, args: Args) -> Template:
     if isinstance(initial, Template):
         return initial
     arrays, skeleton = trees.split(args)
+    is_weak: list[bool] = []
 
     def make(arrays: list[Any]) -> PyTree:
         state = initial(*skeleton.fill(arrays))
-        return jax.tree.map(lambda x: states.as_array(x, str(found)), state)
+        typed = jax.tree.map(lambda x: states.as_array(x, str(found)), state)
+        is_weak.extend(states.weak_leaves(state))
+        return typed
 
     reads_values = HookError(
         f"{found} has a `state` function that reads values, but the initial state is made before "
@@ -182,4 +189,4 @@ def _template(initial: Template | Run, found: Match, args: Args) -> Template:
     known = {var: x for var, x in pairs if not isinstance(x, jax.core.Tracer | jax.Ref)}
     if not known.keys() >= set(needed.invars) or loops.is_asked_in(needed.eqns):
         raise reads_values
-    return Template(states.types_of(like), functools.partial(needed.on, known))
+    return Template(states.types_of(like), functools.partial(needed.on, known), is_weak)

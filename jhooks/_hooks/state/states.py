@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jhooks._core import Key
-from jhooks._hooks.state import positions
+from jhooks._hooks.state import checkpoints, positions
 from jhooks._hooks.state.addresses import Address, StateSlot, StateSlots
 from jhooks._hooks.state.cells import Cell
 from jhooks._jax import HookError, completely, meshes, trees
@@ -22,17 +22,19 @@ class Template(NamedTuple):
     Attributes:
         like: The state, with a `jax.ShapeDtypeStruct` for each array.
         make: Gives the arrays of the initial state.
+        is_weak: Which of those were given as Python numbers.
     """
 
     like: PyTree
     make: Callable[[], Sequence[Any]]
+    is_weak: Sequence[bool]
 
     @classmethod
     def of(cls, state: PyTree, who: str) -> "Template":
         """The template of a state that is given as it is. It keeps a copy."""
         with meshes.no_mesh():
-            state = jax.tree.map(lambda x: meshes.copy(as_array(x, who)), state)
-        return cls(types_of(state), lambda: jax.tree.leaves(state))
+            arrays = jax.tree.map(lambda x: meshes.copy(as_array(x, who)), state)
+        return cls(types_of(arrays), lambda: jax.tree.leaves(arrays), weak_leaves(state))
 
 
 class _TypedCell(NamedTuple):
@@ -70,6 +72,19 @@ def as_array(x: Any, who: str) -> jax.Array:
     return jnp.asarray(x, jax.typeof(x).dtype)
 
 
+def weak_leaves(state: PyTree) -> list[bool]:
+    return [jax.typeof(x).weak_type for x in jax.tree.leaves(state)]
+
+
+def is_narrower(x: Any, dtype: Any) -> bool:
+    """Whether `x` is a float or an integer, as `dtype` is, with fewer bits."""
+    if not trees.is_array(x):
+        return False
+    kinds = jnp.floating, jnp.integer
+    is_same_kind = any(jnp.issubdtype(x.dtype, k) and jnp.issubdtype(dtype, k) for k in kinds)
+    return is_same_kind and x.dtype.itemsize < dtype.itemsize
+
+
 def is_of_dtype(x: Any, dtype: Any) -> bool:
     """Whether `x` has that dtype, or is a Python number that takes it on."""
     if not trees.is_number(x):
@@ -94,11 +109,13 @@ class States:
 
     Attributes:
         initial: The function that makes the initial state, or else the template of that.
+        is_paused: Tells whether the hook is disabled.
         with_parameters: The sites that have been traced inside a module that has parameters.
     """
 
     def __init__(self, state: PyTree, who: str) -> None:
         self.initial = state if callable(state) else Template.of(state, who)
+        self.is_paused: Callable[[], bool] = lambda: False
         self.with_parameters: set[Key] = set()
         self._who = who
         self._lock = threading.RLock()
@@ -132,10 +149,11 @@ class States:
     def _add(self, who: str, slot: StateSlot, template: Template, leading: tuple[int, ...]) -> None:
         def make_initial() -> list[Any]:
             with jax.core.eval_context(), meshes.no_mesh():
-                return [jnp.broadcast_to(x, (*leading, *jnp.shape(x))) for x in template.make()]
+                arrays = map(meshes.copy, template.make())  # A step may use a key up.
+                return [jnp.broadcast_to(x, (*leading, *x.shape)) for x in arrays]
 
         like = types_of(template.like, leading)
-        cell = Cell(who, leading, jax.tree.leaves(like), make_initial, self._lock)
+        cell = Cell(who, leading, jax.tree.leaves(like), make_initial, self._lock, self.is_paused)
         path = self._slots.name_among(self._who, slot, self._assigned)
         if path is not None and path in self._waiting:
             cell.set(self._arrays(path, self._waiting[path], like))
@@ -176,9 +194,12 @@ class States:
         with self._lock:
             found = {}
             for slot, (like, cell) in self._entries.items():
-                state = jax.tree.unflatten(jax.tree.structure(like), cell.latest(wait=True))
-                found[self._slots.name(slot)] = state
-            found.update(self._waiting)
+                arrays = meshes.for_processes_of(cell.latest(wait=True), cell.mesh)
+                found[self._slots.name(slot)] = jax.tree.unflatten(jax.tree.structure(like), arrays)
+            for name, state in self._waiting.items():
+                found[name] = checkpoints.over_all_devices(state)
+        if not found and "hook" in self._holders:
+            return checkpoints.not_lowered()
         with meshes.no_mesh():
             return {key: jax.tree.map(meshes.copy, x) for key, x in found.items()}
 
@@ -193,6 +214,11 @@ class States:
             if not all(map(trees.is_number, jax.tree.leaves(state))):
                 problem = f"was assigned the state {show(state)} for {path!r}"
                 raise HookError(f"{self._who} {problem}. It must hold only arrays and numbers.")
+            if any(getattr(x, "dtype", None) == np.dtype("V2") for x in jax.tree.leaves(state)):
+                raise HookError(
+                    f"{self._who} was assigned raw bytes for {path!r}, as np.savez makes of "
+                    "bfloat16. Take `.view(jnp.bfloat16)` of them, or save with Orbax."
+                )
         with meshes.no_mesh():
             copies = {path: jax.tree.map(meshes.copy, state) for path, state in states.items()}
 

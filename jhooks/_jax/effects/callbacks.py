@@ -4,7 +4,7 @@ import atexit
 import dataclasses
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,11 +13,12 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from jhooks._jax import compat, meshes, trees
-from jhooks._jax.effects import coming_flags, host_errors, launches
+from jhooks._jax.effects import coming_flags, host_errors, launches, passing
 from jhooks._jax.effects.axes import Axis, Loops, count_loops, values_and_indices
 from jhooks._jax.effects.effect_types import HostEffect, host_effect
 from jhooks._jax.effects.emit import (
     Collected,
+    Returned,
     Sink,
     ToHost,
     collected,
@@ -33,12 +34,15 @@ class _CallbackThread(threading.local):
 
 
 _thread = _CallbackThread()
+on_flush: list[Callable[[], None]] = []  # Each waits for the Python that a tool has yet to run.
 
 
 def prepare() -> None:
     """Lets the programs that are traced from now on call the host."""
     compat.shardable_effects.get().add_type(HostEffect)
     launches.patches.install()
+    if compat.PASSING.is_available:  # It explains a program that JAX cannot lower.
+        passing.intercept()
 
 
 def send(values: Sequence[Any], sink: ToHost) -> None:
@@ -65,11 +69,6 @@ def is_in_callback() -> bool:
     return _thread.in_callback
 
 
-def has_failed() -> bool:
-    """In a callback, whether an earlier one has left an exception that would hide this one's."""
-    return not host_errors.is_first(launches.possible_launchers())
-
-
 def wait() -> None:
     """Waits for the pending callbacks, unless this is one of them and would wait for itself."""
     if not _thread.in_callback:
@@ -77,7 +76,7 @@ def wait() -> None:
 
 
 def flush() -> None:
-    """Waits for pending `host=True` hooks, and raises the first exception that any raised.
+    """Waits for host hooks, `watch` and `detect_anomaly`, and raises their first exception.
 
     It waits for the computations that this thread has started. Removing a host hook flushes too,
     and so does the next call of a hooked function once there is an exception to raise.
@@ -93,6 +92,8 @@ def flush() -> None:
     """
     wait()
     if not _thread.in_callback:
+        for wait_for_tool in on_flush:
+            wait_for_tool()
         host_errors.raise_own()
 
 
@@ -131,18 +132,23 @@ def _iterations(sink: ToHost, axes: Sequence[Axis], indices: Sequence[Any]) -> L
     return [(kind, index) for kind, index in found if kind != "hidden"]
 
 
-def _deliver(sink: ToHost, axes: Sequence[Axis], *args: Any) -> None:
-    """Calls `sink.receive` with the concrete operands of an emit."""
+def as_callback(fn: Callable[[], object]) -> None:
+    """Calls `fn`, which runs beside the user's loop and must not wait for that."""
     was_in_callback = _thread.in_callback
     _thread.in_callback = True
     try:
-        # The accelerator is waiting for this hook, so a hook that computed there could deadlock.
+        # The accelerator may be waiting for a hook, so one that computed there could deadlock.
         # Its JAX operations run on the CPU instead, outside any mesh.
         with jax.default_device(_cpu()), meshes.no_mesh():
-            values, indices = values_and_indices(list(map(np.asarray, args)), axes)
-            sink.receive(values, _iterations(sink, axes, indices))
+            fn()
     finally:
         _thread.in_callback = was_in_callback
+
+
+def _deliver(sink: ToHost, axes: Sequence[Axis], *args: Any) -> None:
+    """Calls `sink.receive` with the concrete operands of an emit."""
+    values, indices = values_and_indices(list(map(np.asarray, args)), axes)
+    as_callback(lambda: sink.receive(values, _iterations(sink, axes, indices)))
 
 
 def _check_collected(sink: Collected) -> None:
@@ -154,24 +160,16 @@ def _check_collected(sink: Collected) -> None:
         )
 
 
-def _reduced(sink: ToHost, axes: Sequence[Axis], args: Sequence[Any]) -> list[Any]:
-    """The operands of an emit that is due, with the results of `if_due` for values."""
-    (_, *values), indices = values_and_indices(args, axes)
-    reduce = sink.if_due
-    assert reduce
-    for _ in range(len(axes) - count_loops(axes)):
-        reduce = jax.vmap(reduce)
-    return [*reduce(*values), *indices]
-
-
 @emit_p.def_impl
-def _emit_now(*args: Any, sink: Sink, axes: Sequence[Axis], **params: Any) -> list[Any]:
+def _emit_now(*args: Any, sink: Sink, axes: Sequence[Axis], differentiated: bool) -> list[Any]:
     if isinstance(sink, Collected):
         _check_collected(sink)
-    elif sink.if_due is None or args[0].any():
-        operands = _reduced(sink, axes, args) if sink.if_due else args
+    elif isinstance(sink, Returned):
+        values, _ = values_and_indices(args, axes)
+        sink.run_now(sink.note, values, axes, differentiated)
+    else:
         wait()  # Callbacks of compiled calls that were started earlier must come first.
-        _deliver(sink, axes, *operands)
+        _deliver(sink, axes, *args)
     return []
 
 
@@ -181,10 +179,12 @@ _callback_p.multiple_results = True
 _callback_p.def_effectful_abstract_eval(lambda *avals, **params: ([], {host_effect}))
 
 
-def _call_from_first_device(sink: ToHost, axes: Sequence[Axis], args: Sequence[Any]) -> None:
+def _call_from_first_device(sink: ToHost, axes: Sequence[Axis], *args: Any) -> list[Any]:
     """Inside `shard_map`, each device would call the host with its own shard.
 
-    This stacks the shards of all devices, and calls the host from the first device alone.
+    This stacks the shards of all devices, and calls the host from the first device alone. It is
+    added only as the emit is lowered. A vmap would make a `select` of its `cond`, which runs both
+    branches, and would take its collectives for its own if it had the name of a mesh axis.
     """
     mesh = jax.sharding.get_abstract_mesh()
     values, indices = values_and_indices(args, axes)
@@ -211,42 +211,17 @@ def _call_from_first_device(sink: ToHost, axes: Sequence[Axis], args: Sequence[A
             check_vma=False,
         )
     on_first_device(*values, *indices)
-
-
-def _is_due(sink: ToHost, flag: jax.Array) -> jax.Array:
-    """It must be the same on all devices, or some would wait for the others without end."""
-    if sink.is_flag_per_device and meshes.is_in_shard_map():
-        flag = jax.lax.all_gather(flag, jax.sharding.get_abstract_mesh().manual_axes)
-    return flag.any()
-
-
-def _call_host(sink: ToHost, axes: Sequence[Axis], *args: Any) -> list[Any]:
-    """What an emit is lowered to, if that is more than one callback.
-
-    Its `cond`s could not be added earlier. A vmap would make a `select` of one, which runs both
-    branches, and a scan's `grad` would drop one, since it has no results. Nor could its
-    collectives, which a vmap with the name of a mesh axis would take for its own.
-    """
-
-    def call(operands: Sequence[Any]) -> None:
-        if meshes.is_in_shard_map():
-            _call_from_first_device(sink, axes, operands)
-        else:
-            _callback_p.bind(*operands, sink=sink, axes=axes)
-
-    if sink.if_due:
-        is_due = _is_due(sink, args[0])
-        jax.lax.cond(is_due, lambda: call(_reduced(sink, axes, args)), lambda: None)
-    else:
-        call(args)
     return []
 
 
 def _lower_emit(
     ctx: mlir.LoweringRuleContext, *args: Any, sink: Sink, axes: Sequence[Axis], **params: Any
 ) -> Any:
-    if isinstance(sink, Collected):  # It compiles to nothing.
-        _check_collected(sink)
+    if not isinstance(sink, ToHost):  # It compiles to nothing.
+        if isinstance(sink, Collected):
+            _check_collected(sink)
+        else:
+            sink.on_lost()
         ctx.set_tokens_out(ctx.tokens_in)
         return []
     if host_effect not in ctx.tokens_in.effects():
@@ -254,8 +229,8 @@ def _lower_emit(
             f"{sink.who} has host=True, but is inside a JAX operation that cannot call the host, "
             "such as lax.composite. Leave that operation's modules out of `at`."
         )
-    if sink.if_due or meshes.is_in_shard_map():
-        return mlir.lower_fun(functools.partial(_call_host, sink, axes))(ctx, *args)
+    if meshes.is_in_shard_map():
+        return mlir.lower_fun(functools.partial(_call_from_first_device, sink, axes))(ctx, *args)
     return _lower_callback(ctx, *args, sink=sink, axes=axes)
 
 

@@ -20,4 +20,5 @@ class HostEffect(jax.debug.OrderedDebugEffect):
 
 
 pending_effect = PendingEffect()
+returned_effect = PendingEffect()  # That of an emit which is rewritten as its program is lowered.
 host_effect = HostEffect()

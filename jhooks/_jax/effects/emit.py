@@ -1,7 +1,7 @@
 """A primitive that sends values out of a program.
 
-In the end an emit either becomes an output, when its owner rewrites the program, or calls the host
-(callbacks.py). Its sink says which.
+In the end an emit becomes an output, when its owner rewrites the program; or a hidden result, as
+that is lowered (passing.py); or it calls the host (callbacks.py). Its sink says which.
 """
 
 import dataclasses
@@ -15,7 +15,7 @@ from jax.interpreters import ad, batching
 from jhooks._jax import compat
 from jhooks._jax.effects import coming_flags
 from jhooks._jax.effects.axes import Axis, Loops, unbatched_indices, values_and_indices
-from jhooks._jax.effects.effect_types import host_effect, pending_effect
+from jhooks._jax.effects.effect_types import host_effect, pending_effect, returned_effect
 from jhooks._jax.effects.once import OncePerCall
 from jhooks._jax.errors import HookError
 
@@ -42,27 +42,43 @@ class ToHost:
     Attributes:
         who: Names the hook and the path, for messages.
         receive: Called with the values, and the loops and vmaps around them.
-        if_due: If given, the first value is a flag. Only if it is set is this called, on one
-            example of the other values, and its results go to the host.
-        is_flag_per_device: Whether the devices of a `shard_map` may differ in that flag. It then
-            counts as set if any has set it, which costs a collective.
         skips_idle_vmaps: Whether a vmap that maps none of the values is left without an axis.
     """
 
     who: str
     receive: Callable[[list[Any], Loops], None]
-    if_due: Callable[..., list[Any]] | None = None
-    is_flag_per_device: bool = False
     skips_idle_vmaps: bool = False
 
 
-Sink: TypeAlias = Collected | ToHost
+@dataclasses.dataclass(frozen=True, eq=False)
+class Returned:
+    """The values are for a passenger, whose rewriter is that of `returned_effect`.
+
+    Attributes:
+        who: Names the hook and the path, for messages.
+        note: What the rewriter should know about the values.
+        run_now: Called if the emit runs outside any program. It takes the note, the values, the
+            axes, and whether the values are differentiated.
+        on_lost: Called if the emit is lowered, because the rewriter could not reach it.
+        skips_idle_vmaps: As for `ToHost`, but such a vmap is still listed, as `is_skipped`.
+    """
+
+    who: str
+    note: Any
+    run_now: Callable[[Any, list[Any], Sequence[Axis], bool], None]
+    on_lost: Callable[[], None]
+    skips_idle_vmaps: bool = False
+
+
+Sink: TypeAlias = Collected | ToHost | Returned
 
 collected = weakref.WeakSet[Collected]()  # Those whose emits have been turned into outputs.
 in_coming_scan = weakref.WeakSet[ToHost]()  # Those with a scan of `jax_scan3` around them.
 
 
 def _effect(sink: Sink, **params: Any) -> core.Effect:
+    if isinstance(sink, Returned):
+        return returned_effect
     return host_effect if isinstance(sink, ToHost) else pending_effect
 
 
@@ -115,7 +131,9 @@ def _emit_batch(
 ) -> tuple[list[Any], list[Any]]:
     sink = params["sink"]
     is_idle = all(dim is None for dim in dims)
-    if is_idle and isinstance(sink, ToHost) and sink.skips_idle_vmaps:
+    if is_idle and not isinstance(sink, Collected) and sink.skips_idle_vmaps:
+        if isinstance(sink, Returned):
+            axes = (*axes, Axis("vmap", axis.size, is_skipped=True))
         return emit_p.bind(*args, axes=axes, **params), []
 
     values, indices = values_and_indices(args, axes)

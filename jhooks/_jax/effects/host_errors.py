@@ -5,6 +5,7 @@ While one is waiting, each function is therefore made to trace again, and raises
 """
 
 import logging
+import sys
 import threading
 from collections.abc import Callable
 from typing import NamedTuple
@@ -32,7 +33,7 @@ _is_exiting = False
 _failed_at_exit: set[frozenset[threading.Thread]] = set()
 
 
-def is_first(threads: frozenset[threading.Thread]) -> bool:
+def _is_first(threads: frozenset[threading.Thread]) -> bool:
     """Whether `threads` have no exception yet, of which a further one may be a mere consequence."""
     with _lock:
         is_waiting = any(waiting.threads == threads for waiting in _waiting)
@@ -42,7 +43,7 @@ def is_first(threads: frozenset[threading.Thread]) -> bool:
 def keep(error: BaseException, threads: frozenset[threading.Thread]) -> None:
     """Keeps `error` for one of `threads`, unless they have an earlier one to raise."""
     with _lock:
-        if not is_first(threads):
+        if not _is_first(threads):
             return
         if _is_exiting:
             _failed_at_exit.add(threads)
@@ -72,12 +73,14 @@ def _take(is_meant: Callable[[_Waiting], bool]) -> list[BaseException]:
 
 
 def raise_own() -> None:
-    """Raises the first exception that is waiting for this thread."""
+    """Raises the first exception that is waiting for this thread, unless the program is ending."""
     log_orphans()
     errors = _take(lambda waiting: waiting.is_for_this_thread)
-    if errors:
-        for later in errors[1:]:
-            _log(later)
+    # A launcher goes by the exit status, which another exception would replace.
+    is_ending = isinstance(sys.exception(), SystemExit | KeyboardInterrupt)
+    for error in errors if is_ending else errors[1:]:
+        _log(error)
+    if errors and not is_ending:
         raise errors[0]
 
 
@@ -104,5 +107,5 @@ def log_from_now_on() -> None:
 
 
 def _log(error: BaseException) -> None:
-    message = "A host hook raised an exception that cannot reach the thread which ran the step."
+    message = "An exception on the host cannot be raised in the loop that ran the step."
     _logger.error(message, exc_info=error)

@@ -254,21 +254,7 @@ def _bind_while(bind: Run, *args: Any, **params: Any) -> Any:
     make_indexer = _indexer_factory(Axis("while", 0), loop.condition, loop.body)
     if make_indexer is None:
         return bind(*args, **params)
-    cond_consts, body_consts, init = loop.split(args)
-
-    def should_continue(state: tuple[jax.Array, list[Any]]) -> jax.Array:
-        index, carry = state
-        outs = rewrite.evaluate(loop.condition, make_indexer(index), *cond_consts, *carry)
-        return outs[0]
-
-    def step(state: tuple[jax.Array, list[Any]]) -> tuple[jax.Array, list[Any]]:
-        index, carry = state
-        next_index = index + 1
-        carry = rewrite.evaluate(loop.body, make_indexer(index), *body_consts, *carry)
-        return next_index, carry
-
-    _, outs = jax.lax.while_loop(should_continue, step, (jnp.int32(0), init))
-    return outs
+    return rewrite.rewhile(loop, args, make_indexer)
 
 
 def _install(patches: Patches) -> None:

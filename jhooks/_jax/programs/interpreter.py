@@ -11,6 +11,7 @@ from jhooks._jax.types import Program
 
 # What JAX puts on the name stack of a backward pass. A `named_scope` is of another type.
 (_TRANSPOSE,) = source_info_util.new_name_stack().transform("transpose").stack
+(_JVP,) = source_info_util.new_name_stack().transform("jvp").stack
 
 
 def interpret(
@@ -57,7 +58,16 @@ def bind(eqn: core.JaxprEqn, *args: Any, **changes: Any) -> list[Any]:
     return list(out) if eqn.primitive.multiple_results else [out]
 
 
-def is_backward(eqn: core.JaxprEqn) -> bool:
-    """Whether `eqn` was traced as part of a backward pass."""
-    stack = eqn.source_info.name_stack.stack
-    return any(type(entry) is type(_TRANSPOSE) and entry == _TRANSPOSE for entry in stack)
+def _is_under(transform: Any, eqn: core.JaxprEqn | None) -> bool:
+    names = eqn.source_info.name_stack if eqn else source_info_util.current_name_stack()
+    return any(type(entry) is type(transform) and entry == transform for entry in names.stack)
+
+
+def is_backward(eqn: core.JaxprEqn | None = None) -> bool:
+    """Whether `eqn` was traced as part of a backward pass. By default, whether this runs in one."""
+    return _is_under(_TRANSPOSE, eqn)
+
+
+def is_differentiated(eqn: core.JaxprEqn | None = None) -> bool:
+    """The same for a function whose derivative is being taken, in either mode."""
+    return _is_under(_JVP, eqn)

@@ -2,13 +2,17 @@
 
 import weakref
 from collections.abc import Iterable, Iterator, Set
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from jax.extend import core
 
 from jhooks._jax import compat
 from jhooks._jax.types import Program
+
+# An equation and those around it, innermost first. JAX may use one trace in several calls, so the
+# equation alone does not say which is meant.
+Path: TypeAlias = tuple[core.JaxprEqn, ...]
 
 
 def subprograms(value: Any) -> Iterator[core.Jaxpr]:

@@ -15,8 +15,8 @@ from jax.extend import core
 from jax.extend.core import primitives
 
 from jhooks._jax import compat
-from jhooks._jax.programs import operations
-from jhooks._jax.programs.operations import CallOp, CondOp, ScanOp, WhileOp
+from jhooks._jax.programs import jaxprs, operations
+from jhooks._jax.programs.operations import CallOp, CondOp, ScanOp, ShardMapOp, WhileOp
 from jhooks._jax.types import Program
 
 # Given an equation and something for each operand, picks those of the parameters. It gives None if
@@ -72,10 +72,8 @@ def _one_of(choices: Sequence[_Lineage], indices: Sequence[_Lineage] = ()) -> _L
     return choices[0] if is_passed_on else _computed(choices, indices)
 
 
-def roles(
-    loop: ScanOp | WhileOp, parameters_of: ParametersOf
-) -> list[tuple[core.JaxprEqn, LoopOver]]:
-    """Each equation in the body that stands for a module, with what `loop` is over for that."""
+def roles(loop: ScanOp | WhileOp, parameters_of: ParametersOf) -> dict[jaxprs.Path, LoopOver]:
+    """What `loop` is over, for each equation in its body that stands for a module."""
     body, _ = compat.open_jaxpr(loop.body)
     numbers = list(range(len(body.invars)))
     if isinstance(loop, ScanOp):
@@ -108,7 +106,7 @@ def roles(
             return LoopOver.LAYERS
         return LoopOver.STEPS if any(x.values & updated for x in parameters) else LoopOver.DATA
 
-    return [(path[0], role(parameters)) for path, parameters in flow.found.items()]
+    return {path: role(parameters) for path, parameters in flow.found.items()}
 
 
 def _is_integer(aval: Any) -> bool:
@@ -135,14 +133,13 @@ class _Flow:
     """Follows lineages from the inputs of a program to its outputs.
 
     Attributes:
-        found: Those of each module's parameters. JAX may use one trace in several calls, so a
-            module is known by its equation and by those around that.
+        found: Those of each module's parameters.
     """
 
     def __init__(self, parameters_of: ParametersOf) -> None:
-        self.found: dict[tuple[core.JaxprEqn, ...], Sequence[_Lineage]] = {}
+        self.found: dict[jaxprs.Path, Sequence[_Lineage]] = {}
         self._parameters_of = parameters_of
-        self._path: tuple[core.JaxprEqn, ...] = ()
+        self._path: jaxprs.Path = ()
 
     def through_program(self, program: Program, inputs: Sequence[_Lineage]) -> list[_Lineage]:
         jaxpr, _ = compat.open_jaxpr(program)
@@ -186,7 +183,7 @@ class _Flow:
             case CondOp():
                 branches = [self.through_program(x, inputs[1:]) for x in operation.branches]
                 return [_one_of(choices, inputs[:1]) for choices in zip(*branches, strict=True)]
-            case CallOp():
+            case CallOp() | ShardMapOp():
                 return self.through_program(operation.body, inputs)
         return [_computed(inputs)] * len(eqn.outvars)
 

@@ -210,6 +210,10 @@ class ShardMapOp(Operation):
         return tuple(name for name in self.params["mesh"].axis_names if name in mapped)
 
     @property
+    def in_specs(self) -> tuple[Any, ...]:
+        return self.params["in_specs"]
+
+    @property
     def size(self) -> int:
         """How many shards its body runs on."""
         return math.prod(self.params["mesh"].shape[axis] for axis in self.axes)
@@ -219,7 +223,7 @@ class ShardMapOp(Operation):
         return jax.shard_map(
             body,
             mesh=self.params["mesh"],
-            in_specs=(first_in, *self.params["in_specs"]),
+            in_specs=(first_in, *self.in_specs),
             out_specs=(tuple(self.params["out_specs"]), last_out),
             axis_names=set(self.axes),
             check_vma=self.params["check_vma"],

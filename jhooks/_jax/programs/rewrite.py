@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 
 from jhooks._jax.errors import HookError
@@ -109,22 +110,33 @@ def _staged(program: Program, visitor: Visitor) -> Staged:
     return Staged.in_place_of(program, functools.partial(evaluate, program, visitor))
 
 
+def rewhile(
+    loop: WhileOp, args: Sequence[Any], make_visitor: Callable[[Any], Visitor]
+) -> list[Any]:
+    """Runs a `while_loop` again with rewritten programs. `make_visitor` gets each one's number."""
+    condition_consts, body_consts, init = loop.split(args)
+
+    def should_continue(state: tuple[jax.Array, list[Any]]) -> jax.Array:
+        index, carry = state
+        (flag,) = evaluate(loop.condition, make_visitor(index), *condition_consts, *carry)
+        return flag
+
+    def step(state: tuple[jax.Array, list[Any]]) -> tuple[jax.Array, list[Any]]:
+        index, carry = state
+        next_index = index + 1
+        return next_index, evaluate(loop.body, make_visitor(index), *body_consts, *carry)
+
+    _, outs = jax.lax.while_loop(should_continue, step, (jnp.int32(0), init))
+    return outs
+
+
 def _while(loop: WhileOp, visitor: Visitor, args: list[Any]) -> list[Any]:
     if loop.has_batched_condition:
         raise HookError(
             "A hook cannot run inside this while_loop, whose condition is batched by vmap: JAX "
             "keeps running the body on finished examples. Use lax.map in place of the vmap."
         )
-    condition_consts, body_consts, init = loop.split(args)
-
-    def should_continue(carry: list[Any]) -> jax.Array:
-        (flag,) = evaluate(loop.condition, visitor, *condition_consts, *carry)
-        return flag
-
-    def step(carry: list[Any]) -> list[Any]:
-        return evaluate(loop.body, visitor, *body_consts, *carry)
-
-    return jax.lax.while_loop(should_continue, step, init)
+    return rewhile(loop, args, lambda _: visitor)
 
 
 def _shard_map(operation: ShardMapOp, visitor: Visitor, args: list[Any]) -> list[Any]:

@@ -4,8 +4,10 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 from jax.extend import core
 
+from jhooks._jax import compat
 from jhooks._jax.programs.interpreter import bind, interpret
 
 
@@ -41,6 +43,12 @@ def variables(atoms: Iterable[Any]) -> list[core.Var]:
     return [atom for atom in atoms if not isinstance(atom, core.Literal)]
 
 
+def has_effect(eqn: core.JaxprEqn) -> bool:
+    """JAX counts the use of a mesh axis, as by `pmax`, as an effect too. This does not."""
+    manual_axes = jax.sharding.get_abstract_mesh().manual_axes
+    return any(compat.axis_of(effect) not in manual_axes for effect in eqn.effects)
+
+
 def needed_for(
     eqns: Sequence[core.JaxprEqn], outvars: Iterable[Any], with_effects: bool = False
 ) -> list[core.JaxprEqn]:
@@ -48,7 +56,7 @@ def needed_for(
     wanted = set(variables(outvars))
     kept = []
     for eqn in reversed(eqns):
-        if (with_effects and eqn.effects) or not wanted.isdisjoint(eqn.outvars):
+        if (with_effects and has_effect(eqn)) or not wanted.isdisjoint(eqn.outvars):
             kept.append(eqn)
             wanted.update(variables(eqn.invars))
     return kept[::-1]
@@ -60,9 +68,9 @@ def following(eqns: Sequence[core.JaxprEqn], invars: Iterable[core.Var]) -> list
     has_reached_effect = False
     found = []
     for eqn in eqns:
-        follows_effect = has_reached_effect and bool(eqn.effects)
+        follows_effect = has_reached_effect and has_effect(eqn)
         if follows_effect or not reached.isdisjoint(variables(eqn.invars)):
             found.append(eqn)
             reached.update(eqn.outvars)
-            has_reached_effect = has_reached_effect or bool(eqn.effects)
+            has_reached_effect = has_reached_effect or has_effect(eqn)
     return found

@@ -9,15 +9,13 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from jhooks._jax import traces, trees
-from jhooks._jax.effects.axes import Axis, values_and_indices
+from jhooks._jax.effects.axes import Axis, in_nesting_order, values_and_indices
 from jhooks._jax.effects.emit import collected, emit_p, note_of
 from jhooks._jax.errors import HookError
 from jhooks._jax.programs import jaxprs, operations
 from jhooks._jax.programs.staging import Staged
 from jhooks._jax.types import Program, PyTree
 from jhooks._tools.capture.records import Record
-
-_KINDS = ("scan", "while", "vmap")
 
 
 def find(program: Program, owns: Callable[[Any], bool]) -> list[Any]:
@@ -98,29 +96,17 @@ class Collector:
 def outermost_first(record: Record, like: Sequence[Axis]) -> tuple[Record, list[Axis]]:
     """Orders the leading axes of `record` as its transforms nest, and also returns those axes.
 
-    A vmap that encloses a scan in the forward pass is applied inside that scan in the backward
-    pass. So the nesting is read from `like`, the axes of the forward call.
+    `like` has the axes of the forward call, innermost first.
     """
     nested = record.axes[::-1]
     # The arrays have the axes of all loops first, and then those of the vmaps.
-    stored = sorted(nested, key=lambda axis: axis.kind == "vmap")
-    unplaced = {kind: [i for i, axis in enumerate(stored) if axis.kind == kind] for kind in _KINDS}
-
-    # The axes that the forward call has too are matched by kind, from the innermost outwards.
-    inner = []
-    for axis in like:
-        if unplaced[axis.kind]:
-            inner.append(unplaced[axis.kind].pop())
-    # Any others belong to transforms around the backward pass alone, and go in front.
-    outer = []
-    for axis in nested:
-        if unplaced[axis.kind]:
-            outer.append(unplaced[axis.kind].pop(0))
-    order = outer + inner[::-1]
+    stored = sorted(range(len(nested)), key=lambda i: nested[i].kind == "vmap")
+    positions = in_nesting_order(nested, like[::-1])
+    order = [stored.index(position) for position in positions]
 
     def transpose(x: jax.Array) -> jax.Array:
         return jnp.transpose(x, (*order, *range(len(order), x.ndim)))
 
     if order != sorted(order):
         record = jax.tree.map(transpose, record)
-    return record, [stored[i] for i in order]
+    return record, [nested[i] for i in positions]

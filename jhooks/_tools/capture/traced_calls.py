@@ -6,8 +6,8 @@ afterwards, from the finished program.
 """
 
 import dataclasses
-from collections.abc import Collection, Hashable, Mapping
-from typing import Any, Literal, cast
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import Any, Literal, TypeAlias, cast
 
 import jax
 
@@ -44,6 +44,8 @@ class TracedCall(Recorder):
     # For each part of `at` that selects it, the number of the module's call that the part names.
     wanted_calls: Mapping[int, int | None]
     details: Details | None  # For a summary.
+    tool: str  # Names it in messages.
+    send: "Send"
 
     @property
     def label(self) -> Key:
@@ -82,12 +84,8 @@ class TracedCall(Recorder):
         # Calls are counted by their outputs, so an output is emitted even if nobody asked for it.
         if not is_asked_for and kind not in ("output", START):
             return
-        # A backward pass may be traced after the capture has ended, when nothing collects emits.
-        if self.hook_id not in registry.local().internal:
-            return
-
         arrays, skeleton = trees.split(value)
-        who = f"The capture of {str(self.key)!r}"
+        who = f"{self.tool} of {str(self.key)!r}"
         # An array inside an object that is not a pytree can be neither captured nor differentiated.
         problem = closures.blind_spot(skeleton.rest, f"its {kind}", constants_too=is_asked_for)
         if problem and (is_asked_for or self.wants_gradients):
@@ -97,7 +95,7 @@ class TracedCall(Recorder):
 
         # The note outlives the trace, so it keeps no leaf that might hold a tracer.
         note = Note(self, kind, skeleton.blank(keep=closures.is_constant))
-        emit.emit(arrays, emit.Collected(who, note, may_be_lost=self.is_best_effort))
+        self.send(who, note, arrays)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -138,10 +136,24 @@ class Note:
     skeleton: trees.Skeleton
 
 
+Send: TypeAlias = Callable[[str, Note, list[Any]], None]  # Emits arrays. It is told whose they are.
+
+
+def _to_be_collected(who: str, note: Note, arrays: list[Any]) -> None:
+    # A backward pass may be traced after the capture has ended, when nothing collects emits.
+    if note.call.hook_id in registry.local().internal:
+        emit.emit(arrays, emit.Collected(who, note, may_be_lost=note.call.is_best_effort))
+
+
 def traced(
-    match: Match, site: Site, kinds: Collection[str], grad: bool, with_details: bool
+    match: Match,
+    site: Site,
+    kinds: Collection[str],
+    grad: bool = False,
+    with_details: bool = False,
+    send: Send = _to_be_collected,
 ) -> TracedCall:
-    """The recorder for a site that a capture's hook has matched."""
+    """The recorder for a site that the hook of a capture or a watch has matched."""
     hook = match.hook
     key = match.own_key.unnumbered
     common: dict[str, Any] = {
@@ -149,6 +161,8 @@ def traced(
         "full_path": match.path,
         "relative": match.relative,
         "is_seeded": grad,
+        "tool": hook.name,
+        "send": send,
         "is_best_effort": Need.BEST_EFFORT in hook.needs,
         "owner": Owner.of(match, site.identity() if isinstance(site, Call) else UNKNOWN),
     }

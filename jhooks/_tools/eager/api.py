@@ -15,6 +15,7 @@ from jhooks._core.modules.module_types import ModuleOrClass
 from jhooks._core.registration import registry, targets
 from jhooks._core.sites import stack
 from jhooks._jax import HookError, describe, meshes, traces, warn
+from jhooks._jax.effects import passing
 from jhooks._tools.eager import compat, pauses, tracing
 from jhooks._tools.eager.pausing import EAGER_KINDS, PausedSite
 from jhooks._tools.eager.schedules import Plan, Schedule
@@ -65,7 +66,11 @@ class _CutTrace:
         plan, schedule = self._schedule(hooked.now().keys())
         arrays = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in inputs.arrays]
         stops = Stops(hooked, plan, arrays)
-        run = functools.partial(stops.during, lambda: schedule(arrays, stops, []))
+
+        def launch(hidden: list[Any]) -> list[Any]:
+            return stops.during(lambda: schedule([*arrays, *hidden], stops, []))
+
+        run = functools.partial(passing.carry, self.traced.passengers, launch)
         tripwires = self.traced.tripwires if hooked.now() else []
         outputs = registry.using(tripwires, run) if tripwires else run()
         _refuse_late_hooks(hooked, self._cuts)

@@ -16,6 +16,8 @@ from jhooks._core.selectors.parts import Calls
 from jhooks._core.tracing import Ending
 from jhooks._hooks.state import state_passing
 from jhooks._jax import HookError, compat, describe
+from jhooks._jax.effects import passing
+from jhooks._jax.effects.effect_types import returned_effect
 from jhooks._jax.types import Program, Run
 from jhooks._tools.eager import captures
 from jhooks._tools.eager.pausing import EAGER, EAGER_KINDS, PausedSite
@@ -61,6 +63,7 @@ class PausedProgram:
     """A function as a program.
 
     Attributes:
+        passengers: Those of the program's last arguments and results.
         origins: For each site whose hooks are known by marks, where its module is.
         follows_objects: Whether `origins` is enough to match any later hook on an object.
         tripwires: One for each hook of a capture in the function; see `captures.py`.
@@ -69,6 +72,7 @@ class PausedProgram:
     """
 
     program: Program
+    passengers: list[passing.Passenger]
     sites: list[PausedSite]
     needs: TraceDemands
     origins: dict[PausedSite, ModuleAddress]
@@ -174,11 +178,14 @@ def trace(
     _require_chosen(fn, choosing, sites)
     _require_plain_arrays(fn, traced.program)
 
+    # A call is one step of a watch, though it runs as many pieces.
+    program, passengers = passing.rewritten(traced.program, None, [returned_effect])
     origins = {site: origin for site in sites if (origin := _origin(site, marking))}
     unknown = [site for site in sites if site.pinned and site not in origins]
     capturing = {hook.id: hook for site in sites for hook in site.captures}
     return PausedProgram(
-        program=state_passing.with_positions(traced.program),
+        program=state_passing.with_positions(program),
+        passengers=passengers,
         sites=sites,
         needs=needs,
         origins=origins,

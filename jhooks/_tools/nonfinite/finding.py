@@ -15,7 +15,8 @@ from jhooks._core.modules.module_types import ModuleOrClass
 from jhooks._core.selectors.paths import is_under
 from jhooks._core.tracing import Inputs
 from jhooks._jax import HookError, traces, trees
-from jhooks._jax.types import Args, Kwargs
+from jhooks._jax.effects import passing
+from jhooks._jax.types import Args, Kwargs, Run
 from jhooks._tools.capture import site_list
 from jhooks._tools.capture.compiled import Compiler
 from jhooks._tools.capture.events import FORWARD, GRADIENTS, Event
@@ -231,6 +232,14 @@ def _finding(flags: _Flags) -> NonFinite | None:
     return NonFinite(None, phase, None, "between", text)
 
 
+def _inspect(run: Run, arrays: list[Any]) -> NonFinite | None:
+    """Makes the checked run, which is no step, and updates no hook's state."""
+    return _finding(jax.device_get(run(arrays)))
+
+
+passing.inspectors.append(_inspect.__code__)
+
+
 def find_nonfinite(
     fn: Callable[..., Any], target: ModuleOrClass | None = None
 ) -> Callable[..., NonFinite | None]:
@@ -263,6 +272,6 @@ def find_nonfinite(
         inputs = Inputs(fn, target, args, kwargs)
         check = functools.partial(_check, recording())
         run, _ = compiler.prepare(functools.partial(inputs.try_out, check), inputs.arrays)
-        return _finding(jax.device_get(run(inputs.arrays)))
+        return _inspect(run, inputs.arrays)
 
     return find

@@ -3,12 +3,11 @@
 import dataclasses
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jhooks._core import At, Hook, HostRunner, Need, RemovableHandle, Selector
+from jhooks._core import At, Handle, Hook, Need, Selector, diagnostics
 from jhooks._core.api.registering import check_selector_of_tool
 from jhooks._core.host import check_reduce
 from jhooks._core.modules import libraries
@@ -17,46 +16,90 @@ from jhooks._core.registration import targets
 from jhooks._core.registration.runners import QUIETLY_TRACED
 from jhooks._hooks.parameters.parameter_reads import PARAMETRIZATION
 from jhooks._jax import HookError, accepts
-from jhooks._jax.effects import callbacks
 from jhooks._tools.capture.api import checked_kinds
 from jhooks._tools.reducers.api import stats
+from jhooks._tools.steps.counter import Arrived, Receiver, StepCounter, checked_count
+from jhooks._tools.steps.marks import Sender
 from jhooks._tools.watch import plotting
-from jhooks._tools.watch.assembly import Assembler, Values
+from jhooks._tools.watch.assembly import Assembler
 from jhooks._tools.watch.history import History, StepRecord, StepRecords
-from jhooks._tools.watch.sending import WATCH, Sender, Watcher
+from jhooks._tools.watch.recording import WATCH, Watcher
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _KINDS = ("input", "output", "grad_output", "param", "param_grad")
+_Log = Callable[[dict[str, Any], int], object]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Results:
-    kinds: Sequence[str]
-    records: StepRecords
-    assembler: Assembler
+class _Keeper(Receiver):
+    """Keeps and logs each record."""
+
+    def __init__(self, kinds: Sequence[str], records: StepRecords, log: _Log | None) -> None:
+        self.assembler = Assembler(kinds)
+        # JAX's caches keep the programs, which must not keep the records once the handle has gone.
+        self._records = weakref.ref(records)
+        self._log = log
+
+    def receive(self, arrived: Arrived) -> None:
+        values, error = self.assembler.assemble(arrived.readings)
+        if records := self._records():
+            is_addition = not all(reading.is_new for reading in arrived.readings)
+            records.add(values, arrived.step, is_addition)
+        if self._log is not None and arrived.is_for_this_process:
+            self._log(values, arrived.step)
+        if error:
+            raise error
 
 
-class Watch(RemovableHandle):
+class _WatchCounter(StepCounter):
+    @property
+    def advice(self) -> str:
+        if self.has_counted or not self.has_left_out:
+            return ""
+        return (
+            "The watch has recorded nothing, because no call that it has seen takes a gradient. To "
+            "watch evaluations, pass values='output'."
+        )
+
+    def report(self, hook: Hook) -> None:
+        if self.advice:
+            diagnostics.warn_once(hook, "no gradient", self.advice)
+
+
+class Watch(Handle):
     """The handle of a `watch`. Reading it waits for running steps, and works after removal."""
 
-    def __init__(self, hook: Hook, on_parameters: Hook | None, results: _Results) -> None:
-        super().__init__(hook)
-        self._results = results
-        self._others: list[RemovableHandle] = []
+    def __init__(
+        self,
+        hooks: Sequence[Hook],
+        counter: _WatchCounter,
+        records: StepRecords,
+        kinds: Sequence[str],
+    ) -> None:
+        super().__init__(hooks[0])
+        self._counter = counter
+        self._kept = records
+        self._kinds = kinds
+        self._others: list[Handle] = []
         try:
-            if on_parameters:
-                self._others.append(RemovableHandle(on_parameters))
+            self._others.extend(map(Handle, hooks[1:]))
         except BaseException:
             self._remove(quietly=True)
             raise
 
     def _records(self) -> list[StepRecord]:
-        callbacks.wait()
-        if self._live() is None:  # As after `remove_all_hooks`.
-            self._results.assembler.close()
-        return self._results.records.now()
+        self._counter.catch_up()
+        return self._kept.now()
+
+    @property
+    def step(self) -> int:
+        """The number of the next step. Assign to it to follow a count of your own."""
+        return self._counter.step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        self._counter.assign(step)
 
     @property
     def steps(self) -> np.ndarray:
@@ -67,10 +110,10 @@ class Watch(RemovableHandle):
     def history(self) -> Mapping[str, Any]:
         """Maps each key to a NumPy array, which has an entry for each of `steps`.
 
-        That entry is NaN for a step without the value, as an evaluation is without gradients. The
-        key of a histogram gives `(counts, edges)`, each with a row for each step.
+        That entry is NaN for a step without the value, as when a `cond` took another branch.
+        The key of a histogram gives `(counts, edges)`, each with a row for each step.
         """
-        return History(self._records())
+        return History(self._records(), self._counter.advice)
 
     def plot(self, statistic: str = "std") -> "Figure":
         """A Matplotlib figure of layer against step, with a panel for each of `values`."""
@@ -78,7 +121,7 @@ class Watch(RemovableHandle):
             raise HookError(f"`statistic` must be a name such as 'std', not {statistic!r}.")
         records = self._records()
         steps = np.array([record.step for record in records])
-        return plotting.plot(History(records), steps, self._results.kinds, statistic)
+        return plotting.plot(History(records, self._counter.advice), steps, self._kinds, statistic)
 
     def disable(self) -> None:
         """Switches the watch off. Until it is enabled again, steps are not counted."""
@@ -95,17 +138,7 @@ class Watch(RemovableHandle):
     def _remove(self, quietly: bool) -> None:
         for other in self._others:
             other._remove(quietly=True)
-        try:
-            super()._remove(quietly)
-        finally:
-            self._results.assembler.close()
-
-
-def _checked_count(name: str, value: object, least: int) -> int:
-    is_integer = isinstance(value, Integral) and not isinstance(value, bool)
-    if not (is_integer and least <= int(value) < 2**31):  # type: ignore[call-overload]
-        raise HookError(f"`{name}` must be an integer from {least} to 2**31 - 1, not {value!r}.")
-    return int(value)  # type: ignore[call-overload]
+        super()._remove(quietly)
 
 
 def watch(
@@ -115,23 +148,27 @@ def watch(
     values: str | Sequence[str] = ("output", "grad_output"),
     reduce: Callable[[Any], Any] = stats,
     every: int = 1,
+    start: int = 0,
     keep: int = 1000,
     log: Callable[[dict[str, Any], int], object] | None = None,
 ) -> Watch:
     """Until the handle is removed, records statistics of a model in a loop that is not edited.
 
-    A step is one run of the outermost module, counted from 0. In a step that is not recorded,
-    nothing is reduced and nothing goes to the host. Keys are those of `Captured.scalars()`.
+    A step is one call of the compiled training step, however often that runs the model. In a loop
+    that updates the parameters, each iteration is one. An evaluation is none. Keys are those of
+    `Captured.scalars()`. In a step that is not recorded, nothing is reduced.
 
     Args:
         target: The model, or a class of modules. By default, every model that runs.
         at: The modules, function calls and points to watch, as for `capture`.
         values: Any of "input", "output", "grad_output", "param" and "param_grad".
-        reduce: Makes a few numbers, or a `histogram`, of each array, on the device.
-        every: Steps 0, `every`, 2 * `every` and so on are recorded.
+        reduce: Makes a few numbers, or a `histogram`, of each array, on the device. The default
+            pools microbatches, time, examples and devices. Any other keeps an index for each.
+        every: The steps whose number this divides are recorded.
+        start: The number of the first step, as after a resume.
         keep: How many records `steps` and `history` hold.
         log: Called as `log(values, step)` for each recorded step, in order, with a dict of floats.
-            It runs as a host hook does, and so does an exception in it stop the loop.
+            It runs on another thread, once the step has ended. An exception in it stops the loop.
 
     Example:
         >>> model = nnx.Sequential(nnx.Sequential(jnp.negative), nnx.Sequential(jnp.square))
@@ -146,31 +183,30 @@ def watch(
     if reduce is None:
         raise HookError("`reduce` must be a function of one array, such as jhooks.stats, not None.")
     check_reduce(reduce)
-    every = _checked_count("every", every, least=1)
-    records = StepRecords(_checked_count("keep", keep, least=0))
+    records = StepRecords(checked_count("keep", keep, least=0))
     if log is not None and not (callable(log) and accepts(log, 2)):
         raise HookError(f"`log` must be a function of (values, step), but got {log!r}.")
 
-    # JAX's caches keep the programs, which must not keep the records once the handle has gone.
-    records_ref = weakref.ref(records)
-
-    def deliver(values: Values, step: int) -> None:
-        if kept := records_ref():
-            kept.add(values, step)
-        if log is not None:
-            log(values, step)
-
-    assembler = Assembler(kinds, deliver)
-    has_instance = target is not None and not isinstance(target, type)
-    watcher = Watcher(Sender(every, reduce, assembler), kinds, has_instance)
+    keeper = _Keeper(kinds, records, log)
+    needs_gradient = "grad_output" in kinds or "param_grad" in kinds
+    counter = _WatchCounter(
+        "The watch",
+        keeper,
+        start,
+        every,
+        needs_gradient=needs_gradient,
+        most_rows=max(keep, 1000),
+    )
+    watcher = Watcher(Sender(counter), kinds, reduce)
     selector = targets.selector(at)
     where = targets.resolve_or_any(target, selector, "__call__")
-    watcher.hook = Hook(WATCH, watcher, where, selector, "__call__", runner=HostRunner())
-    check_selector_of_tool(watcher.hook)
-    on_parameters = None
+    hook = Hook(WATCH, watcher, where, selector, "__call__", runner=counter)
+    watcher.hook = keeper.assembler.hook = hook
+    check_selector_of_tool(hook)
+    hooks = [hook]
     if "param" in kinds or "param_grad" in kinds:
-        on_parameters = _hook_on_parameters(watcher, target)
-    return Watch(watcher.hook, on_parameters, _Results(kinds, records, assembler))
+        hooks.append(_hook_on_parameters(watcher, target))
+    return Watch(hooks, counter, records, kinds)
 
 
 def _hook_on_parameters(watcher: Watcher, target: ModuleOrClass | None) -> Hook:

@@ -25,10 +25,22 @@ class StepRecords:
 
     def __init__(self, keep: int) -> None:
         self._records = collections.deque[StepRecord](maxlen=keep)
-        # Training and evaluation take turns, and each has keys of its own.
+        # Several programs may take turns, and each has keys of its own.
         self._recent_columns = collections.deque[dict[str, int]](maxlen=4)
 
-    def add(self, values: Values, step: int) -> None:
+    def add(self, values: Values, step: int, is_addition: bool) -> None:
+        """An addition goes into the latest record of that step, if that is still kept."""
+        if not is_addition:
+            self._records.append(self._packed(values, step))
+            return
+        for i in reversed(range(len(self._records))):
+            old = self._records[i]
+            if old.step == step:
+                earlier = dict(zip(old.columns, old.numbers.tolist(), strict=True))
+                self._records[i] = self._packed({**earlier, **old.histograms, **values}, step)
+                return
+
+    def _packed(self, values: Values, step: int) -> StepRecord:
         columns = {key: i for i, key in enumerate(values)}
         if columns not in self._recent_columns:
             self._recent_columns.append(columns)
@@ -39,7 +51,7 @@ class StepRecords:
             for key, x in values.items()
             if isinstance(x, Histogram)
         }
-        self._records.append(StepRecord(step, shared, numbers, histograms))
+        return StepRecord(step, shared, numbers, histograms)
 
     def now(self) -> list[StepRecord]:
         return list(self._records.copy())  # Unlike iterating, copying is safe while steps run.
@@ -48,14 +60,16 @@ class StepRecords:
 class History(Mapping[str, Any]):
     """Maps each key to an array with an entry for each record, which is NaN if that lacks it."""
 
-    def __init__(self, records: Sequence[StepRecord]) -> None:
+    def __init__(self, records: Sequence[StepRecord], advice: str) -> None:
+        self.advice = advice  # Why there are no records, if that is known.
         self._records = records
         layouts = {id(record.columns): record.columns for record in records}
         self._keys = dict.fromkeys(key for columns in layouts.values() for key in columns)
 
     def __getitem__(self, key: str) -> Any:
         if key not in self._keys:
-            raise KeyError(f"There is no value for {key!r}. {closest(str(key), self)}".strip())
+            hint = self.advice or closest(str(key), self)
+            raise KeyError(f"There is no value for {key!r}. {hint}".strip())
         found = next(record for record in self._records if key in record.columns)
         if key in found.histograms:
             return self._histograms(key, like=found.histograms[key])

@@ -33,7 +33,9 @@ def plot(history: History, steps: np.ndarray, kinds: Sequence[str], statistic: s
     except ImportError as error:
         raise HookError("plot() needs Matplotlib. Run: pip install matplotlib") from error
     if not len(steps):
-        raise HookError("There is nothing to plot, because no step has been recorded yet.")
+        raise HookError(
+            history.advice or "There is nothing to plot, because no step has been recorded yet."
+        )
     panels = {kind: _rows(history, kind, statistic) for kind in kinds}
     if not any(panels.values()):
         raise HookError(

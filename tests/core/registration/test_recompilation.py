@@ -183,8 +183,10 @@ def test_an_ahead_of_time_function_keeps_the_hooks_it_was_traced_with(library):
     before = net.jitted.lower(net.params, 1.0).compile()
     with net.on("forward", add(1)):
         during = net.jitted.lower(net.params, 1.0).compile()
-        assert before(net.params, 1.0) == 3
-    assert during(net.params, 1.0) == 4
+        with pytest.warns(jhooks.HookWarning, match="is not part of this one"):
+            assert before(net.params, 1.0) == 3
+    with pytest.warns(jhooks.HookWarning, match="is still part of this one"):
+        assert during(net.params, 1.0) == 4
 
 
 def flax_attributes():

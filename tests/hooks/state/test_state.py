@@ -268,7 +268,8 @@ def test_a_step_compiled_ahead_of_time_updates_the_state(net):
     with net.on("forward", count, state=0) as handle:
         compiled = jax.jit(net).lower(ONE).compile()
         assert [compiled(ONE), compiled(ONE)] == [6, 6]
-    compiled(ONE)
+    with pytest.warns(jhooks.HookWarning, match="count .* is still part of this one"):
+        compiled(ONE)
     assert handle.state == {"": 3}
     del handle
     gc.collect()

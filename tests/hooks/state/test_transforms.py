@@ -355,11 +355,6 @@ def test_an_eager_call_takes_the_state_to_its_devices(net, explicit):
     close(handle.state, {"": 8 * x})
 
 
-def in_shard_map(f):
-    mapped = jax.shard_map(f, mesh=mesh(), in_specs=jax.P(), out_specs=jax.P())
-    return lambda xs: mapped(xs[0])
-
-
 def in_custom_vmap(f):
     custom = jax.custom_batching.custom_vmap(f)
     custom.def_vmap(lambda size, is_batched, x: (x, True))
@@ -370,7 +365,6 @@ def in_custom_vmap(f):
 @pytest.mark.parametrize(
     ("transform", "message"),
     [
-        (in_shard_map, "shard_map.*let jit divide"),
         (lambda f: jax.vmap(lambda x: jax.lax.cond(x > 2, f, jnp.sin, x)), "cond.*lax.map"),
         (lambda f: jax.vmap(lambda x: jax.lax.while_loop(lambda x: x < 9, f, x)), "while.*lax.map"),
         (lambda f: lambda x: jax.lax.while_loop(lambda x: f(x[0]) < 0, jnp.sin, x), "condition"),

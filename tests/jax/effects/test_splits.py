@@ -1,6 +1,7 @@
 """A hook fires once for each call, also where `grad` splits the operation around it in two."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -18,10 +19,10 @@ def check_three_calls(net, step, want):
     seen = []
     handle = net.on("forward", count, state=0)
     net.on("forward", lambda m, args, out: seen.append(float(args[0])), host=True)
-    with jhooks.watch(net.model, values="output") as run:
+    with jhooks.watch(net.model, values="output", reduce=jnp.sum) as run:
         assert step() == want
     assert handle.state == {"": 3}
-    assert run.steps.tolist() == [0, 1, 2]
+    assert run.steps.tolist() == [0] and len(run.history) == 3
     return seen
 
 

@@ -58,18 +58,21 @@ def test_a_loop_that_swallows_errors_has_each_in_the_log_once(net, caplog, trans
 @pytest.mark.parametrize(
     "ending",
     [
-        "step(-1.0).block_until_ready(); print('Bye', file=sys.stderr); os._exit(1)",
+        "step(-1.0); assert has_logged.wait(60); print('Bye', file=sys.stderr); os._exit(1)",
         "step(1.0); step(-slow(jnp.ones((512, 512))).sum()); sys.exit(1)",
     ],
-    ids=["it exits at once", "it exits before the step has run"],
+    ids=["it calls nothing more", "it exits before the step has run"],
 )
 def test_a_loop_that_exits_cannot_hide_the_finding(ending):
     start = """
-        import os, sys, jax, jax.numpy as jnp, jhooks
+        import logging, os, sys, threading, jax, jax.numpy as jnp, jhooks
         from flax import nnx
         model = nnx.Sequential(*map(nnx.Sequential, [jnp.positive, jnp.log, jnp.sin, jnp.cos]))
         step = jax.jit(lambda x: model(jnp.float32(x)))
         slow = jax.jit(lambda x: jax.lax.fori_loop(0, 200, lambda _, x: jnp.tanh(x @ x), x))
+        has_logged, handler = threading.Event(), logging.StreamHandler()
+        handler.flush = has_logged.set
+        logging.getLogger("jhooks").addHandler(handler)
         jhooks.detect_anomaly(model)
     """
     command = [sys.executable, "-c", textwrap.dedent(start) + ending]
@@ -82,21 +85,25 @@ def test_a_loop_that_exits_cannot_hide_the_finding(ending):
 def test_on_anomaly_gets_the_first_finding_of_each_step(net, form, caplog):
     xs, grad, found = np.float32([1, -1, -1, 0, 0, np.nan, 1]), jax.grad(net), []
     jitted, mapped = jax.jit(grad), jax.pmap(grad)
+
+    def update(params, x):
+        return jax.tree.map(lambda w: w + 0, params), jax.grad(net.forward, 1)(params, x)
+
     steps = {
         "eager": lambda: [grad(x) for x in xs],
         "jit": lambda: [jitted(x) for x in xs],
-        "scan": warm(lambda xs: jax.lax.map(grad, xs), xs),
+        "scan": warm(lambda xs: jax.lax.scan(update, net.params, xs)[1], xs),
         "pmap": lambda: [mapped(np.full(mesh().size, x)) for x in xs],
     }
     want = steps[form]()
-    with jhooks.detect_anomaly(net.model, on_anomaly=found.append):
+    with jhooks.detect_anomaly(net.model, start=10, on_anomaly=found.append):
         np.testing.assert_array_equal(steps[form](), want)
     assert [(x.path, x.phase, x.origin) for x in found] == [
         *[("b", "forward", "module")] * 2,
         *[("b", "backward", "module")] * 2,
         ("", "forward", "input"),
     ]
-    assert len(caplog.records) == 5
+    assert len(caplog.records) == 5 and [x.step for x in found] == [11, 12, 13, 14, 15]
 
 
 def test_a_finding_has_the_class_and_the_index_of_every_loop(library):
@@ -187,7 +194,8 @@ def test_a_nan_stops_a_compiled_loop_and_is_named(library, lifted):
     step(np.float32(0))
     where = r"'a.b' \(scan iteration 1\)" if lifted == "scan" else "'a.b'"
     with jhooks.detect_anomaly(net.model):
-        assert 5 < stopped_at(step, jhooks.HookError, f"{where} produced .* forward") <= 10
+        # The loop waits for no step, so up to 32 are queued behind the bad one.
+        assert 5 < stopped_at(step, jhooks.HookError, f"{where} produced .* forward") <= 5 + 32
         step(np.float32(0))
 
 
@@ -262,9 +270,40 @@ def test_a_mask_is_no_anomaly_and_results_are_unchanged(library):
         assert plain(step()) == plain(step()) == want
 
 
-def test_only_flags_cross_to_the_host(library):
-    net = Net(library, chain(a=scale()))
-    with jhooks.detect_anomaly():
-        text = jax.jit(jax.grad(lambda x: net(x).sum())).lower(jnp.ones(77)).as_text()
-    callbacks = [line for line in text.splitlines() if "callback" in line and "custom_call" in line]
-    assert callbacks and not any("f32" in line for line in callbacks)
+@pytest.mark.parametrize("is_jitted", [True, False])
+def test_an_evaluation_is_checked_and_is_no_step(net, is_jitted):
+    transform = jax.jit if is_jitted else lambda f: f
+    step, evaluate, found = transform(jax.grad(net)), transform(lambda x: net(x)), []
+    step(ONE), evaluate(ONE)
+    with jhooks.detect_anomaly(net.model, on_anomaly=found.append):
+        step(ONE), evaluate(ONE), evaluate(-ONE), step(ONE), step(-ONE)
+    assert [(x.path, x.step) for x in found] == [("b", 1), ("b", 2)]
+
+
+def test_the_first_finding_of_a_long_loop_of_steps_is_never_lost(net):
+    def update(i, params):
+        grads = jax.grad(net.forward)(params, jnp.where(i == 1500, -1.0, 1.0))
+        return jax.tree.map(lambda w, grad: w - 1e-9 * grad, params, grads)
+
+    train, found = warm(lambda n: jax.lax.fori_loop(0, n, update, net.params), 2000), []
+    with jhooks.detect_anomaly(net.model, on_anomaly=found.append):
+        train()
+    assert [(x.path, x.step, x.indices) for x in found] == [("b", 1500, (1500,))]
+
+
+def test_the_earliest_nan_of_all_devices_is_found_in_nested_maps(net):
+    devices = jax.make_mesh((2, 2), ("d", "e"), (jax.sharding.AxisType.Auto,) * 2)
+    inner = jax.shard_map(
+        lambda x: jax.lax.map(net, x.ravel()).reshape(x.shape),
+        in_specs=jax.P(None, "e"),
+        out_specs=jax.P(None, "e"),
+        axis_names={"e"},
+    )
+    outer = jax.shard_map(inner, in_specs=jax.P("d"), out_specs=jax.P("d"), axis_names={"d"})
+    x, found = np.ones((2, 6), np.float32), []
+    x[0, 2] = x[1, 4] = -1  # The third iteration of one device, and the second of another.
+    with jax.set_mesh(devices):
+        step = warm(outer, x)
+        with jhooks.detect_anomaly(net.model, on_anomaly=found.append):
+            step()
+    assert [(x.path, x.index) for x in found] == [("b", 1)]

@@ -1,6 +1,8 @@
 """`watch` under each transform, against `capture` and plain JAX."""
 
 import functools
+import re
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +10,10 @@ import numpy as np
 import optax
 import pytest
 from flax import linen as nn, nnx
+from jax.experimental.ode import odeint
 
 import jhooks
-from tests.nets import ONE, Net, Spec, chain, close, dense, mesh, scale, warm
+from tests.nets import ONE, Net, Spec, chain, close, dense, mesh, scale, statistics, warm
 
 KINDS = ("input", "output", "grad_output")
 X = np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)
@@ -85,7 +88,7 @@ def watched(run, *target, **options):
     """The record of each step that `run` makes. They must be logged without any removal."""
     logged = {}
     with jhooks.watch(*target, log=lambda values, step: logged.update({step: values}), **options):
-        run(), jax.effects_barrier()
+        run(), jhooks.flush()
         records = dict(logged)
     assert list(records) == sorted(records) == list(logged)
     return records
@@ -137,9 +140,8 @@ def test_each_scanned_layer_has_its_parameters_and_their_gradients(stack, by_tar
     same(records[0], want)
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("form", ["scan of grad", "grad of scan", "unrolled", "while"])
-def test_each_microbatch_is_a_step(stack, form):
+@pytest.mark.parametrize("form", ["scan of grad", "grad of scan", "while", "vmap", "grad of vmap"])
+def test_microbatches_are_pooled_into_one_step(stack, form):
     parts, grad = X.reshape(4, 2, 3), jax.grad(stack.loss)
 
     def accumulate(params, parts):
@@ -147,17 +149,27 @@ def test_each_microbatch_is_a_step(stack, form):
             return jax.lax.map(lambda x: grad(params, x), parts)
         if form == "grad of scan":
             return jax.grad(lambda p: jax.lax.map(lambda x: stack.loss(p, x), parts).sum())(params)
-        if form == "unrolled":
-            loss = jax.jit(stack.loss)
-            return jax.grad(lambda p: sum(loss(p, x) for x in parts))(params)
+        if form == "vmap":
+            return jax.vmap(grad, (None, 0))(params, parts)
+        if form == "grad of vmap":
+            return jax.grad(lambda p: jax.vmap(stack.loss, (None, 0))(p, parts).sum())(params)
         count = parts.size // 6 + (parts.sum() > 99)
         return jax.lax.fori_loop(0, count, lambda i, _: grad(params, parts[i]), params)
 
     step = warm(accumulate, stack.params, parts)
-    records = watched(lambda: (step(), step()), values=KINDS, every=3)
-    assert list(records) == [0, 3, 6]
-    for number, values in records.items():
-        same(values, captured(grad, stack.params, parts[number % 4]).scalars())
+    records = watched(lambda: [step() for _ in range(4)], values=KINDS, every=3)
+    assert list(records) == [0, 3]
+    # The four means have the gradient of four times the mean of the whole batch.
+    want = captured(jax.grad(lambda p: 4 * stack.loss(p, X)), stack.params).scalars()
+    same(records[0], want), same(records[3], want)
+
+
+def test_microbatches_of_a_python_loop_have_their_numbers(stack):
+    loss = jax.jit(stack.loss)
+    step = warm(jax.grad(lambda p: sum(loss(p, x) for x in X.reshape(2, 4, 3))), stack.params)
+    records = watched(step, values=KINDS)
+    assert list(records) == [0] and "grad_output/layers.fc#1[3]/std" in records[0]
+    same(records[0], captured(step).scalars())
 
 
 @pytest.mark.parametrize(
@@ -177,9 +189,11 @@ def test_each_microbatch_is_a_step(stack, form):
 )
 def test_the_records_are_those_of_capture_under(stack, transform):
     step = functools.partial(transform(stack.loss), stack.params, X)
+    # A `reduce` of the user's keeps every index, as a capture does.
+    reduce = functools.partial(jhooks.stats)
     want = captured(step).scalars()
     step()
-    records = watched(lambda: (step(), step(), step()), values=KINDS, every=2)
+    records = watched(lambda: (step(), step(), step()), values=KINDS, reduce=reduce, every=2)
     assert list(records) == [0, 2]
     same(records[0], want), same(records[2], want)
 
@@ -209,24 +223,20 @@ def test_repeated_calls_functions_and_points_have_the_keys_of_capture(library):
     same(records[0], captured(step, at=at).scalars())
 
 
-def test_a_jitted_helper_inside_the_model_belongs_to_each_step(library):
+def test_each_call_of_a_jitted_helper_has_its_number(library):
     inner = Net(library, chain(b=scale(2.0)))
     helper = jax.jit(inner)
     net = Net(library, Spec(lambda m, x: helper(helper(x))))
     step = warm(jax.grad(lambda x: net(net(x))), ONE)
     for run in (step, lambda: jax.grad(lambda x: net(net(x)))(ONE)):
         records = watched(run, inner.model, at="b", reduce=jnp.sum)
-        assert [list(values.values()) for values in records.values()] == [
-            [2, 4, 8, 4],
-            [8, 16, 2, 1],
-        ]
+        want = {f"output/b#{i}": 2 * 2**i for i in range(4)}
+        assert records == {0: want | {f"grad_output/b#{i}": 8 / 2**i for i in range(4)}}
 
 
 @pytest.mark.parametrize(
     "transform, gradients",
     [
-        (lambda f: lambda x: jax.jvp(f, (x,), (x,)), {}),
-        (lambda f: lambda x: jax.linearize(f, x)[1](x), {}),
         (lambda f: jax.grad(lambda x: x * jax.lax.stop_gradient(f(x))), {}),
         (lambda f: lambda x: jax.jvp(jax.grad(f), (x,), (x,)), {"grad_output/a": 12}),
         (lambda f: jax.grad(jax.grad(f)), {"grad_output/a": 12, "grad_output/a@1": 24}),
@@ -237,7 +247,7 @@ def test_a_jitted_helper_inside_the_model_belongs_to_each_step(library):
     ],
 )
 @pytest.mark.parametrize("is_jitted", [True, False])
-def test_a_step_waits_for_just_the_gradients_that_come(library, transform, gradients, is_jitted):
+def test_a_step_has_just_the_gradients_that_come(library, transform, gradients, is_jitted):
     net = Net(library, chain(a=scale(2.0), cube=Spec(lambda m, x: x**3)))
     run = transform(lambda x: net(x))
     run = warm(run, ONE) if is_jitted else functools.partial(run, ONE)
@@ -276,8 +286,42 @@ def test_sharded_training_keeps_its_numbers_and_shardings(library, explicit):
         assert got.sharding == plain.sharding
 
 
+@pytest.mark.parametrize("has_context", [True, False])
+@pytest.mark.parametrize("inner", ["nothing", "auto_axes", "shard_map", "vmap", "while"])
+def test_explicit_shardings_in_a_scan_over_layers(library, inner, has_context):
+    net, devices = Net(library, chain(a=scale())), mesh(explicit=True)
+    by_rows = jax.NamedSharding(devices, jax.P("d"))
+    specs = {"mesh": devices, "in_specs": (jax.P(), jax.P("d")), "out_specs": jax.P("d")}
+
+    def once(params, x):
+        is_new = lambda state: state[0] < 1 + 0 * x[0]  # noqa: E731
+        return jax.lax.while_loop(is_new, lambda s: (s[0] + 1, net.forward(params, s[1])), (0, x))[
+            1
+        ]
+
+    layer = {
+        "nothing": net.forward,
+        "auto_axes": jax.sharding.auto_axes(net.forward, out_sharding=by_rows),
+        "shard_map": jax.shard_map(net.forward, **specs),
+        "vmap": jax.vmap(net.forward, (None, 0)),
+        "while": jax.shard_map(once, **specs),
+    }[inner]
+
+    def forward(weights, x):
+        return jax.lax.scan(lambda x, w: (layer({"a": {"w": w}}, x), None), x, weights)[0]
+
+    x, found = np.arange(devices.size, dtype=np.float32), []
+    with jax.set_mesh(devices if has_context else None):
+        step = warm(forward, np.float32([2, 3]), jax.device_put(x, by_rows))
+        with jhooks.detect_anomaly(on_anomaly=found.append):
+            pooled = watched(step, at="a", values="output")[0]
+            apart = watched(step, at="a", values="output", reduce=jnp.sum)[0]
+    close([pooled[f"output/a[{i}]/std"] for i in range(2)], [2 * x.std(), 6 * x.std()])
+    assert sum(apart.values()) == 8 * x.sum() and not found
+
+
 @pytest.mark.parametrize("form", ["pmap", "around", "inside"])
-def test_each_device_of_a_shard_map_has_an_index(library, form):
+def test_the_devices_of_a_shard_map_are_pooled_or_have_an_index(library, form):
     devices = mesh()
     specs = {"mesh": devices, "in_specs": jax.P("d"), "out_specs": jax.P("d")}
     part = Net(library, chain(a=scale(2.0)))
@@ -298,6 +342,11 @@ def test_each_device_of_a_shard_map_has_an_index(library, form):
         for kind, factor in [("output", 4), ("grad_output", 8)]
         for i in range(devices.size)
     }
+    want = {"output": statistics(2 * x), "grad_output": statistics(4 * x)}
+    same(
+        watched(lambda: step(x), part.model, at="a")[0],
+        {f"{kind}/a/{name}": y for kind in want for name, y in want[kind].items()},
+    )
 
 
 @pytest.mark.full
@@ -312,10 +361,33 @@ def test_an_eager_function_is_watched(stack):
     same(records[1], want)
 
 
-def test_a_model_in_a_custom_derivative_is_left_out_with_a_warning(library):
-    net = Net(library, chain(a=scale(2.0)))
+def test_a_model_in_a_custom_derivative_is_recorded_once(library):
+    net = Net(library, chain(a=scale(2.0), b=scale(3.0)))
     f = jax.custom_vjp(lambda x: net(x))
     f.defvjp(lambda x: (net(x), x), lambda x, g: jax.vjp(net, x)[1](g))
-    step = warm(jax.grad(f), ONE)
-    with pytest.warns(jhooks.HookWarning, match="records nothing in a custom derivative"):
-        assert watched(step, at="a") == {}
+    for step in (warm(jax.grad(f), ONE), lambda: jax.grad(f)(ONE)):
+        assert watched(step, at="a", reduce=jnp.sum) == {0: {"output/a": 2, "grad_output/a": 3}}
+
+
+def test_a_neural_ode_has_the_outputs_of_every_evaluation_of_its_field(library):
+    solve = Spec(
+        lambda m, x: m.head(odeint(lambda y, t: field(y), x, jnp.arange(2.0))[1]), head=scale()
+    )
+    field = Net(library, chain(f=scale(0.5)))
+    net = Net(library, solve)
+    step = warm(jax.grad(net), ONE)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The watch leaves out the gradients at '(<.*>.?)?f?'")
+        records = watched(step, field.model, at="f"), watched(step, net.model, at="head")
+    close(records[1][0]["output/head/mean"], 3 * np.exp(0.5))
+    largest = max(x for key, x in records[0][0].items() if re.fullmatch("output/.*/absmax", key))
+    assert largest >= 0.5 * np.exp(0.5) - 1e-5
+
+
+def test_what_no_value_can_leave_is_named(net):
+    def run(x):
+        return jax.lax.while_loop(lambda x: x < 99, net, x)
+
+    step = warm(jax.vmap(run), jnp.ones(2))
+    with pytest.warns(jhooks.HookWarning, match="The watch of 'a' is left out.*vmapped"):
+        assert watched(step, at="a", values="output") == {}

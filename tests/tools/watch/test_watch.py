@@ -1,6 +1,7 @@
-"""`watch`: its steps, records, handle and options. Transforms are in test_transforms.py."""
+"""`watch`: its records, handle and options. What a step is, is in test_steps.py."""
 
 import gc
+import queue
 import tracemalloc
 
 import jax
@@ -10,7 +11,7 @@ import pytest
 from flax import linen as nn, nnx
 
 import jhooks
-from tests.nets import ONE, Net, Spec, chain, close, scale, warm
+from tests.nets import ONE, Net, Spec, chain, close, plain, scale, warm
 
 EVERYTHING = ("input", "output", "grad_output", "param", "param_grad")
 
@@ -64,44 +65,22 @@ def test_only_every_nth_step_is_reduced_and_the_last_are_kept(net, step):
         run.history["grad_ouput/a"]
 
 
-def test_a_step_that_is_not_recorded_does_not_call_the_host(net, step, monkeypatch):
-    calls = []
-    emit_callback = jax.interpreters.mlir.emit_python_callback
-
-    def counting(ctx, callback, *args, **kwargs):
-        return emit_callback(ctx, lambda *xs: calls.append(1) or callback(*xs), *args, **kwargs)
-
-    monkeypatch.setattr(jax.interpreters.mlir, "emit_python_callback", counting)
-    jhooks.watch(net.model, values=EVERYTHING, every=4)
-    counts = []
-    for _ in range(5):
-        step(), jhooks.flush()
-        counts.append(len(calls))
-    assert counts[0] > 0 and counts == [counts[0]] * 4 + [2 * counts[0]]
-
-
 def test_a_step_is_logged_as_soon_as_it_has_run_and_compiles_once(net, step, compiles):
-    logged = Logged()
-    jhooks.watch(net.model, at="a", reduce=jnp.sum, log=logged)
+    logged = queue.SimpleQueue()
+    jhooks.watch(net.model, at="a", reduce=jnp.sum, log=lambda *record: logged.put(record))
+    want = {"output/a": 2, "grad_output/a": 18}
     step()
+    assert logged.get(timeout=60) == (want, 0)
     compiles.clear()
-    for count in (2, 3):
-        step(), jax.effects_barrier()
-        assert len(logged) == count and "grad_output/a" in logged[-1][1]
-    assert compiles == []
+    step()
+    assert logged.get(timeout=60) == (want, 1) and compiles == []
+    jax.grad(lambda x: net(x) ** 2 / 2)(ONE)
+    assert logged.get(timeout=60) == (want, 2)
 
 
-def test_an_evaluation_is_a_step_without_gradients(net, step):
-    evaluate = warm(net, ONE)
-    with jhooks.watch(net.cls, at="a", reduce=jnp.sum) as run:
-        step(), evaluate(), step(2)
-        run.disable()
-        evaluate()
-        run.enable()
-        step(3)
-    assert run.steps.tolist() == [0, 1, 2, 3]
-    np.testing.assert_equal(run.history["output/a"], [2, 2, 4, 6])
-    np.testing.assert_equal(run.history["grad_output/a"], [18, np.nan, 36, 54])
+def test_a_watch_offers_no_state(net):
+    with jhooks.watch(net.model) as run:
+        assert not {"state", "reset"} & set(dir(run))
 
 
 def test_another_model_is_no_step(net, library):
@@ -200,9 +179,12 @@ def test_log_may_read_and_remove_its_watch(net):
         if number == 1:
             run.remove()
 
-    several = warm(lambda xs: jax.lax.map(jax.grad(net), xs), jnp.ones(5))
+    def update(params, _):
+        return jax.tree.map(jnp.subtract, params, jax.grad(net.forward)(params, ONE)), None
+
+    several = warm(lambda params: jax.lax.scan(update, params, length=5), net.params)
     run = jhooks.watch(net.model, log=log)
-    several(), jax.effects_barrier()
+    several(), jhooks.flush()
     assert lengths == [1, 2] and jhooks.list_hooks() == []
 
 
@@ -210,24 +192,10 @@ def test_a_model_that_raises_holds_up_no_later_step(library):
     net = Net(library, Spec(lambda m, x, ok: m.a(x) if ok else m.a(x) + "", a=scale()))
     logged = Logged()
     jhooks.watch(net.model, at="a", reduce=jnp.sum, log=logged)
-    with pytest.raises(TypeError):
-        net(ONE, False)
-    net(2 * ONE, True)
-    assert logged == [(0, {"output/a": 3}), (1, {"output/a": 6})]
-
-
-@pytest.mark.parametrize("ending", ["remove", "remove_all", "many_steps"])
-def test_a_step_whose_backward_pass_never_comes_is_logged_in_the_end(net, ending):
-    run = jhooks.watch(net.model, at="a", reduce=jnp.sum)
-    _, pullback = jax.vjp(lambda x: net(x), ONE)
-    assert len(run.steps) == 0
-    if ending == "many_steps":
-        jax.jit(lambda xs: jax.lax.map(net, xs))(jnp.ones(300))
-        with pytest.warns(jhooks.HookWarning, match="came after step 0 was logged"):
-            pullback(ONE)
-    else:
-        run.remove() if ending == "remove" else jhooks.remove_all_hooks()
-    assert run.steps[0] == 0 and list(run.history) == ["output/a"]
+    with pytest.raises(TypeError) as kept:
+        jax.grad(net)(ONE, False)
+    jax.grad(net)(2 * ONE, True), jhooks.flush()
+    assert logged == [(0, {"output/a": 3}), (1, {"output/a": 6, "grad_output/a": 1})] and kept
 
 
 @pytest.mark.full
@@ -248,14 +216,15 @@ def test_memory_is_bounded(net, step):
 def test_a_histogram_stays_one_entry(library):
     net = Net(library, chain(a=scale(1.0)))
     x = np.random.default_rng(0).normal(size=(2, 50)).astype(np.float32)
-    step, evaluate = warm(jax.grad(lambda x: (net(x) ** 2).sum()), x), warm(net, x)
+    step = warm(jax.grad(lambda x: (net(x) ** 2).sum()), x)
+    frozen = warm(jax.grad(lambda y: (y * net(x)).sum()), ONE)
     logged = Logged()
 
     def reduce(x):
         return {"mean": x.mean(), "histogram": jhooks.histogram(x, bins=8)}
 
     with jhooks.watch(net.model, at="a", reduce=reduce, log=logged) as run:
-        step(), evaluate()
+        step(), frozen()
     values = logged[0][1]
     assert len(values) == 4
     close(tuple(values["output/a/histogram"]), np.histogram(x, 8))
@@ -285,6 +254,7 @@ def test_plot_has_a_panel_of_layer_against_step_for_each_kind(net, step, optiona
     "name, value",
     [
         *[("every", x) for x in (0, -1, 1.5, True, "1", None, 2**31)],
+        *[("start", x) for x in (-1, 2.0, None, 2**31)],
         *[("keep", x) for x in (-1, 2.0, None)],
         *[("values", x) for x in ("outputs", [], ["grad_input"], None)],
         *[("reduce", x) for x in (None, "mean", lambda: 0)],
@@ -300,7 +270,7 @@ def test_a_bad_option_is_refused_by_name(net, name, value):
 def test_other_mistakes_are_named(net):
     with pytest.raises(jhooks.HookError, match="Expected a Flax module"):
         jhooks.watch(net.params)
-    with pytest.raises(jhooks.HookError, match="watch is called inside a transform"):
+    with pytest.raises(jhooks.HookError, match="watch is registered inside a transform"):
         jax.jit(lambda: jhooks.watch(net.model))()
     with pytest.raises(jhooks.HookError, match="`bins`"):
         jhooks.histogram(ONE, bins=0)
@@ -308,21 +278,18 @@ def test_other_mistakes_are_named(net):
         with jhooks.watch(net.model, reduce=jnp.abs):
             net(jnp.ones(2000))
     with pytest.raises((jhooks.HookError, jhooks.HookWarning), match="at='c' matches no module"):
-        with jhooks.watch(net.model, at="c"):
+        with jhooks.watch(net.model, at="c", values="output"):
             net(ONE)
-    with pytest.warns(jhooks.HookWarning, match="'loss' records nothing outside any run"):
-        with jhooks.watch(net.model):
-            jhooks.point(net(ONE), "loss")
+    with pytest.raises(jhooks.HookError, match="`step` must be an integer"):
+        with jhooks.watch(net.model) as run:
+            run.step = -1
 
 
-def test_a_log_that_runs_the_watched_model_is_refused(net, step):
-    evaluate = jax.jit(lambda x: net(x))
-    with (
-        pytest.raises(jhooks.HookError, match="`log` runs the watched model"),
-        jhooks.watch(net.model, log=lambda values, step: evaluate(ONE)) as run,
-    ):
-        step()
-    assert run.steps.tolist() == [0]
+def test_what_log_runs_of_the_model_is_no_step(net, step):
+    evaluate, results = jax.jit(jax.grad(lambda x: net(x))), []
+    with jhooks.watch(net.model, log=lambda values, step: results.append(evaluate(ONE))) as run:
+        step(), jhooks.flush(), step(), jhooks.flush()
+    assert run.steps.tolist() == [0, 1] and results == [6, 6]
 
 
 def test_a_reduce_that_returns_nothing_is_refused(net, step):
@@ -331,19 +298,49 @@ def test_a_reduce_that_returns_nothing_is_refused(net, step):
             step()
 
 
-def test_two_kinds_of_model_in_one_count_are_reported(net, library):
-    if library == "linen":
-        other = nn.Sequential([jnp.negative])
-        both = warm(lambda x: other.apply({}, net(x)), ONE)
-    else:
-        other = nnx.Sequential(jnp.negative)
-        both = warm(lambda x: other(net(x)), ONE)
-    with pytest.warns(jhooks.HookWarning, match="Give each model a watch of its own"):
-        with jhooks.watch(every=2):
-            both()
-    with jhooks.watch(other, every=2, values="output", reduce=jnp.sum) as run:
-        both()
-    assert run.history["output/(root)"].tolist() == [-6]
+def test_two_models_in_one_step_have_their_numbers(net, library):
+    other = Net(library, chain(a=scale(-1.0)))
+    both = warm(lambda x: other(net(x)), ONE)
+    with jhooks.watch(at="a", every=2, values="output", reduce=jnp.sum) as run:
+        both(), both(), both()
+    assert plain(dict(run.history)) == {"output/a#0": [2, 2], "output/a#1": [-6, -6]}
+
+
+def test_the_parameters_of_a_module_that_is_not_called_are_watched():
+    class Model(nnx.Module):
+        def __init__(self):
+            self.table = nnx.Embed(2, 1, embedding_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+            self.temperature = nnx.Param(2 * ONE)
+
+        def loss(self, x):
+            return (self.table.attend(x) * self.temperature).sum()
+
+    model = Model()
+    step = nnx.jit(nnx.grad(lambda model: model.loss(jnp.full(1, 3.0))))
+    step(model)
+    for at, want in [("**", {"temperature": 6}), ("table", {})]:
+        with jhooks.watch(model, at=at, values="param_grad", reduce=jnp.sum) as run:
+            step(model)
+        got = {key.removeprefix("param_grad/"): x.item() for key, x in run.history.items()}
+        assert got == {"table.embedding": 12, **want}
+
+
+def test_the_parameters_behind_a_bridge_are_watched_by_path_and_refused_by_class():
+    class Wrapper(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nnx.bridge.to_linen(
+                lambda rngs: nnx.Sequential(nnx.Linear(1, 2, rngs=rngs)), name="w"
+            )(x)
+
+    model, x = Wrapper(), jnp.ones(1)
+    step = warm(jax.grad(lambda v: model.apply(v, x).sum()), model.init(jax.random.key(0), x))
+    with jhooks.watch(model, at="w.layers.0", values="param_grad", reduce=jnp.sum) as run:
+        step()
+    assert run.history["param_grad/w.layers.0.bias"] == 2
+    with pytest.raises(jhooks.HookError, match="would miss the parameter 'w.layers.0.bias'"):
+        with jhooks.watch(model, at=nnx.Linear, values="param_grad"):
+            step()
 
 
 def test_a_linen_model_that_applies_another_keeps_the_parameters_of_both():

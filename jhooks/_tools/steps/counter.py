@@ -1,0 +1,408 @@
+"""Numbers the steps of one tool, and has their readings handed to it in order."""
+
+import atexit
+import collections
+import dataclasses
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+from jhooks._core import Hook, Runner
+from jhooks._core.registration import registry
+from jhooks._jax import HookError, traces
+from jhooks._jax.effects import callbacks, host_errors, passing
+from jhooks._tools.steps import runs, worker
+from jhooks._tools.steps.parts import OFF, PartPlan, Reading, RunPart
+from jhooks._tools.steps.runs import Caller
+
+_MOST_QUEUED = 32  # With this many calls undelivered, the loop waits for the oldest.
+_MOST_ENDED = 3  # It does with this many, if the oldest has ended and only the worker is behind.
+_MOST_WAITING = 256  # A pullback may never be called. It holds up only this many later steps.
+
+
+def checked_count(name: str, value: Any, least: int) -> int:
+    is_integer = isinstance(value, Integral) and not isinstance(value, bool)
+    if not (is_integer and least <= value < 2**31):
+        raise HookError(f"`{name}` must be an integer from {least} to 2**31 - 1, not {value!r}.")
+    return int(value)
+
+
+class Arrived(NamedTuple):
+    """One step, on the host.
+
+    Attributes:
+        is_for_this_process: False if several processes have run it, and another is to report it.
+    """
+
+    step: int
+    readings: Sequence[Reading]
+    is_for_this_process: bool
+
+
+class Receiver(Protocol):
+    def receive(self, arrived: Arrived) -> None:
+        """Is called on the worker's thread. An exception stops the loop."""
+
+
+@dataclasses.dataclass(eq=False)
+class _Run:
+    """The parts of one run.
+
+    Attributes:
+        first: The number of its first step. Until it `is_counted`, that is only the next one.
+        token: Alive while parts may still come. It is None once it is known that none will.
+        awaits_pullback: Whether it holds up the later runs until its gradients have come.
+        delivered: How many of its parts the tool has had.
+    """
+
+    first: int
+    token: weakref.ref[runs.RunToken] | None = None
+    thread: threading.Thread = dataclasses.field(default_factory=threading.current_thread)
+    parts: list[RunPart] = dataclasses.field(default_factory=list)
+    is_counted: bool = False
+    awaits_pullback: bool = False
+    delivered: int = 0
+
+    @property
+    def has_ended(self) -> bool:
+        return self.token is None or self.token() is None
+
+    @property
+    def has_gradients(self) -> bool:
+        return any(part.plan.has_gradients for part in self.parts)
+
+    def has_call_of(self, plan: PartPlan) -> bool:
+        origins = {slot.gauge.origin for slot in plan.slots}
+        return any(slot.gauge.origin in origins for x in self.parts for slot in x.plan.slots)
+
+
+@dataclasses.dataclass(eq=False)
+class _Delivery:
+    thread: threading.Thread
+    result: Any  # The last of its run.
+    is_done: threading.Event = dataclasses.field(default_factory=threading.Event)
+    error: BaseException | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.result is None or isinstance(self.result, np.ndarray) or self.result.is_ready()
+
+
+_counters = weakref.WeakSet["StepCounter"]()
+
+
+class StepCounter(Runner):
+    """The runner of a tool's hook.
+
+    Attributes:
+        step: The number of the next step.
+        has_counted: Whether any call has been a step.
+        has_left_out: Whether any call has been an evaluation, and no step.
+        has_failed: Whether the receiver has raised an error that the loop has not met yet.
+
+    Args:
+        needs_gradient: Whether a call that takes none is never a step. If not, such calls count
+            until one has taken a gradient.
+        checks_all: Whether calls that are no steps are measured too.
+        most_rows: How many steps of one call have entries, at most, in a `while_loop` or if it
+            checks all.
+    """
+
+    is_on_host = True
+    stops_when_disabled = True
+
+    def __init__(
+        self,
+        who: str,
+        receiver: Receiver,
+        start: int,
+        every: int = 1,
+        *,
+        needs_gradient: bool = False,
+        checks_all: bool = False,
+        most_rows: int = 1000,
+    ) -> None:
+        super().__init__()
+        self.who = who
+        self.step = checked_count("start", start, least=0)
+        self.every = checked_count("every", every, least=1)
+        self.checks_all = checks_all
+        self.most_rows = most_rows
+        self.has_counted = False
+        self.has_left_out = False
+        self.has_failed = False
+        self._receiver = receiver
+        self._needs_gradient = needs_gradient
+        self._hook: Callable[[], Hook | None] = lambda: None
+
+        self._lock = threading.RLock()
+        self._has_seen_gradient = False
+        self._local_steps: int | None = 0  # None once a step has spanned processes.
+        self._open = collections.deque[_Run]()  # Those not yet given to the worker, oldest first.
+        self._with_pullbacks = collections.deque[_Run](maxlen=_MOST_WAITING)
+        self._deliveries = collections.deque[_Delivery]()
+
+    def check(self, hook: Hook, parameters: Sequence[str]) -> None:
+        if traces.current() is not None:
+            raise HookError(
+                f"{self.who} is registered inside a transform such as jit, and would end with that "
+                "trace. Call it outside, around the loop."
+            )
+        passing.intercept()
+        worker.start()
+        self._hook = weakref.ref(hook)
+        _counters.add(self)
+
+    @property
+    def _is_enabled(self) -> bool:
+        hook = self._hook()
+        return hook is not None and hook.id in registry.shared.enabled
+
+    def run_part(self, plan: PartPlan, launch: Callable[[int], Any]) -> None:
+        """Calls `launch` with the number of the part's first step. It gives the part's result."""
+        is_ours = plan.slots and self._is_enabled
+        if not is_ours or callbacks.is_in_callback() or passing.is_inspecting():
+            launch(OFF)
+            return
+        caller = Caller() if plan.has_loop_of_steps else runs.caller(plan.is_program)
+        self._raise_errors(is_in_lockstep=plan.spans_processes)
+        with self._lock:
+            run = self._run_for(plan, caller)
+            is_counted_now = not run.is_counted and self._count(run, plan, caller)
+            if plan.has_gradients:
+                run.awaits_pullback = False
+        # Until a run has ended, a gradient may yet come and make it a step.
+        may_count = caller.token is not None or (self._needs_gradient and plan.is_differentiated)
+        first = run.first if run.is_counted or may_count or self.checks_all else OFF
+
+        try:
+            part = RunPart(plan, launch(first), caller.is_backward)
+            count = plan.step_count
+            if count is None and is_counted_now:
+                _, count = part.steps()
+                self.step += count
+        except BaseException:
+            if is_counted_now and caller.token is None:
+                self._take_back(run, plan)
+            raise
+        else:
+            if not plan.has_due_step(first):
+                part.result = None
+            run.parts.append(part)
+        finally:
+            if caller.token is None:
+                run.token = None
+            self._advance()
+
+    def _run_for(self, plan: PartPlan, caller: Caller) -> _Run:
+        """The run that a part belongs to, which is begun if it is new."""
+        for run in reversed(self._open):
+            if caller.token is not None and run.token and run.token() is caller.token:
+                return run
+            if run.thread is threading.current_thread():
+                run.token = None  # An exception's traceback may be keeping its frame alive.
+                break
+        is_pullback = plan.is_pullback or caller.is_backward
+        run = (self._forward_run_of(plan) if is_pullback else None) or _Run(self.step)
+        if run not in self._open:
+            self._open.append(run)
+        if caller.token is None:
+            run.token = weakref.ref(_IN_PROGRESS)
+        else:
+            run.token = weakref.ref(caller.token, lambda _: worker.submit(self._advance))
+        return run
+
+    def _forward_run_of(self, plan: PartPlan) -> _Run | None:
+        """The earlier run to which a backward pass belongs."""
+        fitting = [run for run in self._with_pullbacks if run.has_call_of(plan)]
+        waiting = [run for run in fitting if run.awaits_pullback]
+        if fitting and len(waiting) < 2:
+            return (waiting or fitting)[-1]
+        if not self._needs_gradient:
+            return None
+        if waiting:
+            raise HookError(
+                f"{self.who} cannot tell to which of the steps {[run.first for run in waiting]} "
+                "this pullback belongs, since they ran the same jitted function. Put jit around "
+                "the whole step. If you have dropped a pullback, call jhooks.flush() after that."
+            )
+        raise HookError(
+            f"{self.who} has got a gradient whose forward pass it has not seen among its last "
+            f"{_MOST_WAITING} steps. Put jit around the whole step, or disable it meanwhile."
+        )
+
+    def _count(self, run: _Run, plan: PartPlan, caller: Caller) -> bool:
+        """Gives `run` its numbers, if this part shows it to be a step."""
+        takes_gradient = plan.takes_gradient or caller.takes_gradient
+        is_forward_only = plan.is_differentiated and not plan.takes_gradient
+        has_pullback = caller.has_pullback or (caller.token is None and is_forward_only)
+        if has_pullback and run not in self._with_pullbacks:
+            self._with_pullbacks.append(run)
+
+        # What one process runs alone must not put its count ahead of the others'.
+        if plan.spans_processes and self._local_steps is not None:
+            self.step = max(self.step - self._local_steps, 0)
+            self._local_steps = None
+            self._has_seen_gradient = False
+            run.first = self.step
+        is_local_aside = self._local_steps is None and not plan.spans_processes
+        is_evaluation = not takes_gradient and (self._needs_gradient or self._has_seen_gradient)
+        if is_local_aside or is_evaluation:
+            self.has_left_out = self.has_left_out or is_evaluation
+            return False
+
+        self._has_seen_gradient = self._has_seen_gradient or takes_gradient
+        self.has_counted = run.is_counted = True
+        run.awaits_pullback = self._needs_gradient and caller.has_pullback
+        run.first = self.step
+        self.step += plan.step_count or 0
+        if self._local_steps is not None:
+            self._local_steps += plan.step_count or 0
+        return True
+
+    def assign(self, step: int) -> None:
+        with self._lock:
+            self.step = checked_count("step", step, least=0)
+            if self._local_steps is not None:
+                self._local_steps = 0
+
+    def _take_back(self, run: _Run, plan: PartPlan) -> None:
+        """A call that has failed is no step, unless another thread has counted on since."""
+        with self._lock:
+            run.is_counted = False
+            if self.step == run.first + (plan.step_count or 0):
+                self.step = run.first
+
+    def _advance(self, is_flushing: bool = False) -> None:
+        """Gives the worker each run that has ended, unless an earlier one holds it up."""
+        with self._lock:
+            while self._open and self._open[0].has_ended:
+                run = self._open[0]
+                if run.awaits_pullback and not is_flushing and len(self._open) <= _MOST_WAITING:
+                    return
+                self._open.popleft()
+                run.awaits_pullback = False
+                parts = list(run.parts)
+                has_results = any(part.result is not None for part in parts[run.delivered :])
+                if has_results and (run.is_counted or self.checks_all):
+                    delivery = _Delivery(run.thread, parts[-1].result)
+                    self._deliveries.append(delivery)
+                    deliver = functools.partial(self._deliver, run.first, parts, run.delivered)
+                    worker.submit(functools.partial(_attempt, deliver, delivery))
+                    run.delivered = len(parts)
+
+    def _deliver(self, first: int, parts: list[RunPart], old_count: int) -> None:
+        """Runs on the worker's thread. Only a run of one part can have several steps."""
+        try:
+            jax.block_until_ready([part.result for part in parts])
+        except jax.errors.JaxRuntimeError:  # The user meets that in the step's own results.
+            return
+        last = parts[-1]
+        plan = last.plan
+        count = plan.step_count
+        if plan.spans_processes or count is None:
+            first, count = last.steps()
+        steps = range(first, first + plan.rows) if self.checks_all else plan.due_steps(first, count)
+        is_for_this_process = plan.first_process in (None, jax.process_index())
+
+        errors = []
+        for row, step in enumerate(steps[: plan.rows] if first != OFF else ()):
+            if self._hook() in registry.muted:  # The tool's own function has switched it off.
+                break
+            readings = [
+                reading
+                for number, part in enumerate(parts)
+                for reading in part.readings(row, number, is_new=number >= old_count)
+            ]
+            try:
+                self._receiver.receive(Arrived(step, readings, is_for_this_process))
+            except (
+                Exception
+            ) as error:  # The later steps of the call have run too, and are not lost.
+                errors.append(error)
+                self.has_failed = True
+        if len(steps) > plan.rows:
+            errors.append(
+                HookError(
+                    f"{self.who} has room for {plan.rows} records of one while_loop, but that has "
+                    f"gone on to step {first + count - 1}. Raise `keep` or `every`, or use scan."
+                )
+            )
+        if errors:
+            raise errors[0]
+
+    def _raise_errors(self, is_in_lockstep: bool) -> None:
+        """Raises the error of an earlier step, before the next is launched and takes its arguments.
+
+        Several processes must all raise at the same call, so they look only at what is that old.
+        """
+        deliveries = self._deliveries
+        while deliveries:
+            oldest = deliveries[0]
+            is_behind = len(deliveries) >= _MOST_ENDED and oldest.has_ended
+            can_look = (is_behind or oldest.is_done.is_set()) and not is_in_lockstep
+            if len(deliveries) < _MOST_QUEUED and not can_look:
+                break
+            oldest.is_done.wait()
+            if oldest.error is not None:
+                self.wait()
+            with self._lock:
+                if deliveries and deliveries[0] is oldest:
+                    deliveries.popleft()
+        callbacks.raise_pending()
+
+    def wait(self) -> None:
+        """Waits until the tool has had every run that has ended, and keeps the first error."""
+        self.catch_up()
+        with self._lock:
+            done = [delivery for delivery in self._deliveries if delivery.is_done.is_set()]
+            for delivery in done:
+                self._deliveries.remove(delivery)
+            self.has_failed = False
+        for delivery in done:
+            if delivery.error is not None:
+                host_errors.keep(delivery.error, frozenset([delivery.thread]))
+
+    def catch_up(self) -> None:
+        """Waits as `wait` does, and leaves any error for later."""
+        if callbacks.is_in_callback():
+            return
+        token = runs.caller(is_program=False).token
+        with self._lock:
+            for run in self._open:
+                is_own = run.thread is threading.current_thread() or not self._is_enabled
+                if is_own and run.token and run.token() not in (token, _IN_PROGRESS):
+                    run.token = None
+            self._advance(is_flushing=True)
+            deliveries = list(self._deliveries)
+        for delivery in deliveries:
+            delivery.is_done.wait()
+
+
+_IN_PROGRESS = runs.RunToken()  # That of each run which is one part, while that is being launched.
+
+
+def _attempt(deliver: Callable[[], None], delivery: _Delivery) -> None:
+    try:
+        with jax.transfer_guard_device_to_host("allow"):
+            callbacks.as_callback(deliver)
+    except BaseException as error:
+        delivery.error = error
+    finally:
+        delivery.is_done.set()
+
+
+# This is imported after `callbacks`, so at exit it runs before that logs the errors that are left.
+@atexit.register
+def _wait_for_all() -> None:
+    for counter in list(_counters):
+        counter.wait()
+
+
+callbacks.on_flush.append(_wait_for_all)

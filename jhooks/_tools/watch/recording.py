@@ -1,0 +1,181 @@
+"""The traced part of a watch: each site emits its values, as it would for a capture."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+
+from jhooks._core import Hook, Kind, Match, Need, Site, diagnostics
+from jhooks._core.attachments import Recorder, from_each_hook
+from jhooks._core.functions.function_sites import Scope
+from jhooks._core.selectors.paths import is_under
+from jhooks._core.selectors.selector import NAME_ONLY
+from jhooks._core.sites import outermost, points, stack
+from jhooks._core.sites.site import match
+from jhooks._jax import HookError, frames, traces, trees
+from jhooks._jax.types import PyTree
+from jhooks._tools.capture.traced_calls import Note, traced
+from jhooks._tools.reducers.api import stats
+from jhooks._tools.steps import marks
+from jhooks._tools.steps.gauges import Origin
+from jhooks._tools.steps.marks import Sender
+from jhooks._tools.watch.gauges import ReduceGauge, StatsGauge, WatchGauge
+
+WATCH = Kind(
+    "watch",
+    ("match", "site"),
+    attach=from_each_hook,
+    attaches_to_points=True,
+    needs=marks.NEEDS | Need.SCOPES | Need.OUTERMOST_CALL,
+    is_internal=True,
+)
+
+_OF_PARAMETER = {"output": "param", "grad_output": "param_grad"}
+
+
+@dataclasses.dataclass
+class _Reads:
+    """What a watch knows of the parameters, during one call of the outermost module.
+
+    Attributes:
+        paths: Those of the watched modules, as far as they are known yet.
+        untapped: The parameters that have been recorded and got no tap, by path and id.
+        passed_over: The paths of those that were read and not recorded.
+    """
+
+    paths: set[str] = dataclasses.field(default_factory=set)
+    untapped: dict[tuple[str, int], Any] = dataclasses.field(default_factory=dict)
+    passed_over: set[str] = dataclasses.field(default_factory=set)
+
+
+class Watcher:
+    """The two hooks of a watch: one on calls and points, and one on the reads of parameters."""
+
+    hook: Hook  # The first of those.
+
+    def __init__(
+        self, sender: Sender, kinds: Collection[str], reduce: Callable[[Any], PyTree]
+    ) -> None:
+        self._sender = sender
+        self._reduce = reduce
+        self._of_calls = [kind for kind in kinds if kind not in _OF_PARAMETER.values()]
+        self._of_reads = [kind for kind, name in _OF_PARAMETER.items() if name in kinds]
+
+    def __call__(self, found: Match, site: Site) -> Recorder:
+        if self._of_reads and _is_of_module(found):
+            self._note_module(found, site)
+        if not self._of_calls:
+            return Recorder()
+        origin = self._sender.origin(self.hook, has_layers=not isinstance(site, Scope))
+        send = functools.partial(self._send, found.hook, origin)
+        return traced(found, site, self._of_calls, send=send)
+
+    def _send(self, hook: Hook, origin: Origin, who: str, note: Note, arrays: list[Any]) -> None:
+        is_parameter = hook is not self.hook
+        kind = _OF_PARAMETER[note.kind] if is_parameter else note.kind
+        types = [None if trees.is_key(x) else jax.typeof(x) for x in arrays]
+        gauge: WatchGauge
+        if note.kind not in note.call.kinds:
+            gauge = WatchGauge(origin, note, kind, types)
+        elif self._reduce is stats:
+            gauge = StatsGauge(origin, note, kind, types)
+        else:
+            found = note.call.match(hook, number=None)
+            gauge = ReduceGauge(origin, note, kind, types, self._reduce, found)
+            if traces.staging():
+                gauge.entry_types(loop_count=0)  # The `reduce` is traced now, with the site.
+        numbers = [x for x in arrays if not trees.is_key(x)]
+        self._sender.send(self.hook, who, gauge, numbers, is_shared=is_parameter)
+
+    def _reads(self) -> _Reads:
+        call = outermost.current()
+        if call is None:
+            return _Reads()
+        if self not in call.notes:
+            known = filter(_is_of_module, call.site.pinned_in_model(self.hook))
+            call.notes[self] = _Reads(paths={found.own_key.path for found in known})
+        return call.notes[self]
+
+    def _note_module(self, found: Match, site: Site) -> None:
+        reads = self._reads()
+        path = found.own_key.path
+        reads.paths.add(path)
+        # A bridge reads all the parameters of its model before it calls that.
+        missed = [name for name in reads.passed_over if site.bridge and is_under(name, path)]
+        if missed:
+            raise HookError(
+                f"{found} would miss the parameter {min(missed)!r}, which a bridge has read before "
+                "its module was known. Select that module by its path."
+            )
+
+    def watch_parameter(self, value: Any) -> Any:
+        """A parametrization that gives the value back, with a tap if its gradient is watched."""
+        # Linen's `setup` may run before the call, which then reads its parameters again.
+        if traces.in_trial.value or outermost.current() is None:
+            return None
+        reads = self._reads()
+        read = stack.running("watch").match
+        site = stack.innermost(Site)
+        assert site is not None
+        path = read.own_key.path
+        if not self._is_in_watched_module(reads, read, site):
+            reads.passed_over.add(path)
+            return None
+        diagnostics[self.hook.selector].has_matched = True
+        if "grad_output" in self._of_reads:
+            _check_gradient(read, was_passed_over=path in reads.passed_over)
+        # A tapped value is given again to each later read, but any other is shown to us each time.
+        if (path, id(value)) in reads.untapped:
+            return None
+
+        origin = self._sender.origin(self.hook, has_layers=True, parameter=value)
+        send = functools.partial(self._send, read.hook, origin)
+        recorder = traced(read, site, self._of_reads, send=send)
+        tapped = points.tap(value, [], [recorder]) if recorder.wants_gradients else value
+        recorder.record("output", value)
+        if tapped is not value:
+            return tapped
+        reads.untapped[path, id(value)] = value  # Held so that no other array can take its id.
+        return None
+
+    def _is_in_watched_module(self, reads: _Reads, read: Match, site: Site) -> bool:
+        if not reads.paths.isdisjoint(_ancestors(read.own_key.path)):
+            return True
+        # A module need not be called for its parameters to be read, or even have a `__call__`.
+        selector = self.hook.selector
+        hits = {i for path in _ancestors(read.relative) for i in selector.hits(path, NAME_ONLY)}
+        if hits := {i for i in hits if not selector.parts[i].function}:
+            diagnostics[selector].hits.update(hits)
+            return True
+        # Linen's `setup` reads a module's parameters before that module is called.
+        owner = site.parent
+        if owner is None or owner.subject is None:
+            return False
+        found = match(self.hook, owner)
+        return found is not None and _is_of_module(found)
+
+
+def _ancestors(path: str) -> list[str]:
+    names = path.split(".")
+    return [".".join(names[:i]) for i in range(len(names))]
+
+
+def _check_gradient(read: Match, was_passed_over: bool) -> None:
+    """Raises if the gradient at this read of a parameter is not the one that `grad` gives."""
+    if was_passed_over:
+        raise HookError(
+            f"{read} would get only a share of the gradient, because the model reads that "
+            "parameter before it calls its module. Add the module that reads it to `at`."
+        )
+    if frames.is_in_custom_derivative():
+        raise HookError(
+            f"{read} cannot see what gradient a custom derivative returns for a parameter "
+            "that is read inside it. Use register_param_grad_hook, or leave it out of `at`."
+        )
+
+
+def _is_of_module(found: Match) -> bool:
+    """False if only the functions that the module calls are selected."""
+    return found.only(lambda part: not part.function) is not None
