@@ -33,7 +33,7 @@ class Race:
             for name in names[i % len(names) :] + names[: i % len(names)]:
                 entry = contenders[name]
                 around, fn = entry if isinstance(entry, tuple) else (contextlib.nullcontext, entry)
-                with around(), _no_collection():
+                with around(), no_collection():
                     seconds, count = once(fn)
                 self.cold.setdefault(name, (seconds, count))
                 if i >= 0:
@@ -48,7 +48,7 @@ class Race:
 
 
 @contextlib.contextmanager
-def _no_collection():
+def no_collection():
     gc.disable()
     try:
         yield

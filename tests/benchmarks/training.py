@@ -140,13 +140,11 @@ def run(model, rounds):
     keep = lambda m, args, out: last.update({jhooks.current_path(): out})  # noqa: E731
     with (
         jhooks.register_forward_hook(type(model.target), keep, at="block*", host=True) as handle,
-        jhooks.detect_anomaly(type(model.target)) as guard,
     ):
         race = Race(
             rounds,
             **contenders,
             host=(enabled(handle), contenders["plain"]),
-            anomaly=(enabled(guard), contenders["plain"]),
             torch_plain=torch_step(model.depth, hooks=False),
             torch=torch_step(model.depth, hooks=True),
         )
@@ -165,7 +163,6 @@ def run(model, rounds):
         "Statistics: PyTorch eager / capture": race.ratio("torch", "jhooks"),
         "No hooks: PyTorch eager / plain step": race.ratio("torch_plain", "plain"),
         "Host hooks / plain step": race.ratio("host", "plain"),
-        "detect_anomaly / plain step": race.ratio("anomaly", "plain"),
         "One empty jax.debug.callback / plain step": race.ratio("empty", "plain"),
         "jax.debug.callback on each block / plain step": race.ratio("callback", "plain"),
     }

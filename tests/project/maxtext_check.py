@@ -19,6 +19,7 @@ def train(mode, folder):
     """One run, in a process of its own. It writes MaxText's metrics, and the watch's records."""
     import jax.numpy as jnp
     import maxtext
+    from maxtext.common.metric_logger import MetricLogger
     from maxtext.models.llama2 import LlamaDecoderLayer
     from maxtext.trainers.pre_train import train
 
@@ -54,6 +55,14 @@ def train(mode, folder):
         with open(f"{folder}/records.json", "a") as file:
             print(json.dumps([step, values]), file=file)
 
+    def write_metrics(logger, metrics, step):
+        """MaxText's own method empties the file at each evaluation."""
+        scalars = {name: float(np.sum(x)) for name, x in metrics["scalar"].items()}
+        with open(logger.config.metrics_file, "a") as file:
+            print(json.dumps({"step": int(step), **scalars}), file=file)
+
+    MetricLogger.write_metrics_locally = write_metrics
+
     def plant(module, args, out):
         return jnp.where(jhooks.scan_index() == BROKEN_LAYER, jnp.nan, out)
 
@@ -87,14 +96,17 @@ def check():
     assert code == 0, output
     code, output, metrics, records = run("watched")
     assert code == 0 and "HookWarning" not in output, output
-    assert "eval metrics after step" in output.lower(), output
+    assert any(name.startswith("eval/") for row in metrics for name in row)
     metrics = [row for row in metrics if "learning/loss" in row]
     losses = [row["learning/loss"] for row in metrics]
     want = [row["learning/loss"] for row in plain if "learning/loss" in row]
     print(f"Losses without a watch: {want}\nLosses with one:        {losses}")
     assert len(losses) == STEPS and losses == want
 
-    assert list(records) == [0, 2, 4]
+    assert list(records) == [row["step"] for row in metrics][::2] == [0, 2, 4]
+    # A key has the index of a layer, and none for a microbatch.
+    odd = [key for values in records.values() for key in values if key.count("[") > 1]
+    assert not odd, odd
     for layer in range(LAYERS):
         keys = [f"{kind}/decoder.layers[{layer}]/0.std" for kind in KINDS[:2]]
         keys += [f"{kind}/decoder.layers.mlp.wo.kernel[{layer}]/std" for kind in KINDS[2:]]

@@ -7,6 +7,7 @@ import os
 import pathlib
 import runpy
 import shutil
+import struct
 import subprocess
 import sys
 
@@ -17,7 +18,7 @@ import pytest
 import safetensors.numpy
 
 import jhooks
-from tests.nets import ROOT, close
+from tests.nets import ROOT, close, run_python
 
 
 @pytest.fixture
@@ -107,6 +108,42 @@ def test_watch_training(example, tmp_path, capsys):
     assert len(written) == 2 * 2 * 8 * 6  # Steps, kinds, blocks and statistics.
     assert written["grad_output/blocks.0/std", 4].simple_value > 0
     assert sum(written["output/blocks.7/histogram", 4].histo.bucket) == 128 * 64
+
+
+def rows_of_wandb_run(path, protos):
+    """The file has blocks of 32 KB. Each chunk in one has a checksum, a length and a kind."""
+    data, position, record, rows = path.read_bytes(), 7, b"", []
+    while position < len(data):
+        if -position % 32768 < 7:
+            position += -position % 32768
+        length, kind = struct.unpack_from("<HB", data, position + 4)
+        position += 7 + length
+        record += data[position - length : position]
+        if kind in (1, 4):  # It is a whole record, or its last chunk.
+            items = protos.Record.FromString(record).history.item
+            rows.append({x.key or ".".join(x.nested_key): json.loads(x.value_json) for x in items})
+            record = b""
+    return list(filter(None, rows))
+
+
+@pytest.mark.full
+@pytest.mark.needs("watch")
+def test_neither_the_watch_nor_the_trainer_loses_a_record_in_wandb(optional, tmp_path, monkeypatch):
+    optional("wandb")
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    script = "import runpy; runpy.run_path('examples/watch_wandb.py', run_name='__main__')"
+    run_python(script, "--steps", "41", "--dir", str(tmp_path))
+
+    protos = optional("wandb.proto.wandb_internal_pb2")
+    runs = [rows_of_wandb_run(x, protos) for x in tmp_path.glob("wandb/offline-*/*.wandb")]
+    layers, training = sorted(runs, key=len)
+    assert [row["_step"] for row in training if "loss" in row] == list(range(41))
+    assert [row["step"] for row in layers] == list(range(0, 41, 5))
+    for row in layers:
+        assert row["grad_output/layers.0/std"] > 0
+        assert sum(row["output/layers.2/histogram.values"]) == 32 * 16
 
 
 @pytest.mark.full

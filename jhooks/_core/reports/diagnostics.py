@@ -1,5 +1,6 @@
 """Keeps track of what each hook has matched, and warns about hooks that seem not to work."""
 
+import functools
 import itertools
 import sys
 import threading
@@ -159,7 +160,13 @@ class Diagnostics:
             ]
             self.note_choices(hook.selector, named)
             self._note_waiting(hook.selector, named)
-            if notes.choices and not notes.leading_into_bridges:
+            if not notes.choices or notes.leading_into_bridges:
+                continue
+            trace = traces.outermost()
+            if hook.kind.attaches_to_points and hook.kind.warns_of_misses and trace is not None:
+                # Its `at` may name a point that comes after the model, as in the loss.
+                traces.on_end(trace, functools.partial(self._warn_of_miss, hook, what))
+            else:
                 self._warn_of_miss(hook, what)
 
     def _note_waiting(self, selector: Selector, named: Sequence[tuple[str, Site]]) -> None:

@@ -175,7 +175,7 @@ class _Detector(Receiver):
         self._on_anomaly = on_anomaly
 
     def __call__(self, match: Match, site: Site) -> Recorder:
-        origin = self._sender.origin(match.hook, has_layers=False)
+        origin = self._sender.origin(match, has_layers=False)
         cls = targets.declared_class(type(site.subject)) if isinstance(site, Call) else None
 
         def send(kind: str, flag: _Flag, of_arguments: _Flag) -> None:

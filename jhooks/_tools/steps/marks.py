@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jhooks._core import Call, Hook, Need, diagnostics
+from jhooks._core import Call, Hook, Match, Need, diagnostics
 from jhooks._core.sites import numbering, stack
 from jhooks._jax import traces
 from jhooks._jax.effects import emit
@@ -31,10 +31,15 @@ class Sender:
         self._counter = counter
         self._marks = weakref.WeakKeyDictionary[Call, ParameterMark | None]()
 
-    def origin(self, hook: Hook, has_layers: bool, parameter: Any = None) -> Origin:
+    def origin(self, found: Match, has_layers: bool, parameter: Any = None) -> Origin:
         """Is called at a site. With `has_layers`, its gauges can tell layers from other loops."""
         if traces.in_trial.value:
             return Origin(None)
+        hook = found.hook
+        # A point is in no model, so a glob that finds one has not shown that the target has run.
+        has_target = hook.target.cls is not None or hook.target.accepts is None
+        if not has_target or any(part.plain_paths for part in found.selecting):
+            diagnostics[hook.selector].has_matched = True
         calls = [entry for entry in stack.thread.entries if isinstance(entry, Call)]
         # A loop may train the model, and yet leave the parameters of this site as they are.
         self._first_mark(hook, calls[::-1])

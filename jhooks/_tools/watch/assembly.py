@@ -1,7 +1,8 @@
 """The part of a watch that runs on the host: it makes one record of the readings of a step."""
 
+import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias, cast
 
 import jax
@@ -88,13 +89,20 @@ class Assembler:
             by_site.setdefault((call.hook_id, call.key.path), []).append(position)
 
         named = []
+        distinct = collections.defaultdict[str, list[events.Event]](list)
         for positions in by_site.values():
-            own = [readings[position] for position in positions]
-            for event in self._events(own):
-                named.append((event, positions[event.position], positions[event.call_position]))
-        for kind in self._kinds:
-            events.check_distinct([x for x, at, _ in named if _gauge(readings[at]).kind == kind])
-        return [_Named(event.name, position, output) for event, position, output in named]
+            repeats = _repeated_reads(readings, positions)
+            counted = [position for position in positions if position not in repeats]
+            names = {}
+            for event in self._events([readings[position] for position in counted]):
+                position = counted[event.position]
+                names[position] = event.name
+                named.append(_Named(event.name, position, counted[event.call_position]))
+                distinct[_gauge(readings[position]).kind].append(event)
+            named += [_Named(names[twin], x, x) for x, twin in repeats.items() if twin in names]
+        for of_kind in distinct.values():
+            events.check_distinct(of_kind)
+        return named
 
     def _events(self, readings: Sequence[Reading]) -> list[events.Event]:
         """Those of the readings at one path that `at` selects, now that their numbers are known."""
@@ -118,6 +126,30 @@ class Assembler:
         shadowed = diagnostics.shadowed(selector)
         diagnostics[selector].reached.update(i for event in found for i in event.parts)
         return [event for event in found if event.parts - shadowed]
+
+
+def _repeated_reads(readings: Sequence[Reading], positions: list[int]) -> dict[int, int]:
+    """The reads of one parameter that get no number, each with the read whose name it takes.
+
+    In one run of a model they all have the same value. So only those with a gradient count, or
+    else the first.
+    """
+    gauges = {position: _gauge(readings[position]) for position in positions}
+    with_gradient = {gauge.note.call for gauge in gauges.values() if gauge.is_gradient}
+    by_use = collections.defaultdict[Hashable, list[int]](list)
+    for position, gauge in gauges.items():
+        if gauge.kind == "param":
+            by_use[gauge.use].append(position)
+
+    repeats = {}
+    for reads in by_use.values():
+        calls = {position: gauges[position].note.call for position in reads}
+        counting = with_gradient.intersection(calls.values()) or {calls[reads[0]]}
+        counted = [position for position in reads if calls[position] in counting]
+        for read in set(reads).difference(counted):
+            # JAX may use one trace for several runs, and the nearest read is of the same run.
+            repeats[read] = min((abs(other - read), other) for other in counted)[1]
+    return repeats
 
 
 def _as_record(reading: Reading) -> Record:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -35,12 +35,14 @@ class WatchGauge(Gauge):
         note: As in a capture, to which a parameter is the output of its read.
         kind: The user's word for the value.
         types: Those of the value's arrays, with None for each random key.
+        use: For a parameter, it is the same for all reads in one run of one model.
     """
 
     origin: Origin
     note: Note
     kind: str
     types: Sequence[Any]
+    use: Hashable
 
     def __post_init__(self) -> None:
         self.is_gradient = self.note.kind == "grad_output"

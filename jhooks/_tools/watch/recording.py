@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import jax
@@ -43,8 +43,10 @@ class _Reads:
         paths: Those of the watched modules, as far as they are known yet.
         untapped: The parameters that have been recorded and got no tap, by path and id.
         passed_over: The paths of those that were read and not recorded.
+        token: Stands for the call in programs, which must not keep its tracers.
     """
 
+    token: object = dataclasses.field(default_factory=object)
     paths: set[str] = dataclasses.field(default_factory=set)
     untapped: dict[tuple[str, int], Any] = dataclasses.field(default_factory=dict)
     passed_over: set[str] = dataclasses.field(default_factory=set)
@@ -68,22 +70,24 @@ class Watcher:
             self._note_module(found, site)
         if not self._of_calls:
             return Recorder()
-        origin = self._sender.origin(self.hook, has_layers=not isinstance(site, Scope))
-        send = functools.partial(self._send, found.hook, origin)
+        origin = self._sender.origin(found, has_layers=not isinstance(site, Scope))
+        send = functools.partial(self._send, found.hook, origin, None)
         return traced(found, site, self._of_calls, send=send)
 
-    def _send(self, hook: Hook, origin: Origin, who: str, note: Note, arrays: list[Any]) -> None:
+    def _send(
+        self, hook: Hook, origin: Origin, use: Hashable, who: str, note: Note, arrays: list[Any]
+    ) -> None:
         is_parameter = hook is not self.hook
         kind = _OF_PARAMETER[note.kind] if is_parameter else note.kind
         types = [None if trees.is_key(x) else jax.typeof(x) for x in arrays]
         gauge: WatchGauge
         if note.kind not in note.call.kinds:
-            gauge = WatchGauge(origin, note, kind, types)
+            gauge = WatchGauge(origin, note, kind, types, use)
         elif self._reduce is stats:
-            gauge = StatsGauge(origin, note, kind, types)
+            gauge = StatsGauge(origin, note, kind, types, use)
         else:
             found = note.call.match(hook, number=None)
-            gauge = ReduceGauge(origin, note, kind, types, self._reduce, found)
+            gauge = ReduceGauge(origin, note, kind, types, use, self._reduce, found)
             if traces.staging():
                 gauge.entry_types(loop_count=0)  # The `reduce` is traced now, with the site.
         numbers = [x for x in arrays if not trees.is_key(x)]
@@ -130,8 +134,9 @@ class Watcher:
         if (path, id(value)) in reads.untapped:
             return None
 
-        origin = self._sender.origin(self.hook, has_layers=True, parameter=value)
-        send = functools.partial(self._send, read.hook, origin)
+        found = read._replace(hook=self.hook, parts=frozenset())
+        origin = self._sender.origin(found, has_layers=True, parameter=value)
+        send = functools.partial(self._send, read.hook, origin, (reads.token, _model_of(site)))
         recorder = traced(read, site, self._of_reads, send=send)
         tapped = points.tap(value, [], [recorder]) if recorder.wants_gradients else value
         recorder.record("output", value)
@@ -155,6 +160,14 @@ class Watcher:
             return False
         found = match(self.hook, owner)
         return found is not None and _is_of_module(found)
+
+
+def _model_of(read: Site) -> int | None:
+    """Tells apart the parameters of two Linen models, if one calls the other's `apply`."""
+    place = read.parent
+    while place and place.parent:
+        place = place.parent
+    return id(place.subject) if place else None
 
 
 def _ancestors(path: str) -> list[str]:

@@ -78,6 +78,14 @@ def test_a_step_is_logged_as_soon_as_it_has_run_and_compiles_once(net, step, com
     assert logged.get(timeout=60) == (want, 2)
 
 
+@pytest.mark.parametrize("has_target", [True, False])
+def test_a_point_outside_the_model_belongs_to_the_step(net, has_target):
+    step = warm(jax.grad(lambda x: 2 * jhooks.point(net(x), "loss")), ONE)
+    with jhooks.watch(net.cls if has_target else None, at="loss", reduce=jnp.sum) as run:
+        step()
+    assert plain(dict(run.history)) == {"output/loss": [6], "grad_output/loss": [2]}
+
+
 def test_a_watch_offers_no_state(net):
     with jhooks.watch(net.model) as run:
         assert not {"state", "reset"} & set(dir(run))
@@ -121,6 +129,27 @@ def test_parameters_are_those_of_the_selected_modules(library, has_target, value
     for kind in values:
         got = [run.history[f"{kind}/{path}"].item() for path in ("u", "a.v", "a.c.w", "b.w")]
         assert got == want[kind]
+
+
+def test_a_read_that_gets_no_gradient_has_no_number_but_another_run_has():
+    class Stack(nnx.Module):
+        def __init__(self):
+            self.layers = Net("nnx", scale([2.0, 3.0])).model
+
+        def __call__(self, x):
+            count = len(self.layers.w[...])  # MaxText reads its stack outside the scan too.
+            graphdef, state = nnx.split(self.layers)
+            layer = lambda x, state: (nnx.merge(graphdef, state)(x), None)  # noqa: E731
+            return jax.lax.scan(layer, x, state, length=count)[0]
+
+    model, options = Stack(), {"values": ["param", "param_grad"], "reduce": jnp.sum}
+    want = {"param/layers.w@": 5, "param/layers.w@[0]": 2, "param/layers.w@[1]": 3}
+    want |= {"param_grad/layers.w@[0]": 3, "param_grad/layers.w@[1]": 2}
+    for numbers in ([""], ["#0", "#1"]):
+        with jhooks.watch(Stack, **options) as run:
+            jax.jit(jax.grad(lambda model, n=numbers: sum(model(ONE) for _ in n)))(model)
+        got = {key: x.item() for key, x in run.history.items()}
+        assert got == {key.replace("@", n): x for n in numbers for key, x in want.items()}
 
 
 def test_a_parameter_is_watched_as_it_is_stored(net, step):
