@@ -15,7 +15,7 @@ from jax.extend import core
 from jax.extend.core import primitives
 
 from jhooks._jax import compat
-from jhooks._jax.programs import jaxprs, operations
+from jhooks._jax.programs import interpreter, jaxprs, operations
 from jhooks._jax.programs.operations import CallOp, CondOp, ScanOp, ShardMapOp, WhileOp
 from jhooks._jax.types import Program
 
@@ -27,7 +27,8 @@ _ONE_FOR_ONE = (
     *("optimization_barrier", "device_put", "copy", "name"),
     *("sharding_constraint", "reshard"),
 )
-_INDEXING = (primitives.dynamic_slice_p, primitives.gather_p)  # All but one operand are indices.
+_INDEXING = ("dynamic_slice", "gather", "get")  # All but one operand are indices.
+_WRITING = ("swap", "addupdate")  # The first operand is a ref.
 
 
 class LoopOver(enum.Enum):
@@ -81,11 +82,13 @@ def roles(loop: ScanOp | WhileOp, parameters_of: ParametersOf) -> dict[jaxprs.Pa
     else:
         carried = numbers[len(numbers) - len(body.outvars) :]
         scanned = []
-    flow = _Flow(parameters_of)
+    gradient = 1 << len(numbers)
+    flow = _Flow(parameters_of, gradient)
     outputs = flow.through_program(body, [_Lineage(1 << i, same=i) for i in numbers])
 
     # NNX carries a whole module, though its parameters never change.
     updates = {i: new for i, new in zip(carried, outputs, strict=False) if new.same != i}
+    updates |= {i: new for i, new in flow.written.items() if i not in scanned}
     types: dict[int, Any] = {i: body.invars[i].aval for i in updates}
     weights = _union(x.values for parameters in flow.found.values() for x in parameters)
     counters = _counters(updates, types, weights & ~_bits(updates))
@@ -101,12 +104,30 @@ def roles(loop: ScanOp | WhileOp, parameters_of: ParametersOf) -> dict[jaxprs.Pa
     # The next layer's parameters may be fetched ahead, and carried.
     fetched = _bits(i for i, new in updates.items() if is_slice(new, _bits(scanned), updated))
 
+    # What is carried beside a gradient and never meets it is not trained, as in a spectral norm.
+    trained = updated & _reached_by(gradient, updates) if flow.has_gradient else updated
+    scalars = _bits(i for i in updates if not types[i].shape)
+
+    def is_trained(x: _Lineage) -> bool:
+        """A scalar that only scales some fixed values is a step size, as in a line search."""
+        has_fixed_values = x.values & ~_bits(updates)
+        return bool(x.values & trained & (~scalars if has_fixed_values else trained))
+
     def role(parameters: Sequence[_Lineage]) -> LoopOver:
         if any(is_slice(x, _bits(scanned) | fetched, updated & ~fetched) for x in parameters):
             return LoopOver.LAYERS
-        return LoopOver.STEPS if any(x.values & updated for x in parameters) else LoopOver.DATA
+        return LoopOver.STEPS if any(map(is_trained, parameters)) else LoopOver.DATA
 
     return {path: role(parameters) for path, parameters in flow.found.items()}
+
+
+def _reached_by(sources: int, updates: dict[int, _Lineage]) -> int:
+    """The `sources`, and the inputs that come from those in this iteration or a later one."""
+    while True:
+        reached = sources | _bits(i for i, new in updates.items() if new.inputs & sources)
+        if reached == sources:
+            return reached
+        sources = reached
 
 
 def _is_integer(aval: Any) -> bool:
@@ -134,9 +155,16 @@ class _Flow:
 
     Attributes:
         found: Those of each module's parameters.
+        written: Those of what is written to each input that is a ref.
+
+    Args:
+        gradient: A bit that no input has. It is given to what a backward pass computes.
     """
 
-    def __init__(self, parameters_of: ParametersOf) -> None:
+    def __init__(self, parameters_of: ParametersOf, gradient: int) -> None:
+        self.written: dict[int, _Lineage] = {}
+        self.has_gradient = False
+        self._gradient = _Lineage(gradient)
         self.found: dict[jaxprs.Path, Sequence[_Lineage]] = {}
         self._parameters_of = parameters_of
         self._path: jaxprs.Path = ()
@@ -160,9 +188,12 @@ class _Flow:
         parameters = self._parameters_of(eqn, inputs)
         if parameters is not None:
             self.found[self._path] = parameters
+        if eqn.primitive.name in _WRITING and inputs[0].same is not None:
+            ref = inputs[0].same
+            self.written[ref] = _computed([self.written.get(ref, _Lineage()), *inputs[1:]])
         if eqn.primitive.name in _ONE_FOR_ONE:
             return inputs
-        if eqn.primitive in _INDEXING:
+        if eqn.primitive.name in _INDEXING:
             return [_computed(inputs[:1], indices=inputs[1:])]
         if eqn.primitive is primitives.eq_p:  # As in `one_hot(i)`, or in `where(i == 0, ...)`.
             return [_computed([], indices=inputs)]
@@ -185,6 +216,9 @@ class _Flow:
                 return [_one_of(choices, inputs[:1]) for choices in zip(*branches, strict=True)]
             case CallOp() | ShardMapOp():
                 return self.through_program(operation.body, inputs)
+        if any(map(interpreter.is_backward, self._path)):
+            self.has_gradient = True
+            inputs = [*inputs, self._gradient]
         return [_computed(inputs)] * len(eqn.outvars)
 
     def _through_loop(

@@ -221,9 +221,8 @@ class _Detector(Receiver):
         if at.gauge.kind != "output":
             return at.finding("backward", "module", f"{at} produced {what} in the backward pass.")
 
-        is_point = (
-            at.gauge.cls is None
-        )  # A point computes nothing, so the value came from elsewhere.
+        # A point computes nothing, so the value came from elsewhere.
+        is_point = at.gauge.cls is None
         if not is_point and not at.entry.had_bad_argument:
             return at.finding("forward", "module", f"{at} produced {what} in the forward pass.")
         first = at
@@ -299,7 +298,7 @@ def detect_anomaly(
         target: The model, or a class of modules. By default, every model that runs.
         at: The modules, function calls and points to check, as for `capture`.
         inf: Whether Inf counts. If not, only NaN does.
-        start: The number of the first step. Steps are counted as by a `watch` of outputs.
+        start: The number of the first training step. Steps are counted as by a `watch`.
         on_anomaly: Called in place of the error, with the first finding of each step. That has
             `path`, `phase`, `index`, `origin`, `type`, `indices` and `step`.
 

@@ -2,35 +2,38 @@
 
 import atexit
 import collections
+import contextlib
 import dataclasses
 import functools
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from numbers import Integral
 from typing import Any, NamedTuple, Protocol
 
 import jax
-import numpy as np
 
 from jhooks._core import Hook, Runner
 from jhooks._core.registration import registry
 from jhooks._jax import HookError, traces
-from jhooks._jax.effects import callbacks, host_errors, passing
+from jhooks._jax.effects import callbacks, passing
 from jhooks._tools.steps import runs, worker
+from jhooks._tools.steps.outbox import Outbox
 from jhooks._tools.steps.parts import OFF, PartPlan, Reading, RunPart
 from jhooks._tools.steps.runs import Caller
 
-_MOST_QUEUED = 32  # With this many calls undelivered, the loop waits for the oldest.
-_MOST_ENDED = 3  # It does with this many, if the oldest has ended and only the worker is behind.
 _MOST_WAITING = 256  # A pullback may never be called. It holds up only this many later steps.
 
 
 def checked_count(name: str, value: Any, least: int) -> int:
-    is_integer = isinstance(value, Integral) and not isinstance(value, bool)
-    if not (is_integer and least <= value < 2**31):
+    """An array is taken too, such as the `step` of a restored `TrainState`."""
+    try:
+        count = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        count = None
+    if count is None or not least <= count < 2**31:
         raise HookError(f"`{name}` must be an integer from {least} to 2**31 - 1, not {value!r}.")
-    return int(value)
+    return count
 
 
 class Arrived(NamedTuple):
@@ -82,18 +85,6 @@ class _Run:
         return any(slot.gauge.origin in origins for x in self.parts for slot in x.plan.slots)
 
 
-@dataclasses.dataclass(eq=False)
-class _Delivery:
-    thread: threading.Thread
-    result: Any  # The last of its run.
-    is_done: threading.Event = dataclasses.field(default_factory=threading.Event)
-    error: BaseException | None = None
-
-    @property
-    def has_ended(self) -> bool:
-        return self.result is None or isinstance(self.result, np.ndarray) or self.result.is_ready()
-
-
 _counters = weakref.WeakSet["StepCounter"]()
 
 
@@ -109,7 +100,8 @@ class StepCounter(Runner):
     Args:
         needs_gradient: Whether a call that takes none is never a step. If not, such calls count
             until one has taken a gradient.
-        checks_all: Whether calls that are no steps are measured too.
+        checks_all: Whether calls that are no steps are measured too. The first call that takes a
+            gradient is then step `start`, whatever has been counted before it.
         most_rows: How many steps of one call have entries, at most, in a `while_loop` or if it
             checks all.
     """
@@ -142,11 +134,13 @@ class StepCounter(Runner):
         self._hook: Callable[[], Hook | None] = lambda: None
 
         self._lock = threading.RLock()
+        self._turn = threading.RLock()  # Held while the number of the next step is unknown.
+        self._start = self.step
         self._has_seen_gradient = False
-        self._local_steps: int | None = 0  # None once a step has spanned processes.
+        self._has_spanned_processes = False
         self._open = collections.deque[_Run]()  # Those not yet given to the worker, oldest first.
         self._with_pullbacks = collections.deque[_Run](maxlen=_MOST_WAITING)
-        self._deliveries = collections.deque[_Delivery]()
+        self._outbox = Outbox()
 
     def check(self, hook: Hook, parameters: Sequence[str]) -> None:
         if traces.current() is not None:
@@ -171,12 +165,20 @@ class StepCounter(Runner):
             launch(OFF)
             return
         caller = Caller() if plan.has_loop_of_steps else runs.caller(plan.is_program)
-        self._raise_errors(is_in_lockstep=plan.spans_processes)
-        with self._lock:
+        # An earlier step's error is raised before this one is launched and takes its arguments.
+        if self._outbox.has_error(is_in_lockstep=plan.spans_processes):
+            self.wait()
+        callbacks.raise_pending()
+        with self._turn if plan.step_count is None else contextlib.nullcontext():
+            self._launch(plan, launch, caller)
+
+    def _launch(self, plan: PartPlan, launch: Callable[[int], Any], caller: Caller) -> None:
+        with self._turn, self._lock:
             run = self._run_for(plan, caller)
             is_counted_now = not run.is_counted and self._count(run, plan, caller)
             if plan.has_gradients:
                 run.awaits_pullback = False
+                self._has_seen_gradient = self._has_seen_gradient or run.is_counted
         # Until a run has ended, a gradient may yet come and make it a step.
         may_count = caller.token is not None or (self._needs_gradient and plan.is_differentiated)
         first = run.first if run.is_counted or may_count or self.checks_all else OFF
@@ -246,31 +248,29 @@ class StepCounter(Runner):
             self._with_pullbacks.append(run)
 
         # What one process runs alone must not put its count ahead of the others'.
-        if plan.spans_processes and self._local_steps is not None:
-            self.step = max(self.step - self._local_steps, 0)
-            self._local_steps = None
+        if plan.spans_processes and not self._has_spanned_processes:
+            self._has_spanned_processes = True
             self._has_seen_gradient = False
-            run.first = self.step
-        is_local_aside = self._local_steps is None and not plan.spans_processes
+            self.step = run.first = self._start
+        is_local_aside = self._has_spanned_processes and not plan.spans_processes
         is_evaluation = not takes_gradient and (self._needs_gradient or self._has_seen_gradient)
         if is_local_aside or is_evaluation:
             self.has_left_out = self.has_left_out or is_evaluation
             return False
 
-        self._has_seen_gradient = self._has_seen_gradient or takes_gradient
+        if takes_gradient and not self._has_seen_gradient:
+            self._has_seen_gradient = True
+            if self.checks_all:
+                self.step = self._start
         self.has_counted = run.is_counted = True
         run.awaits_pullback = self._needs_gradient and caller.has_pullback
         run.first = self.step
         self.step += plan.step_count or 0
-        if self._local_steps is not None:
-            self._local_steps += plan.step_count or 0
         return True
 
     def assign(self, step: int) -> None:
         with self._lock:
-            self.step = checked_count("step", step, least=0)
-            if self._local_steps is not None:
-                self._local_steps = 0
+            self.step = self._start = checked_count("step", step, least=0)
 
     def _take_back(self, run: _Run, plan: PartPlan) -> None:
         """A call that has failed is no step, unless another thread has counted on since."""
@@ -286,19 +286,21 @@ class StepCounter(Runner):
                 run = self._open[0]
                 if run.awaits_pullback and not is_flushing and len(self._open) <= _MOST_WAITING:
                     return
-                self._open.popleft()
                 run.awaits_pullback = False
                 parts = list(run.parts)
                 has_results = any(part.result is not None for part in parts[run.delivered :])
                 if has_results and (run.is_counted or self.checks_all):
-                    delivery = _Delivery(run.thread, parts[-1].result)
-                    self._deliveries.append(delivery)
-                    deliver = functools.partial(self._deliver, run.first, parts, run.delivered)
-                    worker.submit(functools.partial(_attempt, deliver, delivery))
-                    run.delivered = len(parts)
+                    deliver = functools.partial(self._deliver, run, parts)
+                    self._outbox.send(deliver, run.thread, parts[-1].result)
+                self._open.popleft()
 
-    def _deliver(self, first: int, parts: list[RunPart], old_count: int) -> None:
+    def _deliver(self, run: _Run, parts: list[RunPart]) -> None:
         """Runs on the worker's thread. Only a run of one part can have several steps."""
+        old_count = run.delivered
+        if old_count == len(parts):  # An interrupt has left the run open after it was sent.
+            return
+        run.delivered = len(parts)
+        first = run.first
         try:
             jax.block_until_ready([part.result for part in parts])
         except jax.errors.JaxRuntimeError:  # The user meets that in the step's own results.
@@ -322,9 +324,8 @@ class StepCounter(Runner):
             ]
             try:
                 self._receiver.receive(Arrived(step, readings, is_for_this_process))
-            except (
-                Exception
-            ) as error:  # The later steps of the call have run too, and are not lost.
+            except Exception as error:
+                # The later steps of the call have run too, and are not lost.
                 errors.append(error)
                 self.has_failed = True
         if len(steps) > plan.rows:
@@ -337,37 +338,11 @@ class StepCounter(Runner):
         if errors:
             raise errors[0]
 
-    def _raise_errors(self, is_in_lockstep: bool) -> None:
-        """Raises the error of an earlier step, before the next is launched and takes its arguments.
-
-        Several processes must all raise at the same call, so they look only at what is that old.
-        """
-        deliveries = self._deliveries
-        while deliveries:
-            oldest = deliveries[0]
-            is_behind = len(deliveries) >= _MOST_ENDED and oldest.has_ended
-            can_look = (is_behind or oldest.is_done.is_set()) and not is_in_lockstep
-            if len(deliveries) < _MOST_QUEUED and not can_look:
-                break
-            oldest.is_done.wait()
-            if oldest.error is not None:
-                self.wait()
-            with self._lock:
-                if deliveries and deliveries[0] is oldest:
-                    deliveries.popleft()
-        callbacks.raise_pending()
-
     def wait(self) -> None:
         """Waits until the tool has had every run that has ended, and keeps the first error."""
         self.catch_up()
-        with self._lock:
-            done = [delivery for delivery in self._deliveries if delivery.is_done.is_set()]
-            for delivery in done:
-                self._deliveries.remove(delivery)
-            self.has_failed = False
-        for delivery in done:
-            if delivery.error is not None:
-                host_errors.keep(delivery.error, frozenset([delivery.thread]))
+        self.has_failed = False
+        self._outbox.collect_errors()
 
     def catch_up(self) -> None:
         """Waits as `wait` does, and leaves any error for later."""
@@ -380,22 +355,10 @@ class StepCounter(Runner):
                 if is_own and run.token and run.token() not in (token, _IN_PROGRESS):
                     run.token = None
             self._advance(is_flushing=True)
-            deliveries = list(self._deliveries)
-        for delivery in deliveries:
-            delivery.is_done.wait()
+        self._outbox.wait()
 
 
 _IN_PROGRESS = runs.RunToken()  # That of each run which is one part, while that is being launched.
-
-
-def _attempt(deliver: Callable[[], None], delivery: _Delivery) -> None:
-    try:
-        with jax.transfer_guard_device_to_host("allow"):
-            callbacks.as_callback(deliver)
-    except BaseException as error:
-        delivery.error = error
-    finally:
-        delivery.is_done.set()
 
 
 # This is imported after `callbacks`, so at exit it runs before that logs the errors that are left.

@@ -312,7 +312,8 @@ class StepLayout:
             stretch=stretch,
             position=len(self.slots),
             is_backward=any(map(interpreter.is_backward, path)),
-            is_differentiated=eqn.params["differentiated"],
+            is_differentiated=eqn.params["differentiated"]
+            or any(map(interpreter.is_differentiated, path)),
         )
 
     def _count(self, program: Program, around: Path) -> _Count:

@@ -307,3 +307,20 @@ def test_the_earliest_nan_of_all_devices_is_found_in_nested_maps(net):
         with jhooks.detect_anomaly(net.model, on_anomaly=found.append):
             step()
     assert [(x.path, x.index) for x in found] == [("b", 1)]
+
+
+def test_evaluations_before_training_do_not_shift_the_steps(net):
+    step, evaluate = jax.jit(jax.grad(net)), warm(net, ONE)
+    found = []
+    with jhooks.detect_anomaly(net.model, start=100, on_anomaly=found.append):
+        evaluate(), evaluate(), step(ONE), evaluate(), step(np.nan * ONE)
+    assert [finding.step for finding in found] == [101]
+
+
+def test_a_backward_pass_that_is_compiled_apart_is_in_the_step_of_its_forward_pass(net):
+    forward, backward = jax.jit(lambda x: jax.vjp(net, x)[1]), jax.jit(lambda f, x: f(x))
+    found = []
+    with jhooks.detect_anomaly(net.model, on_anomaly=found.append):
+        for x in (ONE, ONE, np.nan * ONE):
+            backward(forward(x), x)
+    assert [(finding.step, finding.phase) for finding in found] == [(2, "forward")]

@@ -6,8 +6,9 @@ import threading
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
-from flax import nnx
+from flax import linen as nn, nnx
 
 import jhooks
 from tests.nets import (
@@ -71,7 +72,7 @@ def test_a_watch_that_has_seen_only_evaluations_names_the_fix(net):
 def test_a_resumed_run_records_the_same_steps(net):
     step = jax.jit(jax.grad(net))
     step(ONE)
-    with watch_a(net, every=3, start=4) as run:
+    with watch_a(net, every=3, start=jnp.int32(4)) as run:
         assert run.step == 4
         for i in range(4, 10):
             step(i * ONE)
@@ -103,7 +104,18 @@ def loops_of_six_updates(net):
         taken = jax.lax.cond(params["b"]["w"] > 0, lambda p: scan(p, 6), lambda p: p, params)
         return jax.lax.cond(params["b"]["w"] < 0, lambda p: scan(p, 2), lambda p: p, taken)
 
+    def in_refs(params):
+        refs = jax.tree.map(jax.new_ref, params)
+
+        def body(_, nothing):
+            new = update(net, jax.tree.map(lambda ref: ref[...], refs), ONE)
+            refs["a"]["w"][...] = new["a"]["w"]
+
+        jax.lax.fori_loop(0, 6, body, None)
+        return jax.tree.map(jax.freeze, refs)
+
     return {
+        "in refs": in_refs,
         "scan": lambda params: scan(params, 6),
         "while": dynamic,
         "nested": lambda params: scan(params, 2, lambda params: dynamic(params, 3)),
@@ -123,6 +135,68 @@ def test_each_update_in_a_loop_is_a_step(net, form, transform):
             train(train(net.params))
         assert outputs(run) == {step: step + 1 for step in range(1, 13) if step % every == 0}
         assert run.step == 13 and sorted(run.history) == ["grad_output/a", "output/a"]
+
+
+def test_a_spectral_norm_does_not_make_steps_of_microbatches(library):
+    x = jnp.arange(24.0).reshape(4, 2, 3)
+    if library == "linen":
+
+        class Normed(nn.Module):
+            @nn.compact
+            def __call__(self, x):
+                return nn.SpectralNorm(nn.Dense(2))(x, update_stats=True)
+
+        model = Normed()
+        variables = model.init(jax.random.key(0), x[0])
+        params, rest = variables["params"], variables["batch_stats"]
+
+        def loss(params, rest, x):
+            given = {"params": params, "batch_stats": rest}
+            y, new = model.apply(given, x, mutable="batch_stats")
+            return y.sum(), (new["batch_stats"], y)
+    else:
+        rngs = nnx.Rngs(0)
+        model = nnx.SpectralNorm(nnx.Linear(3, 2, rngs=rngs), rngs=rngs, update_stats=True)
+        _, params, rest = nnx.split(model, nnx.Param, ...)
+
+        def loss(params, rest, x):
+            copy = nnx.merge(nnx.graphdef(model), params, rest, copy=True)
+            y = copy(x)
+            return y.sum(), (nnx.state(copy, nnx.Not(nnx.Param)), y)
+
+    def microbatch(rest, x):
+        grads, (rest, y) = jax.grad(loss, has_aux=True)(params, rest, x)
+        return rest, (grads, y)
+
+    step = warm(lambda x: jax.lax.scan(microbatch, rest, x)[1], x)
+    with jhooks.watch(model, at="") as run:
+        _, y = step()
+    assert run.step == 1
+    close(run.history["output/(root)/std"][0], np.std(y))
+
+
+def test_a_line_search_is_part_of_its_step(library):
+    net = Net(library, chain(a=dense(0), b=dense(1)))
+    optimizer = optax.lbfgs()
+
+    def loss(params):
+        return jnp.square(net.forward(params, jnp.eye(3)) - 1).sum()
+
+    @jax.jit
+    def step(params, state):
+        value, grads = jax.value_and_grad(loss)(params)
+        extra = {"value": value, "grad": grads, "value_fn": loss}
+        updates, state = optimizer.update(grads, state, params, **extra)
+        return optax.apply_updates(params, updates), state
+
+    params, state = step(net.params, optimizer.init(net.params))
+    means = []
+    with jhooks.watch(net.model, at="a") as run:
+        for _ in range(3):
+            means.append(params["a"]["w"].mean())
+            params, state = step(params, state)
+    assert run.step == 3
+    close(run.history["output/a#0/mean"], np.array(means))
 
 
 def test_a_frozen_layer_has_the_steps_of_its_model(net):
@@ -297,15 +371,49 @@ def test_a_call_that_fails_is_no_step(net):
     assert outputs(run) == {0: 2, 1: 4}
 
 
-def test_threads_share_one_count(net):
-    step = warm(jax.grad(net), ONE)
-    with watch_a(net) as run:
+@pytest.mark.parametrize("form, count", [(None, 1), ("while", 6)])
+def test_threads_share_one_count(net, form, count):
+    step = warm(loops_of_six_updates(net)[form], net.params) if form else warm(jax.grad(net), ONE)
+    with watch_a(net, keep=2000) as run:
         threads = [threading.Thread(target=lambda: [step() for _ in range(50)]) for _ in range(4)]
         for thread in threads:
             thread.start()
         for thread in threads:
             thread.join()
-    assert run.steps.tolist() == list(range(200))
+    assert run.steps.tolist() == list(range(200 * count))
+
+
+def test_a_flush_returns_wherever_an_interrupt_has_come():
+    script = """
+        import sys
+        import jax, jhooks
+        from tests.nets import ONE, Net, chain, scale, warm
+
+        def interrupt_at(count):
+            def profile(frame, event, arg):
+                nonlocal count
+                if event in ("call", "c_return") and "steps" in frame.f_code.co_filename:
+                    count -= 1
+                    if count == 0:
+                        raise KeyboardInterrupt
+            sys.setprofile(profile)
+
+        net = Net("linen", chain(a=scale()))
+        step = warm(jax.grad(net), ONE)
+        interrupted = 0
+        with jhooks.watch(net.model) as run:
+            step()
+            for count in range(1, 400):
+                try:
+                    interrupt_at(count)
+                    step(), jhooks.flush()
+                except KeyboardInterrupt:
+                    interrupted += 1
+                sys.setprofile(None)
+                jhooks.flush()
+        assert 50 < interrupted < 399 and run.steps[-1] == run.step - 1, interrupted
+    """
+    run_python(script)
 
 
 def test_a_step_compiled_ahead_of_time_lists_its_shardings_and_obeys_disable(net):
