@@ -30,11 +30,38 @@ def _real_array(x: Any) -> jax.Array:
     return jnp.abs(x) if jnp.iscomplexobj(x) else jnp.asarray(x)
 
 
+def _as_floats(x: jax.Array) -> jax.Array:
+    return x if x.dtype == jnp.float64 else x.astype(jnp.float32)
+
+
+def _mean_and_std(x: jax.Array, absmax: jax.Array) -> tuple[jax.Array, jax.Array]:
+    # Sums and squares neither overflow nor underflow once the largest value is near 1. A power of
+    # two brings it there without rounding. Its inverse must be a normal number too.
+    _, exponent = jnp.frexp(jax.lax.stop_gradient(absmax))
+    limit = -jnp.finfo(x.dtype).minexp
+    scale = jnp.ldexp(jnp.ones_like(absmax), -jnp.clip(exponent, -limit, limit))
+    scaled = x * scale
+
+    # The rounding of a first mean would pass for a spread, so it is measured and taken out.
+    rough = scaled.mean()
+    deviations = scaled - rough
+    rest = deviations.mean()
+    mean = jnp.where(jnp.isfinite(rough), rough + rest, rough)
+    std = jnp.sqrt(jnp.maximum(jnp.square(deviations).mean() - jnp.square(rest), 0))
+    return within(mean / scale, absmax), within(std / scale, absmax)
+
+
+def within(x: jax.Array, absmax: jax.Array) -> jax.Array:
+    """Rounding may take a mean or a spread past the largest value, and so to Inf."""
+    return jnp.where(jnp.abs(x) > absmax, jnp.sign(x) * absmax, x)
+
+
 def stats(x: jax.Array) -> dict[str, jax.Array]:
-    """Summarises an array in float32. Pass it to `capture` or `watch` as `reduce`.
+    """Summarises an array. Pass it to `capture` or `watch` as `reduce`.
 
     The entries are `mean`, `std`, `absmax` (the largest magnitude), `zeros` (their share) and
-    `nonfinite` (their count, an integer). A complex array is summarised by its magnitudes.
+    `nonfinite` (their count, an integer). They are float32 unless `x` is float64, and neither
+    overflow nor underflow. A complex array is summarised by its magnitudes.
 
     Example:
         >>> summary = jhooks.stats(jnp.array([0.0, -4.0]))
@@ -42,21 +69,38 @@ def stats(x: jax.Array) -> dict[str, jax.Array]:
         {'mean': -2.0, 'std': 2.0, 'absmax': 4.0, 'zeros': 0.5, 'nonfinite': 0.0}
     """
     x = _real_array(x)
-    as_float32 = x.astype(jnp.float32)
+    floats = _as_floats(x)
+    absmax = jnp.abs(floats).max(initial=0)
+    mean, std = _mean_and_std(floats, absmax)
     return {
-        "mean": as_float32.mean(),
-        "std": as_float32.std(),
-        "absmax": jnp.abs(as_float32).max(initial=0),
-        # These two read `x` itself, because the cast may underflow to zero or overflow to Inf.
+        "mean": mean,
+        "std": std,
+        "absmax": absmax,
         "zeros": (x == 0).mean(dtype=jnp.float32),
         "nonfinite": (~jnp.isfinite(x)).sum(dtype=jnp.int32),
     }
 
 
+def _widened(low: jax.Array, high: jax.Array, bins: int) -> tuple[jax.Array, jax.Array]:
+    """The range, with room for that many different floats. It uses halves, lest it overflow."""
+    limits = jnp.finfo(low.dtype)
+    magnitude = jnp.maximum(jnp.abs(low), jnp.abs(high))
+    least_half = jnp.maximum(magnitude * limits.eps, 2 * limits.tiny) * bins
+    # As in NumPy, equal values get a range of width 1.
+    least_half = jnp.where(low == high, jnp.maximum(least_half, 0.5), least_half)
+    margin = jnp.maximum(least_half - (high / 2 - low / 2), 0)
+    last_start = limits.max - 2 * least_half
+    return (
+        jnp.clip(low - margin, limits.min, last_start),
+        jnp.clip(high + margin, -last_start, limits.max),
+    )
+
+
 def histogram(x: jax.Array, bins: int = 64) -> Histogram:
     """Counts the values of an array in equal bins, as NumPy's does. Pass it as `reduce`.
 
-    The `bins + 1` edges are float32, and span the finite values. NaN and Inf are not counted.
+    The `bins + 1` edges increase, and span the finite values. They are float32 unless `x` is
+    float64. NaN and Inf are not counted.
 
     Example:
         >>> counts, edges = jhooks.histogram(jnp.array([0.0, 1.0, 4.0, jnp.nan]), bins=2)
@@ -65,17 +109,15 @@ def histogram(x: jax.Array, bins: int = 64) -> Histogram:
     """
     if not isinstance(bins, Integral) or isinstance(bins, bool) or bins < 1:
         raise HookError(f"`bins` must be a positive integer, not {bins!r}.")
-    x = jax.lax.stop_gradient(_real_array(x).astype(jnp.float32))
+    x = jax.lax.stop_gradient(_as_floats(_real_array(x)))
     is_finite = jnp.isfinite(x)
     low = jnp.where(is_finite, x, jnp.inf).min(initial=jnp.inf)
     high = jnp.where(is_finite, x, -jnp.inf).max(initial=-jnp.inf)
-    # As in NumPy, no values span 0 to 1, and equal values get a range of width 1.
-    is_empty = low > high
-    margin = jnp.where(low == high, 0.5, 0)
-    low = jnp.where(is_empty, 0, low - margin)
-    high = jnp.where(is_empty, 1, high + margin)
-    # In a range of a few floats, rounding could put the edges out of order.
-    edges = jnp.clip(jax.lax.cummax(jnp.linspace(low, high, bins + 1)), low, high)
+    is_empty = low > high  # As in NumPy, no values span 0 to 1.
+    low, high = _widened(jnp.where(is_empty, 0, low), jnp.where(is_empty, 1, high), bins)
+    half_step = (high / 2 - low / 2) / bins
+    inner = 2 * (low / 2 + half_step * jnp.arange(1, bins, dtype=x.dtype))
+    edges = jnp.concatenate([low[None], inner, high[None]])
 
     # One sum for each edge needs no memory, and works on an array of any sharding. A scatter, as in
     # `jnp.histogram`, has to flatten the array, and counts in floats.

@@ -19,7 +19,7 @@ from jhooks._jax.types import Program, PyTree
 from jhooks._tools.capture.results import display
 from jhooks._tools.capture.results.captured import MAX_SCALARS
 from jhooks._tools.capture.traced_calls import Note
-from jhooks._tools.reducers.api import Histogram, stats
+from jhooks._tools.reducers.api import Histogram, stats, within
 from jhooks._tools.steps.gauges import Gauge, Origin
 
 
@@ -75,7 +75,7 @@ class StatsGauge(WatchGauge):
         return any(self.types)
 
     def entry_types(self, loop_count: int) -> PyTree:
-        return [_pool_types() for x in self.types if x]
+        return [_pool_types(x.dtype) for x in self.types if x]
 
     def keeps(self, role: LoopOver) -> bool:
         return role is LoopOver.LAYERS
@@ -91,29 +91,31 @@ class StatsGauge(WatchGauge):
 
 
 @functools.cache
-def _pool_types() -> _Pool:
-    number = jax.ShapeDtypeStruct((), jnp.float32)
-    return _Pool(number, jax.eval_shape(stats, number))
+def _pool_types(dtype: Any) -> _Pool:
+    statistics = jax.eval_shape(stats, jax.ShapeDtypeStruct((), dtype))
+    return _Pool(jax.ShapeDtypeStruct((), jnp.float32), statistics)
 
 
 def _pooled(first: _Pool, second: _Pool) -> _Pool:
     count = first.count + second.count
     a = first.statistics
     b = second.statistics
-    share_a = first.count / count
-    share_b = second.count / count
+    share_a = (first.count / count).astype(a["mean"].dtype)
+    share_b = (second.count / count).astype(a["mean"].dtype)
 
     # The variance is that within each part, plus that between their means. Nothing is squared here,
     # since the squares of a vanishing gradient would underflow.
-    within = jnp.hypot(a["std"] * jnp.sqrt(share_a), b["std"] * jnp.sqrt(share_b))
+    inside = jnp.hypot(a["std"] * jnp.sqrt(share_a), b["std"] * jnp.sqrt(share_b))
     weight = jnp.sqrt(share_a * share_b)
-    std = jnp.hypot(within, a["mean"] * weight - b["mean"] * weight)
+    std = jnp.hypot(inside, a["mean"] * weight - b["mean"] * weight)
     nonfinite = a["nonfinite"] + b["nonfinite"]
+    std = jnp.where(jnp.isnan(a["std"] + b["std"]), jnp.nan, std)  # `hypot(nan, inf)` is Inf.
+    absmax = jnp.maximum(a["absmax"], b["absmax"])
     statistics = {
-        "mean": a["mean"] * share_a + b["mean"] * share_b,
-        "std": jnp.where(jnp.isnan(a["std"] + b["std"]), jnp.nan, std),  # `hypot(nan, inf)` is Inf.
-        "absmax": jnp.maximum(a["absmax"], b["absmax"]),
-        "zeros": a["zeros"] * share_a + b["zeros"] * share_b,
+        "mean": within(a["mean"] * share_a + b["mean"] * share_b, absmax),
+        "std": within(std, absmax),
+        "absmax": absmax,
+        "zeros": (a["zeros"] * first.count + b["zeros"] * second.count) / count,
         "nonfinite": jnp.where(nonfinite < 0, np.iinfo(np.int32).max, nonfinite),
     }
     return _Pool(count, statistics)

@@ -1,4 +1,5 @@
 import concurrent.futures
+import pickle
 import sys
 
 import jax
@@ -11,7 +12,7 @@ from flax import linen as nn, nnx
 import jhooks
 from jhooks import HookError, capture
 from tests.models import NnxMlp, Training, X, numbers
-from tests.nets import Net, Nnx, Spec, chain, close, mesh, plain, scale, warm
+from tests.nets import FOUR_KINDS, ONE, Net, Nnx, Spec, chain, close, mesh, plain, scale, warm
 
 ALL = ("input", "kwargs", "output", "grad_input", "grad_output")
 TWO = chain(z=scale(2.0), a=scale(5.0))
@@ -558,3 +559,29 @@ def test_nor_are_the_names_that_it_gives(net):
     run(1.0)
     names.append("second")
     assert run(1.0)[1]["output"]["a"] == {"second": 2}
+
+
+def test_outputs_and_gradients_can_be_mapped_together(net):
+    read = jhooks.capture(net, net.model, values=FOUR_KINDS, grad=True)
+    _, fresh = jax.jit(read)(ONE)
+    for got in (fresh, pickle.loads(pickle.dumps(fresh))):
+        scores = jax.tree.map(jnp.multiply, got["output"], got["grad_output"])
+        assert plain(dict(scores)) == {"a": 6, "b": 6, "": 6}
+        assert list(got["grad_output"]) == ["", "b", "a"]
+        scores = jax.tree.map(jnp.multiply, got["grad_input"], got["input"])
+        assert plain(dict(scores)) == {"": (6,), "b": (6,), "a": (6,)}
+
+
+def test_scalars_have_no_key_for_what_did_not_run(net):
+    def every_other(x):
+        return jax.lax.map(lambda i: jax.lax.cond(i == 1, net, lambda x: x, x), jnp.arange(3))
+
+    def twice(x):
+        return jax.lax.while_loop(lambda x: x < 10, net, x)
+
+    def scalars(fn, **options):
+        read = jhooks.capture(fn, net.model, at="a", reduce=jnp.sum, **options)
+        return jax.jit(read)(ONE)[1].scalars()
+
+    assert scalars(every_other) == {"output/a[1]": 2}
+    assert scalars(twice, max_iterations=4) == {"output/a[0]": 2, "output/a[1]": 12}

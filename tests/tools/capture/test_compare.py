@@ -46,7 +46,7 @@ def test_the_table_has_each_error_in_order_of_execution(library):
     result = captured(unrolled(library)).compare(captured(unrolled(library, 4.0)))
     assert (result.first, result.index) == ("h_1.b", None)
     lines = [line.split() for line in str(result).splitlines()]
-    assert lines[4:7] == [["h_0", "0", "ok"], ["h_1.a", "0", "ok"], ["h_1.b", "24", "differs"]]
+    assert lines[5:7] == [["h_1.a", "0", "0", "1", "ok"], ["h_1.b", "24", "0.25", "1", "differs"]]
     assert str(result).endswith("The first to differ is the output of h_1.b.")
 
 
@@ -115,16 +115,84 @@ def test_gradients_come_after_outputs_and_from_the_last_layer(library):
 def test_what_only_one_side_has_is_listed(library):
     got = captured(unrolled(library), at="h_0.*")
     result = got.compare({"h.0.a": (2 * X, X, None), "h/0/b": X[None], "head": X})
-    assert result.first is None
     assert [" ".join(line.split()) for line in str(result).splitlines()[2:]] == [
-        "h_0.a [0] 0 ok",
-        "h_0.a [1] only there",
-        "h_0.b shapes differ: [2] and [1, 2]",
+        "h_0.a 0 0 1 ok; [1] only there",
+        "h_0.b inf nan nan shapes differ: [2] and [1, 2]",
         "Only there: head",
-        "Not compared: 2 of the 3 arrays in the table.",
-        "No array that was compared differs.",
+        "The first to differ is the output of h_0.b.",
     ]
     assert "Only here: h_0.b" in str(got.compare({"h_0.a": X}))
+
+
+def returning(library, value):
+    return captured(Net(library, Spec(lambda m, x: x)), value)
+
+
+def test_the_rows_have_the_distances_of_each_site(library):
+    ours, theirs = np.random.default_rng(0).normal(size=(2, 3, 2)).astype(np.float32)
+    got = captured(looped(library), at="h")
+    result = jax.tree.map(lambda _: ours, got).compare({"h": theirs})
+    assert not result and got.compare(got)
+    assert [(row.path, row.index) for row in result.rows] == [("h", 0), ("h", 1), ("h", 2)]
+    norm = np.linalg.norm
+    for row, x, y in zip(result.rows, ours, theirs, strict=True):
+        want = abs(x - y).max(), norm(x - y) / norm(y), x @ y / norm(x) / norm(y)
+        assert (row.error, row.relative_error, row.cosine) == pytest.approx(want, rel=1e-5)
+
+
+@pytest.mark.parametrize("size", [1e-20, 1e-6, 1, 1e12])
+def test_the_default_tolerance_follows_the_size_of_the_array(library, size):
+    x = np.float32([1, -1, 0]) * size
+    got = returning(library, x)
+    assert got.compare({"": x + 1e-6 * size}) and not got.compare({"": x + 1e-3 * size})
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9, np.finfo(np.float32).min, -np.inf])
+def test_a_mask_does_not_widen_the_tolerance(library, mask):
+    got = returning(library, np.float32([1, mask, mask]))
+    assert got.compare(got) and not got.compare({"": np.float32([1.01, mask, mask])})
+
+
+def test_integers_agree_only_if_equal(library):
+    got = returning(library, np.int32(20_000))
+    assert got.compare({"": 20_000}) and got.compare({"": 20_000.0})
+    assert not got.compare({"": 20_001}, atol=5) and not got.compare({"": 20_001.0})
+    assert not returning(library, np.True_).compare({"": False}, atol=5)
+
+
+def test_a_stack_of_another_depth_differs(library):
+    got = captured(looped(library), at="h")
+    assert got.compare({"h": got["output"]["h"][:2]}).first == "h"
+
+
+@pytest.mark.parametrize("spelling", ["h.{layer}.0", "h.0.{layer}"])
+def test_a_layer_is_told_from_a_number_in_its_path(library, spelling):
+    def body(m, x):
+        getattr(m.h, "0").p("w")
+        return jax.lax.scan(lambda x, _: (m.h(x), None), x, length=2)[0]
+
+    got = captured(Net(library, Spec(body, h=chain(**{"0": scale(3.0)}))), at="h.0")
+    theirs = {f"h.{i}.{j}": 0 * X for i in (0, 1) for j in (0, 1)}
+    theirs |= {spelling.format(layer=layer): 3 ** (layer + 1) * X for layer in (0, 1)}
+    assert got.compare(theirs) and len(got.compare(theirs).rows) == 2
+
+
+@pytest.mark.parametrize("kept", [None, 1])
+def test_first_is_refused_if_it_may_lie_in_a_dropped_iteration(library, kept):
+    def run(limit):
+        def decode(m, x):
+            def step(carry):
+                return carry[0] + 1, m.a(carry[1])
+
+            return jax.lax.while_loop(lambda carry: carry[0] < 3, step, (0, x))[1]
+
+        net = Net(library, Spec(decode, a=Spec(lambda m, x: jnp.minimum(2 * x, limit))))
+        return captured(net, max_iterations=kept)
+
+    result = run(100).compare(run(5))
+    assert not result
+    with pytest.raises(HookError, match="max_iterations=3"):
+        _ = result.first
 
 
 def test_nan_equals_only_nan(library):
@@ -137,7 +205,7 @@ def test_nan_equals_only_nan(library):
     ("use", "message"),
     [
         (lambda got: got.compare({"model.h_0": X}), "such as 'model.h_0'.*closest paths are 'h_0'"),
-        (lambda got: got.compare({"h_0": X[None]}), r"shapes differ: \[2\] and \[1, 2\]"),
+        (lambda got: got.compare({"h_0": {"x": X}}), r"h_0 has \['0'\] here, and \['x'\] there"),
         (lambda got: got.compare({}), "nothing to compare"),
         (lambda got: got.compare([X]), "dict from path to array"),
         (lambda got: got.compare(got, rtol=-1), "`rtol`"),
@@ -171,16 +239,13 @@ def original(optional, torch):
     return outputs
 
 
-TOLERANCE = {"atol": 3e-5}  # Rounding alone takes half of the default, and differs by machine.
-
-
 @pytest.mark.full
 def test_a_wrong_epsilon_in_an_unrolled_port(optional, original):
     port = optional("transformers").FlaxGPT2Model.from_pretrained(NAME)
 
     def compare():
         _, got = jax.jit(jhooks.capture(lambda p: port(TOKENS, params=p), port.module))(port.params)
-        return got.compare(original, **TOLERANCE)
+        return got.compare(original)
 
     def with_wrong_epsilon(module, forward, args, kwargs):
         return module.clone(epsilon=1e-2, parent=None).apply(module.variables, *args)
@@ -198,7 +263,7 @@ def test_a_wrong_epsilon_in_a_scanned_port(optional, original):
     def compare():
         forward = jax.vmap(lambda model, tokens: model(tokens), in_axes=(None, 0))
         _, got = nnx.jit(jhooks.capture(forward, port, at=["wte", "h.**", "ln_f"]))(port, TOKENS)
-        return got.compare(original, **TOLERANCE)
+        return got.compare(original)
 
     assert compare().first is None
     port.h.ln_1.epsilon = 1e-6  # Flax's default.

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given, settings, strategies as st
 
 import jhooks
-from tests.nets import close, plain
+from tests.nets import Net, Spec, close, plain, statistics
 
 
 def test_stats_accumulate_in_float32():
@@ -46,10 +47,82 @@ def test_histogram_is_numpys_of_the_finite_values(x):
     close(edges, want_edges)
 
 
-@pytest.mark.parametrize("x", [[-3e38, 0, 3e38], [1, 1 + 2e-7], [1e30, 1e30], [0, 1e-38]])
-def test_histogram_counts_each_value_once_at_the_ends_of_float32(x):
-    counts, edges = jhooks.histogram(jnp.float32(x))
-    assert counts.sum() == len(x) and counts.min() >= 0 and (edges[1:] >= edges[:-1]).all()
+@st.composite
+def arrays(draw, dtype):
+    """Values of any one size or of many, near a constant, or beside a mask."""
+    limits = jnp.finfo(dtype)
+    least, largest = max(1e-30, float(limits.tiny)), float(limits.max)
+    sizes = st.floats(np.log(least), np.log(largest)).map(np.exp) | st.just(largest)
+    rng = np.random.default_rng(draw(st.integers(0, 1000)))
+    shape = draw(st.sampled_from([(1,), (2,), (7, 143)]))
+    size = draw(sizes)
+    x = draw(
+        st.sampled_from(
+            [
+                rng.normal(size=shape) * size,
+                rng.normal(size=shape) * np.geomspace(least, size, shape[-1]),
+                np.full(shape, size),
+                -size * (1 + 3 * float(limits.eps) * rng.normal(size=shape)),
+                np.where(rng.random(shape) < 0.5, -largest, rng.normal(size=shape)),
+                np.where(rng.random(shape) < 0.9, 0, size),
+            ]
+        )
+    )
+    return np.where(abs(x) < least, 0, x).clip(-largest, largest).astype(dtype)
+
+
+DTYPES = pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+SEEDED = settings(max_examples=150, derandomize=True, deadline=None, database=None)
+jitted_stats = jax.jit(jhooks.stats)
+jitted_histogram = jax.jit(jhooks.histogram, static_argnums=1)
+
+
+def check_stats(got, x):
+    got, want = plain(got), statistics(x)
+    # A mean may cancel, so it can be right only to the size of the values.
+    size = abs(x.astype(np.float64)).mean()
+    assert got.pop("mean") == pytest.approx(want.pop("mean"), rel=0, abs=1e-6 * size)
+    assert got.pop("std") == pytest.approx(want.pop("std"), rel=1e-5, abs=1e-9 * size)
+    assert got == pytest.approx(want, rel=1e-6, abs=0)
+
+
+@DTYPES
+@SEEDED
+@given(data=st.data())
+def test_stats_are_those_of_float64(dtype, data):
+    x = data.draw(arrays(dtype))
+    check_stats(jitted_stats(x), x)
+
+
+@DTYPES
+@SEEDED
+@given(data=st.data(), bins=st.sampled_from([1, 3, 64]))
+def test_a_histogram_is_that_of_float64(dtype, data, bins):
+    x = data.draw(arrays(dtype))
+    counts, edges = jitted_histogram(x, bins)
+    x, edges = x.astype(np.float64), np.float64(edges)
+    assert np.isfinite(edges).all() and (np.diff(edges) > 0).all()
+    assert counts.sum() == x.size and counts.tolist() == np.histogram(x, edges)[0].tolist()
+    rounding = 2.0**-22 * abs(edges).max()
+    np.testing.assert_allclose(edges, np.linspace(edges[0], edges[-1], bins + 1), 0, rounding)
+    if np.ptp(x) > 2 * bins * rounding:
+        assert (edges[0], edges[-1]) == (x.min(), x.max())
+
+
+def test_float64_stays_float64():
+    with jax.enable_x64():
+        x = np.array([1e300, -3e300])
+        close(jax.tree.map(lambda x: x / 1e300, jhooks.stats(x)["std"]), 2)
+        assert jhooks.histogram(x, 2).edges.tolist() == pytest.approx([-3e300, -1e300, 1e300])
+
+
+@pytest.mark.parametrize("size", [1e-30, np.finfo(np.float32).max])
+def test_a_watch_pools_values_of_any_size(library, size):
+    net = Net(library, Spec(lambda m, x: x))
+    x = np.float32([[1, 1], [1, 1], [1, 1], [-1, 0.5], [1, 1]]) * np.float32(size)
+    with jhooks.watch(net.model, values="output") as run:
+        jax.jit(lambda x: jax.lax.map(net, x))(x)
+    check_stats({key.split("/")[-1]: rows[0] for key, rows in run.history.items()}, x)
 
 
 @pytest.mark.all_cases

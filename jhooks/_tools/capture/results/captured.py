@@ -17,8 +17,8 @@ from jhooks._core.selectors.selector import NAME_ONLY, Selector
 from jhooks._jax import HookError, trees
 from jhooks._jax.types import PyTree
 from jhooks._tools.capture.events import GRADIENTS, Event, check_distinct
-from jhooks._tools.capture.results import comparison, display, timing
-from jhooks._tools.capture.results.comparison import Comparison
+from jhooks._tools.capture.results import comparison, display, fillers, pairing, timing
+from jhooks._tools.capture.results.comparison import Comparison, Tolerance
 from jhooks._tools.capture.results.fillers import Runs
 from jhooks._tools.capture.results.timing import Timing
 
@@ -26,8 +26,6 @@ MAX_SCALARS = 1024  # The size of the largest array that `Captured.scalars` take
 
 # One value, split into its arrays and the rest, since only arrays can be returned from `jit`.
 _Entry: TypeAlias = tuple[list[Any], trees.Skeleton]
-# The static part of `Values` as a pytree: each path, with the skeleton of its value.
-_Skeletons: TypeAlias = tuple[tuple[str, trees.Skeleton], ...]
 # An entry in a pickle of format 2: its arrays, a template, `Skeleton.taken` and `Skeleton.rest`.
 _PickledEntry: TypeAlias = tuple[list[Any], PyTree, tuple[bool, ...], tuple[Any, ...]]
 _PickledKinds: TypeAlias = dict[str, dict[str, _PickledEntry]]
@@ -42,16 +40,35 @@ def _without_call_numbers(key: str) -> set[str]:
     return {str(without_first), str(without_last), str(without_both)}
 
 
+@dataclasses.dataclass(frozen=True)
+class _ValuesStructure:
+    """The static part of `Values`. Outputs and their gradients have the same.
+
+    Attributes:
+        skeletons: Each path, with the skeleton of its value, in the order of the leaves.
+        listed: The paths, in the order in which they are iterated.
+    """
+
+    skeletons: tuple[tuple[str, trees.Skeleton], ...]
+    listed: tuple[str, ...] = dataclasses.field(compare=False)
+
+
 @jax.tree_util.register_pytree_with_keys_class
 class Values(Mapping[str, Any]):
-    """Maps paths to values. Unlike a dict, it keeps its order through `jit`."""
+    """Maps paths to values. Unlike a dict, it keeps its order through `jit`.
+
+    As a pytree, it has its leaves in the order of the outputs, whatever kind they are of.
+    """
 
     # For display, the runs of the calls under `cond` or `while_loop`. `Captured` sets them. The
     # default is on the class, since a pickle of format 1 is loaded without `__init__`.
     _runs: Mapping[str, Runs] = types.MappingProxyType({})
 
-    def __init__(self, entries: Mapping[str, _Entry]) -> None:
+    _leaf_order: tuple[str, ...] = ()  # By default, that of the entries.
+
+    def __init__(self, entries: Mapping[str, _Entry], leaf_order: Iterable[str] = ()) -> None:
         self._entries = dict(entries)
+        self._leaf_order = tuple(name for name in leaf_order if name in entries)
 
     @classmethod
     def of(cls, values: Mapping[str, PyTree]) -> Self:
@@ -78,7 +95,7 @@ class Values(Mapping[str, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickle that named this private class would break if the class moved. So it is pickled
         # as the only kind of a `Captured`, which is public, and unpickled as `holder[""]`.
-        holder = Captured([self], runs={}, _kinds=("",))
+        holder = Captured([self], runs={}, _kinds=("",), _order=_Order(self._leaf_order))
         return operator.getitem, (holder, "")
 
     def __repr__(self) -> str:
@@ -86,18 +103,20 @@ class Values(Mapping[str, Any]):
 
     __treescope_repr__ = display.tree
 
-    def tree_flatten_with_keys(self) -> tuple[list[Any], _Skeletons]:
+    def tree_flatten_with_keys(self) -> tuple[list[Any], _ValuesStructure]:
         children = []
         skeletons = []
-        for name, (arrays, skeleton) in self._entries.items():
+        for name in self._leaf_order or self._entries:
+            arrays, skeleton = self._entries[name]
             children.append((jax.tree_util.DictKey(name), arrays))
             skeletons.append((name, skeleton))
-        return children, tuple(skeletons)
+        return children, _ValuesStructure(tuple(skeletons), tuple(self._entries))
 
     @classmethod
-    def tree_unflatten(cls, skeletons: _Skeletons, children: Iterable[list[Any]]) -> Self:
-        pairs = zip(skeletons, children, strict=True)
-        return cls({name: (arrays, skeleton) for (name, skeleton), arrays in pairs})
+    def tree_unflatten(cls, structure: _ValuesStructure, children: Iterable[list[Any]]) -> Self:
+        pairs = zip(structure.skeletons, children, strict=True)
+        entries = {name: (arrays, skeleton) for (name, skeleton), arrays in pairs}
+        return cls({name: entries[name] for name in structure.listed}, leaf_order=entries)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -211,34 +230,43 @@ class Captured(Mapping[str, Values]):
     def scalars(self) -> dict[str, float]:
         """Flattens reduced values into `{"output/blocks.0/mean": 0.12, ...}`, for any logger.
 
-        A leading axis, such as that of a scanned stack, gives `"output/blocks[0]/mean"`.
+        A leading axis, such as that of a scanned stack, gives `"output/blocks[0]/mean"`. A call
+        that did not run has no key.
         """
         flat = {}
         for kind, values in jax.device_get(self).items():
             for name, value in values.items():
-                for label, array in display.arrays(value):
+                arrays = dict(display.arrays(value))
+                is_real = None
+                if arrays and name in values._runs:
+                    is_real = fillers.real_entries(values._runs[name], list(arrays.values()))
+                for label, array in arrays.items():
                     if array.size > MAX_SCALARS:
                         raise HookError(
                             f"The {kind} of {name!r} has shape {array.shape}, which is too much to "
                             "log as scalars. Capture with `reduce`, such as reduce=jhooks.stats."
                         )
                     for index, number in np.ndenumerate(array):
-                        flat[display.scalar_key(kind, name, index, label)] = float(number)
+                        if is_real is None or is_real[index[: is_real.ndim]]:
+                            flat[display.scalar_key(kind, name, index, label)] = float(number)
         return flat
 
     def compare(
-        self, other: Mapping[str, Any], *, rtol: float = 1e-4, atol: float = 1e-5
+        self, other: Mapping[str, Any], *, rtol: float = 1e-4, atol: float | None = None
     ) -> Comparison:
         """Compares each site with its twin in another run, and finds the first that differs.
 
-        The result prints each site's largest error, in order of execution. Its `.first` is the
-        first key that differs, or None, and `.index` is the layer of that if it is scanned. Paths
-        and shapes that only one side has are listed, and not compared.
+        The result is true if all agrees. Its `.first` is the first key that differs, or None, and
+        `.index` is the layer or iteration of that. Its `.rows` give each site's `.path`, `.index`,
+        `.error`, `.relative_error` and `.cosine`, and it prints them in order of execution. Another
+        shape is a difference. Paths that only one side has are listed, and not compared.
 
         Args:
             other: Another `Captured`, or a dict from path to output, such as PyTorch's hooks fill.
                 Layer 3 of a scanned `"h.mlp"` is paired with `"h.3.mlp"`, and `"h_3"` with `"h.3"`.
-            rtol: With `atol`, the tolerance, as for `numpy.allclose`.
+            rtol: With `atol`, the tolerance for floats, as for `numpy.allclose`. Integers and
+                booleans must be equal.
+            atol: By default, a tenth of `rtol` times the root mean square of the other's array.
 
         Example:
             >>> model = nnx.Sequential(nnx.Sequential(jnp.square), nnx.Sequential(jnp.negative))
@@ -251,7 +279,7 @@ class Captured(Mapping[str, Values]):
                 "compare() takes another capture's values, or a dict from path to array, but got "
                 f"{type(other).__name__}."
             )
-        for name, tolerance in {"rtol": rtol, "atol": atol}.items():
+        for name, tolerance in {"rtol": rtol, "atol": 0 if atol is None else atol}.items():
             if not (isinstance(tolerance, Real) and float(tolerance) >= 0):
                 raise HookError(f"`{name}` must be a number that is not negative: {tolerance!r}.")
         if isinstance(other, Captured):
@@ -264,11 +292,12 @@ class Captured(Mapping[str, Values]):
         ours = []
         theirs = []
         for kind, values in by_kind.items():
-            # A side that does not know its scans, such as a dict, has those of the other.
+            # An old pickle does not know its loops, and takes those of the other side.
             timings = our_timings.get(kind, their_timings.get(kind, {}))
-            ours += comparison.entries(kind, self[kind], timings)
-            theirs += comparison.entries(kind, values, their_timings.get(kind, timings))
-        return comparison.compare(ours, theirs, rtol, atol)
+            ours += pairing.site_values(kind, self[kind], timings)
+            theirs += pairing.site_values(kind, values, their_timings.get(kind, {}))
+        runs = {kind: self[kind]._runs for kind in by_kind}
+        return comparison.compare(ours, theirs, Tolerance(rtol, atol), runs)
 
     def _timings(self) -> dict[str, dict[str, Timing]]:
         return {
@@ -317,6 +346,8 @@ class Captured(Mapping[str, Values]):
         else:
             raise HookError("This pickle of captured values is from a newer jhooks. Upgrade.")
         vars(self).update(fields)  # The dataclass is frozen, so assignment would raise.
+        for kind, own in zip(self._kinds, self._values, strict=True):
+            own._leaf_order = tuple(key for key in self._keys_in_forward_order(kind) if key in own)
 
     def __repr__(self) -> str:
         table = display.table(self, {kind: self[kind]._runs for kind in self})
@@ -331,6 +362,8 @@ class Captured(Mapping[str, Values]):
 
 def gathered(events: list[Event], kinds: tuple[str, ...]) -> Captured:
     """Groups the events of a recording by kind and name."""
+    in_forward_order = sorted(events, key=lambda event: event.call_position)
+    names = dict.fromkeys(event.name for event in in_forward_order)
     values = []
     runs = {}
     dropped = {}
@@ -350,14 +383,12 @@ def gathered(events: list[Event], kinds: tuple[str, ...]) -> Captured:
             if record.dropped is not None:
                 drop_counts[event.name] = _sum_over_while_loops(record.dropped, event)
                 leading[kind, event.name] = record.dropped.shape
-        values.append(Values(entries))
+        values.append(Values(entries, leaf_order=names))
         timings[kind] = {event.name: timing.of(event, values[-1][event.name]) for event in of_kind}
         runs[kind] = Values.of(run_counts)
         if drop_counts:
             dropped[kind] = Values.of(drop_counts)
 
-    in_forward_order = sorted(events, key=lambda event: event.call_position)
-    names = dict.fromkeys(event.name for event in in_forward_order)
     order = _Order(tuple(names), timings)
     return Captured(values, runs, kinds, dropped, order, _Leading(leading))
 

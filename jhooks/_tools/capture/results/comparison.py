@@ -1,250 +1,255 @@
 """Compares the values of two runs, site by site, in the order in which they were computed."""
 
 import dataclasses
-import itertools
-import re
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple, TypeAlias
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from jhooks._core import Key
-from jhooks._core.selectors.paths import closest, normalise
-from jhooks._jax import HookError, trees
-from jhooks._jax.types import PyTree
-from jhooks._tools.capture.results import display
-from jhooks._tools.capture.results.timing import Scan, Timing
+from jhooks._core.selectors.paths import closest
+from jhooks._jax import HookError
+from jhooks._tools.capture.results import display, pairing
+from jhooks._tools.capture.results.fillers import Runs
+from jhooks._tools.capture.results.pairing import Iteration, Pair, SiteValue
 
 _MAX_LISTED = 20  # The most unmatched paths that are printed for each side.
+_MASKED = -1e3  # Attention masks are at or below this, and say nothing of the size of the rest.
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class LayerValue:
-    """The value at one site, in one layer if that is scanned."""
+class Tolerance(NamedTuple):
+    rtol: float
+    atol: float | None
+
+    def around(self, reference: np.ndarray) -> np.ndarray:
+        """How far a value may be from each entry of `reference`."""
+        atol = self.atol
+        if atol is None:
+            finite = reference[np.isfinite(reference)]
+            unmasked = finite[finite.real > _MASKED]
+            atol = self.rtol / 10 * _norm(unmasked) / math.sqrt(max(unmasked.size, 1))
+        return atol + self.rtol * np.abs(reference)
+
+
+@dataclasses.dataclass(frozen=True)
+class ComparedSite:
+    """One site of a comparison, in one iteration. The numbers are over all its arrays.
+
+    Attributes:
+        kind: Such as "output".
+        path: Its key.
+        indices: The iteration of each loop around it, outermost first.
+        agrees: Whether it has the same shapes, and numbers within the tolerances.
+        error: The largest difference. It is Inf if a shape differs, and the next two are NaN.
+        relative_error: The norm of the difference, over that of the other's value.
+        cosine: That of the angle between the two values.
+    """
 
     kind: str
-    key: str
-    index: tuple[int, ...]
-    value: PyTree
-    timing: Timing
+    path: str
+    indices: tuple[int, ...]
+    agrees: bool
+    error: float
+    relative_error: float
+    cosine: float
 
     @property
-    def time(self) -> list[int]:
-        time = []
-        for scan, i in zip(self.timing.scans, self.index, strict=True):
-            time += [scan.start, -i if scan.is_reversed else i]
-        return [*time, self.timing.position]
-
-    @property
-    def name(self) -> str:
-        return display.indexed(self.key or display.ROOT, self.index)
+    def index(self) -> int | None:
+        """The iteration of the innermost loop around it, or None."""
+        return self.indices[-1] if self.indices else None
 
 
-_Address: TypeAlias = tuple[str, str, tuple[int, ...]]  # A kind, a spelling of a key, and an index.
+def _norm(x: np.ndarray) -> float:
+    """It divides first, since the squares of a float64 could overflow."""
+    largest = float(np.abs(x).max(initial=0))
+    return largest * float(np.linalg.norm(x / largest)) if 0 < largest < math.inf else largest
 
 
-def entries(
-    kind: str, values: Mapping[str, PyTree], timings: Mapping[str, Timing]
-) -> list[LayerValue]:
-    """An entry for each layer of each value. One without a timing goes by its place in `values`."""
-    found = []
-    for position, (key, value) in enumerate(values.items()):
-        timing = timings.get(key, Timing((), position))
-        arrays = _arrays(value)
-        if not all(_has_axes(x, timing.scans) for x in arrays.values()):
-            timing = Timing((), timing.position)
-        for index in np.ndindex(*(scan.length for scan in timing.scans)):
-            layer = {label: _layer(x, timing.scans, index) for label, x in arrays.items()}
-            found.append(LayerValue(kind, key, index, layer, timing))
-    return found
+def _flat(x: np.ndarray) -> np.ndarray:
+    return x.astype(np.complex128 if x.dtype.kind == "c" else np.float64).ravel()
 
 
-def _has_axes(x: np.ndarray, scans: tuple[Scan, ...]) -> bool:
-    return all(scan.axis < x.ndim and x.shape[scan.axis] == scan.length for scan in scans)
+def _agree(ours: np.ndarray, theirs: np.ndarray, tolerance: Tolerance) -> bool:
+    """NaN equals NaN. A float agrees with no integer but the nearest."""
+    are_whole = [x.dtype.kind in "biu" or "int" in x.dtype.name for x in (ours, theirs)]
+    if all(are_whole):
+        return bool((ours == theirs).all())
+    x = _flat(ours)
+    y = _flat(theirs)
+    allowed = tolerance.around(y)
+    if any(are_whole):
+        allowed = np.minimum(allowed, 0.5)
+    is_close = np.isfinite(y) & (np.abs(x - y) <= allowed)
+    return bool((is_close | (x == y) | (np.isnan(x) & np.isnan(y))).all())
 
 
-def _layer(x: np.ndarray, scans: tuple[Scan, ...], index: tuple[int, ...]) -> np.ndarray:
-    by_axis = {scan.axis: i for scan, i in zip(scans, index, strict=True)}
-    return x[tuple(by_axis.get(axis, slice(None)) for axis in range(x.ndim))]
+def _distances(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, float, float]:
+    """The error, the relative error and the cosine. A NaN or Inf on both sides is left out."""
+    is_same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
+    if is_same.all():
+        return 0.0, 0.0, 1.0
+    counts = ~is_same | np.isfinite(theirs)
+    ours = ours[counts]
+    theirs = theirs[counts]
+    difference = ours - theirs
+    relative = np.divide(_norm(difference), _norm(theirs))
+    cosine = np.vdot(ours / _norm(ours), theirs / _norm(theirs)).real
+    return float(np.abs(difference).max()), float(relative), float(np.clip(cosine, -1, 1))
 
 
-def _with_plain_dicts(value: PyTree) -> PyTree:
-    """The outputs of Transformers are mappings, which JAX does not look into."""
-
-    def convert(x: object) -> object:
-        if isinstance(x, Mapping):
-            return {key: _with_plain_dicts(entry) for key, entry in x.items()}
-        return x
-
-    return jax.tree.map(convert, value, is_leaf=lambda x: isinstance(x, Mapping))
-
-
-def _arrays(value: PyTree) -> dict[str, np.ndarray]:
-    """The numbers in a value, by their paths in it. A bare array counts as a tuple of one."""
-    found = {}
-    for keypath, leaf in jax.tree.leaves_with_path(_with_plain_dicts(value)):
-        if isinstance(leaf, jax.core.Tracer):
-            raise HookError("compare() needs real arrays. Call it outside jit.")
-        if trees.is_array(leaf) and trees.is_key(leaf):
-            leaf = jax.random.key_data(leaf)
-        if hasattr(leaf, "detach"):  # PyTorch's tensor. NumPy takes none of its bfloat16.
-            leaf = leaf.detach().cpu()
-            leaf = (leaf.double() if leaf.is_floating_point() else leaf).numpy()
-        if trees.is_number(leaf):
-            found[trees.dotted(keypath) or "0"] = np.asarray(leaf)
-    return found
-
-
-def _names(key: str) -> list[str]:
-    """Linen calls `blocks_0` what PyTorch and NNX call `blocks.0`."""
-    parsed = Key.parse(normalise(key))
-    path = re.sub(r"_(\d+)(?=\.|$)", r".\1", parsed.path)
-    return str(dataclasses.replace(parsed, path=path)).split(".")
-
-
-def _addresses(entry: LayerValue) -> Iterator[_Address]:
-    """The exact address of `entry`, and then those that it would have in a scanned model."""
-    yield entry.kind, entry.key, entry.index
-    # Whatever follows the module's path stays, as in `blocks.3:relu`.
-    path = re.split("[:#]", entry.key)[0]
-    tail = entry.key.removeprefix(path)
-    names = _names(path)
-    numbered = [i for i, name in enumerate(names) if name.isdecimal()]
-    for count in range(1 if entry.index else len(numbered) + 1):
-        for chosen in itertools.combinations(numbered, count):
-            rest = [name for i, name in enumerate(names) if i not in chosen]
-            index = tuple(int(names[i]) for i in chosen)
-            yield entry.kind, ".".join(rest) + tail, entry.index or index
-
-
-def _pairs(ours: list[LayerValue], theirs: list[LayerValue]) -> dict[LayerValue, LayerValue]:
-    """Pairs entries that have one key, and then a scanned layer with its unrolled twin."""
-    exact = {next(_addresses(entry)): entry for entry in theirs}
-    pairs = {}
-    for entry in ours:
-        if twin := exact.pop(next(_addresses(entry)), None):
-            pairs[entry] = twin
-
-    unpaired = dict.fromkeys(exact.values())
-    by_address: dict[_Address, list[LayerValue]] = {}
-    for entry in unpaired:
-        for address in _addresses(entry):
-            by_address.setdefault(address, []).append(entry)
-    for entry in ours:
-        for address in () if entry in pairs else _addresses(entry):
-            _, _, index = address
-            for twin in by_address.get(address, ()):
-                # Two paths that both have their numbers must have them in the same places.
-                is_alike = entry.index or twin.index or not index
-                if is_alike and twin in unpaired and entry not in pairs:
-                    pairs[entry] = twin
-                    del unpaired[twin]
-    return pairs
-
-
-class _ComparedArray(NamedTuple):
-    entry: LayerValue
-    label: str  # Which array of the value, if that has several.
-    error: float | None  # None if the shapes differ.
-    result: str
-
-
-def _compare_arrays(
-    ours: np.ndarray, theirs: np.ndarray, rtol: float, atol: float
-) -> tuple[float, bool]:
-    """The largest difference, and whether all are within the tolerances. NaN equals NaN."""
-    dtype = np.complex128 if "c" in (ours.dtype.kind, theirs.dtype.kind) else np.float64
-    ours = ours.astype(dtype)
-    theirs = theirs.astype(dtype)
-    with np.errstate(all="ignore"):
-        is_same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
-        error = np.where(is_same, 0, np.abs(ours - theirs)).max(initial=0)
-        return float(error), np.allclose(ours, theirs, rtol, atol, equal_nan=True)
-
-
-def _rows(
-    ours: LayerValue, theirs: LayerValue, rtol: float, atol: float
-) -> Iterator[_ComparedArray]:
-    labels = list(dict.fromkeys([*ours.value, *theirs.value]))
+def _compared(pair: Pair, tolerance: Tolerance) -> tuple[ComparedSite | None, list[str]]:
+    """It is None if the values have no array in common. The words are for the table."""
+    ours, theirs = (iteration.arrays for iteration in pair)
+    labels = list(dict.fromkeys([*ours, *theirs]))
+    remarks = []
+    common = []
     for label in labels:
-        shown = label if len(labels) > 1 else ""
-        x = ours.value.get(label)
-        y = theirs.value.get(label)
-        if x is None or y is None:
-            yield _ComparedArray(ours, shown, None, "only there" if x is None else "only here")
-        elif x.shape != y.shape:
-            yield _ComparedArray(
-                ours, shown, None, f"shapes differ: {list(x.shape)} and {list(y.shape)}"
-            )
-        else:
-            error, is_close = _compare_arrays(x, y, rtol, atol)
-            yield _ComparedArray(ours, shown, error, "ok" if is_close else "differs")
+        name = f"[{label}] " if len(labels) > 1 else ""
+        if label not in ours or label not in theirs:
+            remarks.append(f"{name}only {'here' if label in ours else 'there'}")
+            continue
+        x = ours[label]
+        y = theirs[label]
+        common.append((x, y))
+        if x.shape != y.shape:
+            remarks.append(f"{name}shapes differ: {list(x.shape)} and {list(y.shape)}")
+        elif not _agree(x, y, tolerance):
+            remarks.append(f"{name}differs")
+    if not common:
+        return None, remarks
+
+    agrees = len(remarks) == len(labels) - len(common)
+    distances = math.inf, math.nan, math.nan
+    if all(x.shape == y.shape for x, y in common):
+        sides = zip(*common, strict=True)
+        distances = _distances(*(np.concatenate(list(map(_flat, side))) for side in sides))
+    site, _, indices = pair[0]
+    row = ComparedSite(site.kind, site.key, indices, agrees, *distances)
+    return row, ["ok", *remarks] if agrees else remarks
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Comparison:
-    """What `Captured.compare` returns. It prints as a table.
+    """What `Captured.compare` returns. It is true if all agrees, and prints as a table.
 
     Attributes:
-        first: The key of the first site whose numbers differ, or None.
-        index: Its layer in the innermost scan around it, or None.
+        rows: Each site that both sides have, in order of execution.
     """
 
-    first: str | None
-    index: int | None
+    rows: tuple[ComparedSite, ...]
     _text: str
+    _doubt: str  # Why the first to differ is not known, if it is not.
+
+    def __bool__(self) -> bool:
+        return all(row.agrees for row in self.rows)
+
+    def _first_row(self) -> ComparedSite | None:
+        if self._doubt:
+            raise HookError(self._doubt)
+        return next((row for row in self.rows if not row.agrees), None)
+
+    @property
+    def first(self) -> str | None:
+        """The key of the first site that differs, or None."""
+        row = self._first_row()
+        return row.path if row else None
+
+    @property
+    def index(self) -> int | None:
+        """Its iteration in the innermost loop around it, such as its layer, or None."""
+        row = self._first_row()
+        return row.index if row else None
 
     def __repr__(self) -> str:
         return self._text
 
 
+@np.errstate(all="ignore")  # NaN and Inf are ordinary values here.
 def compare(
-    ours: list[LayerValue], theirs: list[LayerValue], rtol: float, atol: float
+    ours: Sequence[SiteValue],
+    theirs: Sequence[SiteValue],
+    tolerance: Tolerance,
+    runs: Mapping[str, Mapping[str, Runs]],
 ) -> Comparison:
-    ours = sorted(ours, key=lambda entry: entry.time)
-    pairs = _pairs(ours, theirs)
-    rows = [row for x in ours if x in pairs for row in _rows(x, pairs[x], rtol, atol)]
-    if all(row.error is None for row in rows):
-        raise HookError(f"The two runs have nothing to compare. {_why_nothing(ours, theirs, rows)}")
+    """`runs` are ours, by kind and key."""
 
-    has_kinds = len({row.entry.kind for row in rows}) > 1
-    lines = [display.grid([_cells(row, has_kinds) for row in rows])]
-    paired = set(pairs.values())
-    lines += _unmatched("Only here", [entry for entry in ours if entry not in pairs])
-    lines += _unmatched("Only there", [entry for entry in theirs if entry not in paired])
-    if skipped := sum(row.error is None for row in rows):
-        lines.append(f"Not compared: {skipped} of the {len(rows)} arrays in the table.")
+    def agree(pair: Pair) -> bool:
+        row, _ = _compared(pair, tolerance)
+        return row is not None and row.agrees
 
-    first = next((row.entry for row in rows if row.result == "differs"), None)
+    pairs = pairing.pair_up(ours, theirs, agree)
+    results = [(pair[0], *_compared(pair, tolerance)) for pair in pairs]
+    rows = {iteration: row for iteration, row, _ in results if row}
+    if not rows:
+        raise HookError(
+            f"The two runs have nothing to compare. {_why_nothing(ours, theirs, pairs)}"
+        )
+
+    has_kinds = len({row.kind for row in rows.values()}) > 1
+    lines = [display.grid([_cells(*result, has_kinds) for result in results])]
+    lines += _unmatched("Only here", pairing.left_over(ours, [mine for mine, _ in pairs]))
+    lines += _unmatched("Only there", pairing.left_over(theirs, [other for _, other in pairs]))
+
+    first = next((iteration for iteration, row in rows.items() if not row.agrees), None)
+    doubt = ""
     if first is None:
-        return Comparison(None, None, "\n".join([*lines, "No array that was compared differs."]))
-    lines.append(f"The first to differ is the {first.kind} of {first.name}.")
-    return Comparison(first.key, first.index[-1] if first.index else None, "\n".join(lines))
+        lines.append("No array that was compared differs.")
+    else:
+        doubt = next(_doubts(first, ours, runs), "")
+        lines.append(doubt or f"The first to differ is the {first.site.kind} of {first.name}.")
+    return Comparison(tuple(rows.values()), "\n".join(lines), doubt)
 
 
-def _cells(row: _ComparedArray, with_kind: bool) -> dict[str, str]:
-    cells = {"kind": row.entry.kind} if with_kind else {}
-    cells["path"] = f"{row.entry.name} [{row.label}]" if row.label else row.entry.name
-    cells["max error"] = "" if row.error is None else f"{row.error:.2g}"
-    cells["result"] = row.result
+def _doubts(
+    first: Iteration, sites: Sequence[SiteValue], runs: Mapping[str, Mapping[str, Runs]]
+) -> Iterator[str]:
+    """The difference may have begun in an iteration of a `while_loop` that was not kept."""
+    loops_of_first = {loop.start for loop in first.site.timing.scans}
+    for site in sites:
+        own = runs[site.kind].get(site.key)
+        if own is None:
+            continue
+        if own.dropped is None:  # Only the last is kept.
+            has_lost = site is first.site and np.max(own.counts) > 1
+        else:
+            is_in_other_loop = any(loop.start not in loops_of_first for loop in site.timing.scans)
+            is_earlier = is_in_other_loop and site.timing.position < first.site.timing.position
+            has_lost = is_earlier and np.any(own.dropped)
+        if has_lost:
+            yield (
+                f"The {first.site.kind} of {first.name} differs, but may not be the first to: "
+                f"earlier iterations of {site.key or display.ROOT} were dropped. Capture both runs "
+                f"with max_iterations={np.max(own.counts)}."
+            )
+
+
+def _cells(
+    iteration: Iteration, row: ComparedSite | None, remarks: list[str], with_kind: bool
+) -> dict[str, str]:
+    cells = {"kind": iteration.site.kind} if with_kind else {}
+    cells["path"] = iteration.name
+    cells["max error"] = f"{row.error:.2g}" if row else ""
+    cells["relative"] = f"{row.relative_error:.2g}" if row else ""
+    cells["cosine"] = f"{row.cosine:.6g}" if row else ""
+    cells["result"] = "; ".join(remarks)
     return cells
 
 
-def _unmatched(title: str, left_over: list[LayerValue]) -> list[str]:
-    names = list(dict.fromkeys(entry.name for entry in left_over))
+def _unmatched(title: str, left_over: Iterable[Iteration]) -> list[str]:
+    names = list(dict.fromkeys(iteration.name for iteration in left_over))
     if len(names) > _MAX_LISTED:
         names[_MAX_LISTED:] = [f"and {len(names) - _MAX_LISTED} more"]
     return [f"{title}: {', '.join(names)}"] if names else []
 
 
 def _why_nothing(
-    ours: list[LayerValue], theirs: list[LayerValue], rows: list[_ComparedArray]
+    ours: Sequence[SiteValue], theirs: Sequence[SiteValue], pairs: Sequence[Pair]
 ) -> str:
-    if rows:
-        example = f"{rows[0].entry.name}, {rows[0].result}"
-        return f"Where both have a path, its arrays are unlike. For example: {example}."
+    if pairs:
+        mine, other = pairs[0]
+        example = f"{mine.name} has {list(mine.arrays)} here, and {list(other.arrays)} there"
+        return f"Where both have a path, its arrays have other names. For example, {example}."
     if not theirs:
         return "The other has no values of the kinds that were captured here."
-    hint = closest(theirs[0].key, [entry.key for entry in ours])
+    hint = closest(theirs[0].key, [site.key for site in ours])
     return f"No path of the other, such as {theirs[0].key!r}, was captured here. {hint}".strip()

@@ -1,4 +1,4 @@
-"""When each captured value was computed, by which a comparison orders the layers of a scan."""
+"""When each captured value was computed, by which a comparison orders the iterations of a loop."""
 
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ from jhooks._tools.capture.events import Event
 
 
 class Scan(NamedTuple):
-    """One leading axis of a value that comes from a scan."""
+    """One leading axis of a value that comes from a scan, or from a `while_loop`."""
 
     axis: int
     length: int
@@ -48,7 +48,7 @@ def of(event: Event, value: PyTree) -> Timing:
     scans = [
         Scan(i, axis.size, axis.reverse, start)
         for (i, axis), start in zip(loops, event.loop_starts, strict=True)
-        if axis.kind == "scan" and isinstance(axis.size, int)  # A length may be symbolic.
+        if isinstance(axis.size, int)  # A length may be symbolic.
     ]
     return Timing(tuple(scans), event.position, rank_of(value))
 
