@@ -98,6 +98,10 @@ def _sites(
     return [_site(place, leaf.path, leaf.value, hooks) for leaf in named_leaves(str(name), value)]
 
 
+def _strict_hooks(site: Parameter) -> list[Hook]:
+    return parameter_reads.strict(parameter_reads.hooks_for(site))
+
+
 def _read(place: ModulePlace, name: str, value: PyTree) -> PyTree:
     """What the model gets for `value`, which is the entry `name` of a module's parameters."""
     if isinstance(value, Mapping):
@@ -122,7 +126,7 @@ def _read(place: ModulePlace, name: str, value: PyTree) -> PyTree:
 
 def _refuse_box(sites: list[Parameter]) -> None:
     for site in sites:
-        for match in matching(site, parameter_reads.hooks_for(site)):
+        for match in matching(site, _strict_hooks(site)):
             raise HookError(
                 f"{match} cannot be given the parameter, whose box computes it from several "
                 "arrays. Leave it out of `at`."
@@ -134,7 +138,7 @@ def _check_earlier_reads(site: Parameter, is_class_known: bool) -> None:
     earlier = LinenModel.current().read_early
     if is_class_known and site.path not in earlier:
         return
-    matches = matching(site, parameter_reads.hooks_for(site))
+    matches = matching(site, _strict_hooks(site))
     if not is_class_known:
         applied = {match.hook.id for match in matches}
         earlier[site.path] = site.paths.keys() - applied
@@ -174,7 +178,7 @@ def _can_read_all(place: ModulePlace, stored: Mapping[str, PyTree]) -> bool:
     sites = (site for name, entry in stored.items() for site in _sites(place, name, entry))
     for site in sites:
         owner = cast(ModulePlace, site.parent)
-        hooks = parameter_reads.hooks_for(site)
+        hooks = _strict_hooks(site)
         selecting = [match.hook for match in matching(site, hooks)]
         # Whether a hook selects a parameter may show only once its module is built.
         is_undecided = any(hook.target.is_class or not site.paths[hook.id] for hook in hooks)
@@ -309,7 +313,7 @@ def _replace_in_attributes(module: nn.Module, site: Parameter) -> None:
 
 
 def _refuse(site: Parameter, problem: str) -> None:
-    for match in matching(site, parameter_reads.hooks_for(site)):
+    for match in matching(site, _strict_hooks(site)):
         diagnostics.cannot_reach(match.hook, "lost", f"{match} {problem}")
 
 

@@ -41,14 +41,11 @@ ALLOWED = {
     "_tools.reducers": {"_jax"},
     "_tools.capture": {*KERNEL, "_hooks.reuse"},
     "_tools.summary": {*KERNEL, "_tools.capture"},
-    "_tools.steps": KERNEL,
+    "_tools.steps": {*KERNEL, "_hooks.parameters"},
     "_tools.nonfinite": {*KERNEL, "_tools.capture", "_tools.steps"},
     "_tools.sweep": {*KERNEL, "_tools.capture", "_hooks.indices", "_hooks.state"},
     "_tools.eager": {*KERNEL, "_hooks.indices", "_hooks.parameters", "_hooks.state"},
-    "_tools.watch": {
-        *KERNEL,
-        *("_tools.capture", "_tools.reducers", "_hooks.parameters", "_tools.steps"),
-    },
+    "_tools.watch": {*KERNEL, "_tools.capture", "_tools.reducers", "_tools.steps"},
     "_api": {"_core", "_hooks.optimizer", "_tools.capture"},
     "_check": {"_jax", "public"},
 }

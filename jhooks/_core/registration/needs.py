@@ -16,6 +16,8 @@ class Need(enum.Flag):
             call whatever its number, and to the scope around each call of a function.
         KEPT_SITES: Other hooks will be matched to its sites after the trace; see `Site.for_later`.
         BEST_EFFORT: It looks over a whole model, so what it cannot reach is no error.
+        NO_REFUSALS: A parametrization that changes no value, and of which any read may be missed
+            or repeated. So the model may do with its parameters all that it could without it.
     """
 
     NOTHING = 0
@@ -27,3 +29,4 @@ class Need(enum.Flag):
     SCOPES = enum.auto()
     KEPT_SITES = enum.auto()
     BEST_EFFORT = enum.auto()
+    NO_REFUSALS = enum.auto()

@@ -49,6 +49,7 @@ class _Use(threading.local):
         reads: The stored value and the parametrized value of each read. The key has the id of the
             stored value, its path, and the ids of the hooks.
         stored: By the id of a parametrized value, the stored value from which it was made.
+        guarded: The keys of the `reads` whose results the model must not store.
         kept: The paths of the parameters that were read and that no hook has changed.
         replayed: In a backward hook, what the forward pass read, by the id of what the module has.
     """
@@ -56,12 +57,14 @@ class _Use(threading.local):
     def __init__(self) -> None:
         self.reads: dict[tuple[Any, ...], tuple[Any, Any]] = {}
         self.stored: dict[int, Any] = {}
+        self.guarded: set[tuple[Any, ...]] = set()
         self.kept: set[str] = set()
         self.replayed: dict[int, Any] = {}
 
     def end(self) -> None:
         self.reads = {}
         self.stored = {}
+        self.guarded = set()
         self.kept = set()
 
 
@@ -85,6 +88,11 @@ def hooks_for(site: Parameter) -> list[Hook]:
         return []
     enabled = registry.view().by_id
     return [enabled[hook_id] for hook_id in site.paths if hook_id in enabled]
+
+
+def strict(hooks: Iterable[Hook]) -> list[Hook]:
+    """Those that are refused where they would miss a read, or get a wrong one."""
+    return [hook for hook in hooks if Need.NO_REFUSALS not in hook.needs]
 
 
 def candidates(path: str, pinned: Collection[int] = ()) -> list[Hook]:
@@ -113,9 +121,11 @@ def read(site: Parameter) -> Any:
         result = stack.within(site, _run, match, stored, value)
         if result is not None:
             value = _checked(result, value, str(match))
-    if value is stored:
+            if strict([match.hook]):
+                use.guarded.add(key)
+    if key not in use.guarded:
         use.kept.add(site.path)
-    else:
+    if value is not stored:
         use.reads[key] = stored, value
         use.stored[id(value)] = stored
     return value
@@ -134,12 +144,12 @@ def _is_usable(earlier_read: tuple[Any, Any]) -> bool:
 
 def has_read(value: Any) -> bool:
     """Whether the model has been given a parametrized value for the stored `value` in this use."""
-    return any(stored is value for stored in use.stored.values())
+    return any(key[0] == id(value) for key in use.guarded)
 
 
 def has_read_under(path: str, value: Any) -> bool:
     """Like `has_read`, for a read at `path` or inside it."""
-    return any(key[0] == id(value) and is_under(key[1], path) for key in use.reads)
+    return any(key[0] == id(value) and is_under(key[1], path) for key in use.guarded)
 
 
 def as_read(arrays: Sequence[Any], paths: Sequence[str | None]) -> tuple[list[Any], list[int]]:

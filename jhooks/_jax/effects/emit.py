@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from jax.extend import core
-from jax.interpreters import ad, batching
+from jax.interpreters import ad, batching, partial_eval
 
 from jhooks._jax import compat
 from jhooks._jax.effects import coming_flags
@@ -61,6 +61,7 @@ class Returned:
             axes, and whether the values are differentiated.
         on_lost: Called if the emit is lowered, because the rewriter could not reach it.
         skips_idle_vmaps: As for `ToHost`, but such a vmap is still listed, as `is_skipped`.
+        is_of_tangents: Whether it is made by a JVP rule, and is meant only for forward mode.
     """
 
     who: str
@@ -68,6 +69,7 @@ class Returned:
     run_now: Callable[[Any, list[Any], Sequence[Axis], bool], None]
     on_lost: Callable[[], None]
     skips_idle_vmaps: bool = False
+    is_of_tangents: bool = False
 
 
 Sink: TypeAlias = Collected | ToHost | Returned
@@ -119,7 +121,41 @@ def _emit_jvp(
     return [], []
 
 
+def _is_of_tangents(sink: Sink) -> bool:
+    return isinstance(sink, Returned) and sink.is_of_tangents
+
+
+def _is_in_reverse_mode(unknown: Sequence[bool], sink: Sink, axes: Sequence[Axis]) -> bool:
+    """Whether it is an emit of tangents that will never be computed, but only transposed.
+
+    JAX also makes values unknown to hoist the others out of a scan. Then its index is unknown too.
+    """
+    values, indices = values_and_indices(unknown, axes)
+    return _is_of_tangents(sink) and any(values) and not any(indices)
+
+
+def _emit_partial_eval(trace: Any, *args: Any, **params: Any) -> list[Any]:
+    unknown = [not x.is_known() for x in args]
+    if _is_in_reverse_mode(unknown, params["sink"], params["axes"]):
+        return []
+    return trace.default_process_primitive(emit_p, args, params)
+
+
+def _emit_split_for_remat(
+    policy: Any, unknown: Sequence[bool], recomputed: Sequence[bool], eqn: core.JaxprEqn
+) -> Any:
+    """But for tangents, it is what JAX does with any effect: that runs once, as early as it can."""
+    if not any(unknown):
+        return eqn, None, [], [], []
+    if _is_in_reverse_mode(unknown, eqn.params["sink"], eqn.params["axes"]):
+        return None, None, [], [], []
+    pairs = zip(eqn.invars, recomputed, strict=True)
+    return None, eqn, [], [], [var for var, is_there in pairs if not is_there]
+
+
 def _emit_transpose(_: Any, *args: Any, sink: Sink, **params: Any) -> list[None]:
+    if _is_of_tangents(sink) or (isinstance(sink, Collected) and sink.may_be_lost):
+        return [None] * len(args)
     raise HookError(
         f"{sink.who} gets no forward values inside jax.linear_transpose, which never computes "
         "them. To see them, use jax.vjp in its place."
@@ -150,3 +186,5 @@ def _emit_batch(
 ad.primitive_jvps[emit_p] = _emit_jvp
 ad.primitive_transposes[emit_p] = _emit_transpose
 batching.fancy_primitive_batchers[emit_p] = _emit_batch
+partial_eval.custom_partial_eval_rules[emit_p] = _emit_partial_eval
+partial_eval.partial_eval_jaxpr_custom_rules[emit_p] = _emit_split_for_remat

@@ -79,7 +79,7 @@ def _new_labels(places: list[ParameterPlace]) -> list[_NewLabels]:
         variable = place.variable
         hooks = parameter_reads.candidates(place.path, marks.pins_of(place.owner.subject))
         if not graph.is_node(variable):
-            _refuse_hijax(place, hooks)
+            _refuse_hijax(place, parameter_reads.strict(hooks))
             continue
         # Labels on a variable that no call has labelled were inherited from the variable that a
         # transform copied. Those have the paths in the whole model, so they stand.

@@ -1,10 +1,14 @@
 """Finds where a NaN or Inf first appears: in one checked run, or in a loop that is not edited.
 
-`find_nonfinite` captures a flag for every value (`finding.py`). `detect_anomaly` computes the flags
-in the user's own step, whose results bring them to the host (`anomaly.py`).
+Both tools have the device reduce each value to a flag (`flags.py`). The flags reach the host as
+`_tools/steps` says, where the earliest is given the blame (`blame.py`). `detect_anomaly` does that
+in the user's own step (`anomaly.py`), and `find_nonfinite` in a run of its own (`finding.py`).
 
 Words:
     flag: Whether one value has a NaN or Inf.
+    probe: An identity at the edge of a module, which flags each derivative that passes it.
+    crossing: A value's entry into a module, or its exit, in some pass.
+    end: An array that the function returns or writes.
     finding: The module, the phase and the iteration that are to blame.
 """
 

@@ -42,6 +42,7 @@ class Gauge:
 
     Attributes:
         is_gradient: Whether it is read in a backward pass.
+        is_tangent: Whether it is read in forward mode.
         is_constant: Whether its values stay the same in a loop over data.
         can_merge: Whether `merge` works. If not, the gauge must keep the index of every axis along
             which its values differ, and it keeps that of the devices.
@@ -49,6 +50,7 @@ class Gauge:
 
     origin: Origin
     is_gradient = False
+    is_tangent = False
     is_constant = False
     can_merge = True
 

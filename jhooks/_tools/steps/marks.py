@@ -90,4 +90,5 @@ class Sender:
             "out of `at`.",
         )
         note = tallies.ToolNote(self._counter, gauge)
-        emit.emit(arrays, emit.Returned(who, note, tallies.run_now, report_lost, is_shared))
+        sink = emit.Returned(who, note, tallies.run_now, report_lost, is_shared, gauge.is_tangent)
+        emit.emit(arrays, sink)

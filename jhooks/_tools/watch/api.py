@@ -1,25 +1,23 @@
 """Records statistics from a training loop that is not edited."""
 
-import dataclasses
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jhooks._core import At, Handle, Hook, Need, Selector, diagnostics
+from jhooks._core import At, Hook, diagnostics
 from jhooks._core.api.registering import check_selector_of_tool
 from jhooks._core.host import check_reduce
-from jhooks._core.modules import libraries
 from jhooks._core.modules.module_types import ModuleOrClass
 from jhooks._core.registration import targets
-from jhooks._core.registration.runners import QUIETLY_TRACED
-from jhooks._hooks.parameters.parameter_reads import PARAMETRIZATION
 from jhooks._jax import HookError, accepts
 from jhooks._tools.capture.api import checked_kinds
 from jhooks._tools.reducers.api import stats
 from jhooks._tools.steps.counter import Arrived, Receiver, StepCounter, checked_count
+from jhooks._tools.steps.handles import ToolHandle
 from jhooks._tools.steps.marks import Sender
+from jhooks._tools.steps.parameters import hook_on_parameters
 from jhooks._tools.watch import plotting
 from jhooks._tools.watch.assembly import Assembler
 from jhooks._tools.watch.history import History, StepRecord, StepRecords
@@ -67,7 +65,7 @@ class _WatchCounter(StepCounter):
             diagnostics.warn_once(hook, "no gradient", self.advice)
 
 
-class Watch(Handle):
+class Watch(ToolHandle):
     """The handle of a `watch`. Reading it waits for running steps, and works after removal."""
 
     def __init__(
@@ -77,16 +75,10 @@ class Watch(Handle):
         records: StepRecords,
         kinds: Sequence[str],
     ) -> None:
-        super().__init__(hooks[0])
+        super().__init__(hooks)
         self._counter = counter
         self._kept = records
         self._kinds = kinds
-        self._others: list[Handle] = []
-        try:
-            self._others.extend(map(Handle, hooks[1:]))
-        except BaseException:
-            self._remove(quietly=True)
-            raise
 
     def _records(self) -> list[StepRecord]:
         self._counter.catch_up()
@@ -122,23 +114,6 @@ class Watch(Handle):
         records = self._records()
         steps = np.array([record.step for record in records])
         return plotting.plot(History(records, self._counter.advice), steps, self._kinds, statistic)
-
-    def disable(self) -> None:
-        """Switches the watch off. Until it is enabled again, steps are not counted."""
-        super().disable()
-        for other in self._others:
-            other.disable()
-
-    def enable(self) -> None:
-        """Switches a disabled watch back on."""
-        super().enable()
-        for other in self._others:
-            other.enable()
-
-    def _remove(self, quietly: bool) -> None:
-        for other in self._others:
-            other._remove(quietly=True)
-        super()._remove(quietly)
 
 
 def watch(
@@ -205,29 +180,5 @@ def watch(
     check_selector_of_tool(hook)
     hooks = [hook]
     if "param" in kinds or "param_grad" in kinds:
-        hooks.append(_hook_on_parameters(watcher, target))
+        hooks.append(hook_on_parameters(hook, target, watcher.watch_parameter))
     return Watch(hooks, counter, records, kinds)
-
-
-def _hook_on_parameters(watcher: Watcher, target: ModuleOrClass | None) -> Hook:
-    """It is shown every parameter, and comes first, so that it sees the stored value."""
-    everything = dataclasses.replace(Selector.parse("**"), is_lenient=True)
-    if target is None:
-        where = targets.any_model()
-        for_reads = [p for library in libraries.importable() for p in library.parameter_patches]
-        where = dataclasses.replace(where, patches=(*where.patches, *for_reads))
-    else:
-        where = targets.library_of(target).parameter_target(target, everything)
-    where = dataclasses.replace(where, why_unmatched=None)
-    fn = watcher.watch_parameter
-    name = watcher.hook.name
-    return Hook(
-        PARAMETRIZATION,
-        fn,
-        where,
-        everything,
-        prepend=True,
-        runner=QUIETLY_TRACED,
-        own_needs=Need.BEST_EFFORT,
-        alias=name,
-    )

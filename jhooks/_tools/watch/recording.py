@@ -11,9 +11,7 @@ from jhooks._core import Hook, Kind, Match, Need, Site, diagnostics
 from jhooks._core.attachments import Recorder, from_each_hook
 from jhooks._core.functions.function_sites import Scope
 from jhooks._core.selectors.paths import is_under
-from jhooks._core.selectors.selector import NAME_ONLY
 from jhooks._core.sites import outermost, points, stack
-from jhooks._core.sites.site import match
 from jhooks._jax import HookError, frames, traces, trees
 from jhooks._jax.types import PyTree
 from jhooks._tools.capture.traced_calls import Note, traced
@@ -21,6 +19,7 @@ from jhooks._tools.reducers.api import stats
 from jhooks._tools.steps import marks
 from jhooks._tools.steps.gauges import Origin
 from jhooks._tools.steps.marks import Sender
+from jhooks._tools.steps.parameters import SelectedModules, is_of_module
 from jhooks._tools.watch.gauges import ReduceGauge, StatsGauge, WatchGauge
 
 WATCH = Kind(
@@ -40,14 +39,14 @@ class _Reads:
     """What a watch knows of the parameters, during one call of the outermost module.
 
     Attributes:
-        paths: Those of the watched modules, as far as they are known yet.
+        modules: The watched ones.
         untapped: The parameters that have been recorded and got no tap, by path and id.
         passed_over: The paths of those that were read and not recorded.
         token: Stands for the call in programs, which must not keep its tracers.
     """
 
+    modules: SelectedModules
     token: object = dataclasses.field(default_factory=object)
-    paths: set[str] = dataclasses.field(default_factory=set)
     untapped: dict[tuple[str, int], Any] = dataclasses.field(default_factory=dict)
     passed_over: set[str] = dataclasses.field(default_factory=set)
 
@@ -66,7 +65,7 @@ class Watcher:
         self._of_reads = [kind for kind, name in _OF_PARAMETER.items() if name in kinds]
 
     def __call__(self, found: Match, site: Site) -> Recorder:
-        if self._of_reads and _is_of_module(found):
+        if self._of_reads and is_of_module(found) and outermost.current():
             self._note_module(found, site)
         if not self._of_calls:
             return Recorder()
@@ -95,17 +94,15 @@ class Watcher:
 
     def _reads(self) -> _Reads:
         call = outermost.current()
-        if call is None:
-            return _Reads()
+        assert call is not None
         if self not in call.notes:
-            known = filter(_is_of_module, call.site.pinned_in_model(self.hook))
-            call.notes[self] = _Reads(paths={found.own_key.path for found in known})
+            call.notes[self] = _Reads(SelectedModules(self.hook, call.site))
         return call.notes[self]
 
     def _note_module(self, found: Match, site: Site) -> None:
         reads = self._reads()
         path = found.own_key.path
-        reads.paths.add(path)
+        reads.modules.add(found)
         # A bridge reads all the parameters of its model before it calls that.
         missed = [name for name in reads.passed_over if site.bridge and is_under(name, path)]
         if missed:
@@ -124,7 +121,7 @@ class Watcher:
         site = stack.innermost(Site)
         assert site is not None
         path = read.own_key.path
-        if not self._is_in_watched_module(reads, read, site):
+        if not reads.modules.hold(read, site):
             reads.passed_over.add(path)
             return None
         diagnostics[self.hook.selector].has_matched = True
@@ -145,22 +142,6 @@ class Watcher:
         reads.untapped[path, id(value)] = value  # Held so that no other array can take its id.
         return None
 
-    def _is_in_watched_module(self, reads: _Reads, read: Match, site: Site) -> bool:
-        if not reads.paths.isdisjoint(_ancestors(read.own_key.path)):
-            return True
-        # A module need not be called for its parameters to be read, or even have a `__call__`.
-        selector = self.hook.selector
-        hits = {i for path in _ancestors(read.relative) for i in selector.hits(path, NAME_ONLY)}
-        if hits := {i for i in hits if not selector.parts[i].function}:
-            diagnostics[selector].hits.update(hits)
-            return True
-        # Linen's `setup` reads a module's parameters before that module is called.
-        owner = site.parent
-        if owner is None or owner.subject is None:
-            return False
-        found = match(self.hook, owner)
-        return found is not None and _is_of_module(found)
-
 
 def _model_of(read: Site) -> int | None:
     """Tells apart the parameters of two Linen models, if one calls the other's `apply`."""
@@ -168,11 +149,6 @@ def _model_of(read: Site) -> int | None:
     while place and place.parent:
         place = place.parent
     return id(place.subject) if place else None
-
-
-def _ancestors(path: str) -> list[str]:
-    names = path.split(".")
-    return [".".join(names[:i]) for i in range(len(names))]
 
 
 def _check_gradient(read: Match, was_passed_over: bool) -> None:
@@ -187,8 +163,3 @@ def _check_gradient(read: Match, was_passed_over: bool) -> None:
             f"{read} cannot see what gradient a custom derivative returns for a parameter "
             "that is read inside it. Use register_param_grad_hook, or leave it out of `at`."
         )
-
-
-def _is_of_module(found: Match) -> bool:
-    """False if only the functions that the module calls are selected."""
-    return found.only(lambda part: not part.function) is not None

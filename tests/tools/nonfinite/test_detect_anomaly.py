@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen as nn, nnx
 
 import jhooks
 from tests.nets import (
@@ -16,6 +17,7 @@ from tests.nets import (
     Net,
     Spec,
     chain,
+    close,
     mesh,
     plain,
     scale,
@@ -168,8 +170,7 @@ def test_a_mask_of_minus_inf_does_not_hide_the_layer(library, inf):
     with jhooks.detect_anomaly(net.model, inf=inf, on_anomaly=found.append):
         step()
     (finding,) = found
-    assert (finding.path, finding.origin) == (("", "input") if inf else ("att", "module"))
-    assert "'att'" in str(finding) and ("pass inf=False" in str(finding)) == inf
+    assert (finding.path, finding.origin) == ("att", "module")
 
 
 @pytest.mark.parametrize("lifted", ["jit", "scan", "remat", "vmap", "sharded", "shard_map"])
@@ -324,3 +325,47 @@ def test_a_backward_pass_that_is_compiled_apart_is_in_the_step_of_its_forward_pa
         for x in (ONE, ONE, np.nan * ONE):
             backward(forward(x), x)
     assert [(finding.step, finding.phase) for finding in found] == [(2, "forward")]
+
+
+def test_a_gradient_that_overflows_only_in_a_parameter_is_found(library):
+    half = Spec(lambda m, x: (x.astype("float16") * m.p("w").astype("float16")).sum(), w=1.0)
+    net, found = Net(library, chain(a=scale(1.0), b=half)), []
+
+    @jax.jit
+    @jax.grad
+    def step(params, loss_scale):
+        return loss_scale * net.forward(params, jnp.full(2, 300.0)).astype("float32")
+
+    step(net.params, 1.0)
+    with jhooks.detect_anomaly(net.model, on_anomaly=found.append):
+        step(net.params, 1.0), step(net.params, 300.0)
+    assert [(x.path, x.type, x.step) for x in found] == [("b", net.cls, 1)]
+    assert "in the gradient of 'b.w'" in str(found[0])
+    with jhooks.detect_anomaly(net.model, at="a"):
+        step(net.params, 300.0)
+
+
+def test_a_model_may_still_write_and_map_its_parameters(library):
+    x = jnp.arange(6.0).reshape(2, 3)
+    if library == "linen":
+
+        class Normed(nn.Module):
+            @nn.compact
+            def __call__(self, x):
+                y = nn.WeightNorm(nn.Dense(2))(x)
+                assert type(self.variables["params"]) is dict
+                return y
+
+        model = Normed()
+        params = model.init(jax.random.key(0), x)
+        step = warm(jax.grad(lambda params: model.apply(params, x).sum()), params)
+    else:
+        rngs = nnx.Rngs(0)
+        model = nnx.WeightNorm(nnx.Linear(3, 2, rngs=rngs), rngs=rngs)
+
+        def step():
+            return nnx.jit(nnx.grad(lambda model: model(x).sum()))(nnx.clone(model))
+
+    want = step()
+    with jhooks.detect_anomaly():
+        close(step(), want)

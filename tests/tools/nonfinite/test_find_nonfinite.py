@@ -187,3 +187,36 @@ def test_it_may_close_over_an_array_on_other_devices_than_its_arguments(library)
     gain = jax.device_put(jnp.float32(2), jax.devices()[0])
     x = jax.device_put(jnp.ones(4), jax.NamedSharding(mesh(), jax.P("d")))
     assert find_nonfinite(lambda x: (gain * net(x)).sum(), net.model)(x) is None
+
+
+def test_at_and_inf_say_what_counts(library):
+    net = Net(library, chain(a=Spec(lambda m, x: x / 0), b=Spec(lambda m, x: x - x), c=scale()))
+    x = jnp.ones(2)
+    assert find_nonfinite(net)(x).path == "a"
+    assert facts(find_nonfinite(net, inf=False)(x)) == ("b", "forward", None, "module")
+    assert facts(find_nonfinite(net, net.model, at="c")(x)) == ("c", "forward", None, "between")
+    with pytest.raises(jhooks.HookError, match="at='d' matches no"):
+        find_nonfinite(net, net.model, at="d")(x)
+    with pytest.raises(jhooks.HookError, match="calls no module"):
+        find_nonfinite(jnp.sin, net.model)(x)
+    with pytest.raises(jhooks.HookError, match="`inf`"):
+        find_nonfinite(net, inf="no")
+
+
+def test_an_inf_that_is_handed_on_hides_no_new_one(library):
+    net = Net(library, scale())
+
+    def step(best, x):
+        loss = 1 / net(x)
+        return jnp.where(x > 5, jnp.minimum(best, loss), best), loss
+
+    find = find_nonfinite(jax.jit(step))
+    assert find(jnp.float32("inf"), jnp.float32(1)) is None
+    assert "the result, at '1'" in str(find(jnp.float32("inf"), jnp.float32(0)))
+
+
+def test_an_nnx_target_is_found_in_a_copy_that_was_split_earlier():
+    net = Net("nnx", chain(a=scale(), bad=LOG))
+    graphdef = nnx.graphdef(net.model)
+    find = find_nonfinite(lambda params, x: nnx.merge(graphdef, params)(x), net.model)
+    assert find(net.params, -jnp.ones(2)).path == "bad"
