@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import jax
@@ -22,13 +22,7 @@ from jhooks._hooks.wrappers.wrapping import REMAT
 from jhooks._jax import Patches, layers, trees
 from jhooks._jax.types import Args, Kwargs, PyTree, Run
 from jhooks._linen import compat, identity, modules, parameters, wrapped_methods
-from jhooks._linen.places import (
-    CallInModel,
-    CloneAncestors,
-    LinenModel,
-    before_transforms,
-    get_scopes_with_origin,
-)
+from jhooks._linen.places import CallInModel, CloneAncestors, LinenModel, get_scopes_with_origin
 from jhooks._linen.wrapped_methods import ORIGINAL_METHOD
 
 if TYPE_CHECKING:  # `flax.linen` does not export it.
@@ -134,13 +128,6 @@ class LinenCall(CallInModel):
 
     def parameter_path(self) -> str:
         return self.model.place_of(self.module).path
-
-    def stored_parameters(self, path: str) -> list[Any]:
-        module = before_transforms(self.module)
-        stored: Any = module.scope.variables().get("params") if module.scope else None
-        for name in path.split(".") if path else ():
-            stored = stored.get(name) if isinstance(stored, Mapping) else None
-        return jax.tree.leaves(stored)
 
     def pack(self) -> Packed:
         return parameters.pack(self, self._variables(), unbound=self.stand_in())

@@ -145,10 +145,10 @@ class NnxCall(Call):
         # A module has its path only if a hook on a class has had the model surveyed.
         return self.path if self.path or self.module is self.model.module else None
 
-    def stored_parameters(self, path: str) -> list[Any]:
-        held = jax.tree.leaves(graph.find(self.module, path), graph.is_node)
-        members = {id(x): x for node in held for _, x, _ in graph.walk(node)}
-        return [x.get_raw_value() for x in members.values() if isinstance(x, nnx.Param)]
+    def stored_parameters(self) -> list[Any]:
+        members = {id(x): x for _, x, _ in graph.walk(self.module)}
+        held = [x.get_raw_value() for x in members.values() if isinstance(x, nnx.Param)]
+        return [x for x in jax.tree.leaves(held) if hasattr(x, "shape")]
 
     def pack(self) -> Packed:
         graphdef, state = nnx.split(self.module, graph=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, Self
 
 from jhooks._core.functions.functions import Function
-from jhooks._core.selectors.parts import AsClass, At, Part, Syntax, parse, show
+from jhooks._core.selectors.parts import ANY_METHOD, AsClass, At, Part, Syntax, parse, show
 from jhooks._jax import HookError
 
 # Stands in for the module of a site that has none, such as a point. Classes and predicates need a
@@ -94,7 +94,7 @@ class Selector:
         missed = [part for part in self.parts if id(part.given) not in found]
         # Once anything is selected, a class or predicate that adds nothing is no mistake.
         missed = [part for part in missed if part.spellings or part.function]
-        unmet = set(self.listed_methods) - {self.parts[i].method for i in hits}
+        unmet = set(self.listed_methods) - {ANY_METHOD, *(self.parts[i].method for i in hits)}
         return missed or [part for part in self.parts if part.method in unmet]
 
     def behind_bridge(self, path: str, method: str) -> set[int]:

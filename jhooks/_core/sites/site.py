@@ -335,9 +335,9 @@ class Call(Site):
         """Where the module's parameters lie among those of its model, if that is known."""
         return self.path
 
-    def stored_parameters(self, path: str) -> list[Any]:
-        """The parameters at that path in the module, with all their scanned layers, each once."""
-        return [] if path else self.parameters()
+    def stored_parameters(self) -> list[Any]:
+        """What each parameter in the module holds, also if that is a ref. A tied one comes once."""
+        return self.parameters()
 
     def pack(self) -> Packed:
         """The module, taken apart for its backward hooks."""

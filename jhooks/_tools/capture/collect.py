@@ -21,7 +21,7 @@ from jhooks._tools.capture.records import Record
 def find(program: Program, owns: Callable[[Any], bool]) -> list[Any]:
     """The notes of the emits in `program` that `owns` accepts.
 
-    Raises a `HookError` if one of those emits is inside an operation that no value can leave.
+    One that is inside an operation that no value can leave is refused, unless it may be lost.
     """
     notes = []
     # Some operations, such as `lax.composite`, hide the effects of their programs. So every
@@ -30,14 +30,15 @@ def find(program: Program, owns: Callable[[Any], bool]) -> list[Any]:
         if not owns(note_of(eqn)):
             continue
         sink = eqn.params["sink"]
-        for outer in enclosing:
-            if not operations.shows_effects(outer):
-                raise HookError(
-                    f"{sink.who} cannot get a value out of the JAX operation "
-                    f"{operations.name_of(outer.primitive, outer.params)!r}. Put the capture "
-                    "inside that operation or leave its modules out of `at`."
-                )
-        notes.append(sink.note)
+        closed = next((x for x in enclosing if not operations.shows_effects(x)), None)
+        if closed is None:
+            notes.append(sink.note)
+        elif not sink.may_be_lost:
+            raise HookError(
+                f"{sink.who} cannot get a value out of the JAX operation "
+                f"{operations.name_of(closed.primitive, closed.params)!r}. Put the capture "
+                "inside that operation or leave its modules out of `at`."
+            )
     return notes
 
 
@@ -57,7 +58,8 @@ class Collector:
             return False
         if eqn.primitive is emit_p:
             return self.owns(note_of(eqn))
-        return any(map(self.wants, jaxprs.inside(eqn.params)))
+        is_open = operations.shows_effects(eqn)
+        return is_open and any(map(self.wants, jaxprs.inside(eqn.params)))
 
     def record(self, eqn: core.JaxprEqn, args: list[Any]) -> Record:
         sink = eqn.params["sink"]

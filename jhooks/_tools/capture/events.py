@@ -11,14 +11,14 @@ input and gradient is paired with one of them.
 import collections
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 from jhooks._core import Key
 from jhooks._jax import HookError, trees
 from jhooks._jax.effects.axes import Axis
 from jhooks._tools.capture import collect
 from jhooks._tools.capture.records import Record
-from jhooks._tools.capture.traced_calls import START, TracedCall, TracedFunction
+from jhooks._tools.capture.traced_calls import START, TracedCall, TracedFunction, TracedScope
 
 FORWARD = ("input", "kwargs", "output")
 GRADIENTS = ("grad_input", "grad_output")
@@ -159,31 +159,31 @@ def _name_group(label: Key, kind: str, groups: _Groups) -> Iterator[Event]:
 
 def _name_calls(label: Key, outputs: list[_Emitted], groups: _Groups) -> list[Key]:
     """Names each call that has this label."""
-    functions = [output.call for output in outputs if isinstance(output.call, TracedFunction)]
-    if functions and len(functions) == len(outputs):
-        return _name_function_calls(label, functions, groups)
+    if outputs and all(isinstance(output.call, TracedFunction) for output in outputs):
+        return _name_function_calls(label, outputs, groups)
     if len(outputs) > 1:
         return [dataclasses.replace(label, call=number) for number in range(len(outputs))]
     return [label]
 
 
-def _name_function_calls(label: Key, calls: list[TracedFunction], groups: _Groups) -> list[Key]:
+def _name_function_calls(label: Key, outputs: list[_Emitted], groups: _Groups) -> list[Key]:
     """Names each function call after the module call that made it, as in `block#1:relu`."""
-    scope_key = calls[0].scope.key
+    calls = [cast(TracedFunction, output.call) for output in outputs]
     methods = {call.scope.method for call in calls}
-    all_scopes = [output.record.note.call for output in groups[scope_key, "output"]]
-    scopes = [scope for scope in all_scopes if scope.method in methods]
-
-    # A cached trace repeats a scope together with the function calls in it. So the n-th appearance
-    # of a function call belongs to the n-th appearance of its scope.
-    appearances = {}
-    for call in calls:
-        appearances[call] = [number for number, scope in enumerate(scopes) if scope is call.scope]
-    scope_numbers = [appearances[call].pop(0) for call in calls]
-
+    all_scopes = groups.get((calls[0].scope.key, "output"), [])
+    scopes = [scope for scope in all_scopes if cast(TracedScope, scope.call).method in methods]
     if len(scopes) <= 1:
         return [label] * len(calls)
-    return [dataclasses.replace(label, call=number) for number in scope_numbers]
+
+    # A cached trace repeats a scope together with the function calls in it. So a function call
+    # belongs to the next appearance of its scope, or in a backward pass to the last.
+    appearances = _call_numbers_by_trace(scopes)
+    keys = []
+    for output, call in zip(outputs, calls, strict=True):
+        numbers = appearances.get(call.scope, [0])
+        later = (number for number in numbers if scopes[number].position > output.position)
+        keys.append(dataclasses.replace(label, call=next(later, numbers[-1])))
+    return keys
 
 
 def _call_numbers_by_trace(outputs: list[_Emitted]) -> dict[TracedCall, list[int]]:

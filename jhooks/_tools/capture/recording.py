@@ -68,6 +68,7 @@ class Recording:
     if the first meets nothing, or if the marks get in the function's way.
 
     A recording that `is_listing` is never run. It gives only types, with the details of each site.
+    In one that `is_lenient`, parts of `at` may select nothing.
     """
 
     def __init__(
@@ -82,7 +83,7 @@ class Recording:
         has_aux: bool = False,
         max_iterations: int | None = None,
         is_listing: bool = False,
-        needs: Need = Need.NOTHING,
+        is_lenient: bool = False,
     ) -> None:
         if not callable(fn):
             raise HookError(f"Expected the function to run first, but got {type(fn).__name__}.")
@@ -94,9 +95,9 @@ class Recording:
         self.has_aux = has_aux
         self.max_iterations = max_iterations
         self.is_listing = is_listing
-        self._needs = needs
+        self._needs = Need.BEST_EFFORT if is_listing else Need.NOTHING
         selector, self.method = targets.with_method(targets.selector(at), method)
-        selector = dataclasses.replace(selector, is_lenient=is_listing)
+        selector = dataclasses.replace(selector, is_lenient=is_lenient)
         # By the id of each hook. Diagnostics go by selector, so each hook has a copy of its own.
         self._selectors = {new_id(): dataclasses.replace(selector) for _ in range(2)}
         self._caches = {i: reducing.JitCache(reduce) for i in self._selectors}

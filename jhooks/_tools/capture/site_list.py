@@ -3,11 +3,12 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
 
-from jhooks._core import At, Key, Need, diagnostics
+from jhooks._core import At, Key, diagnostics
 from jhooks._core.functions import function_names
 from jhooks._core.selectors.parts import ANY_METHOD, Calls
 from jhooks._core.tracing import Inputs
@@ -39,6 +40,11 @@ def all_sites(fn: Run, target: object, args: Args, kwargs: Kwargs, more: At = ()
     listing = _list(fn, target, args, kwargs, at)
     by_method = _named_by_method(listing.sites)
     return _list(fn, target, args, kwargs, [*at, *by_method]) if by_method else listing
+
+
+def selected_sites(fn: Run, target: object, args: Args, kwargs: Kwargs, at: At) -> list[Listed]:
+    """Like `all_sites`, for those that a user's `at` selects. It is an error if that misses."""
+    return _list(fn, target, args, kwargs, at, is_lenient=False).sites
 
 
 def run(
@@ -96,17 +102,19 @@ def _named_by_method(sites: list[Listed]) -> list[At]:
     return at
 
 
-def _list(fn: Run, target: object, args: Args, kwargs: Kwargs, at: At) -> Listing:
+def _list(
+    fn: Run, target: object, args: Args, kwargs: Kwargs, at: At, is_lenient: bool = True
+) -> Listing:
     methods = "__call__", ANY_METHOD
     recording = Recording(
-        fn, target, at, methods, ["output"], reduce=None, is_listing=True, needs=Need.BEST_EFFORT
+        fn, target, at, methods, ["output"], reduce=None, is_listing=True, is_lenient=is_lenient
     )
     # The arrays stay as they are, since nothing is computed.
     inputs = Inputs(fn, target, args, kwargs, take=lambda x: isinstance(x, jax.ShapeDtypeStruct))
     listings = []
 
     def list_sites(arrays: list[Any]) -> None:
-        recorded = inputs.try_out(recording.run, arrays)
+        recorded = inputs.try_out(functools.partial(run, recording), arrays)
         sites = []
         for event in recorded.events:
             output = event.skeleton.fill(map(trees.abstract, event.record.values))

@@ -15,14 +15,15 @@ from jhooks._core import Call, Hook, Key, Match, Need, Site, Stage
 from jhooks._core.attachments import Recorder
 from jhooks._core.functions.function_sites import FunctionCall, Scope
 from jhooks._core.registration import registry
+from jhooks._core.sites import stack
 from jhooks._core.sites.owners import UNKNOWN, Owner
 from jhooks._jax import HookError, closures, trees, warn
 from jhooks._jax.effects import emit
-from jhooks._jax.types import PyTree
+from jhooks._jax.types import Args, Kwargs, PyTree
 from jhooks._tools.capture import seeds
-from jhooks._tools.capture.details import Details, details_of
+from jhooks._tools.capture.details import Details, details_of, traced_parameters
 
-START = "start"  # The kind of an emit without values, by which a summary knows where a call begins.
+START = "start"  # The kind of an emit of parameters, by which a summary knows where a call begins.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -76,10 +77,13 @@ class TracedCall(Recorder):
             return seeds.plant(floats, self.hook_id)
         return floats
 
+    def before(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        if self.details:
+            site = stack.innermost(Site)
+            self.record(START, traced_parameters(site) if site else [])
+        return super().before(args, kwargs)
+
     def record(self, kind: str, value: PyTree) -> None:
-        if kind == "input" and self.details:
-            kind = START
-            value = ()
         is_asked_for = kind in self.kinds
         # Calls are counted by their outputs, so an output is emitted even if nobody asked for it.
         if not is_asked_for and kind not in ("output", START):

@@ -42,9 +42,7 @@ def check_inf(inf: object) -> None:
 
 
 def on_every_method(at: At) -> Selector:
-    """The user has listed no method, so it is no miss if a model has only one."""
-    selector = targets.selector(at).on_methods(("__call__", ANY_METHOD))
-    return dataclasses.replace(selector, listed_methods=())
+    return targets.selector(at).on_methods(("__call__", ANY_METHOD))
 
 
 def _any(flags: Iterable[Any]) -> Any:

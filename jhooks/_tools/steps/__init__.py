@@ -1,6 +1,6 @@
 """Gets a few numbers of each training step to the host, from a loop that is not edited.
 
-`watch` and `detect_anomaly` are built on this. It needs no callback, so the host goes on queueing
+`watch` and the NaN finders are built on this. It needs no callback, so the host goes on queueing
 steps, and a step can go into JAX's persistent cache.
 
 1. A site emits its arrays with a gauge (`gauges.py`). Beside it stands a mark on the parameters of
@@ -11,7 +11,7 @@ steps, and a step can go into JAX's persistent cache.
    the step is a hidden argument of the program, and the buffers are one hidden result.
 4. `counter.py` gives each call its number. Outside `jit`, a run has many programs and operations,
    which `runs.py` tells from those of the next. `worker.py` waits for the results, and hands them
-   to the tool.
+   to the tool, whose errors wait in `outbox.py`.
 
 Words:
     step: A call of a compiled program, or an iteration of a loop in it that updates the parameters.

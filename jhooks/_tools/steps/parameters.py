@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from jhooks._core import Hook, Match, Need, Selector, Site, diagnostics
+from jhooks._core import Call, Hook, Match, Need, Selector, Site, diagnostics
 from jhooks._core.modules import libraries
 from jhooks._core.modules.module_types import ModuleOrClass
 from jhooks._core.registration import targets
@@ -40,7 +40,7 @@ def hook_on_parameters(
 class SelectedModules:
     """Those of the tool's `hook`, as far as they are known yet in one call of the outermost."""
 
-    def __init__(self, hook: Hook, outermost: Site) -> None:
+    def __init__(self, hook: Hook, outermost: Call) -> None:
         self._hook = hook
         self._paths: set[str] = set()
         for found in outermost.pinned_in_model(hook):

@@ -1,89 +1,24 @@
 """Lists the sites of a model, with their costs."""
 
-import builtins
-import dataclasses
-import html
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
+from jhooks._core import At
 from jhooks._core.functions import function_names
 from jhooks._core.modules.module_types import ModuleOrClass
-from jhooks._core.selectors.paths import is_under
+from jhooks._core.selectors.parts import ANY_METHOD
 from jhooks._jax import HookError, trees
-from jhooks._jax.types import PyTree
 from jhooks._tools.capture.recording import Recording
-from jhooks._tools.capture.results import display
-from jhooks._tools.capture.site_list import Listed, all_sites
-from jhooks._tools.capture.traced_calls import START, Note
+from jhooks._tools.capture.site_list import Listed, Listing, all_sites, selected_sites
+from jhooks._tools.capture.traced_calls import START, Note, TracedCall
+from jhooks._tools.summary import weights
 from jhooks._tools.summary.costs import Costs, Span, SpanEdge
-
-_COLUMNS = ("path", "kind", "type", "output", "params", "bytes", "flops")
-
-
-@dataclasses.dataclass(frozen=True)
-class Row:
-    """One site.
-
-    Attributes:
-        path: The key that a capture gives it, and an `at` that selects it and no other.
-        kind: "module", "point" or "function".
-        output: Its output as `capture` gives it, with a `jax.ShapeDtypeStruct` for each array.
-        type: The class of the module, or of the one that calls the function. None for a point.
-        source: The file and line of the call, or of the nearest one outside JAX and Flax.
-        params: How many parameters the module has, with its children and all its scanned layers.
-        bytes: The size of `output`.
-        flops: The arithmetic of its forward pass, with its children and all its scanned layers.
-    """
-
-    path: str
-    kind: str
-    output: PyTree
-    type: builtins.type | None = None
-    source: str = dataclasses.field(default="", compare=False)
-    params: int = 0
-    bytes: int = 0
-    flops: int = 0
+from jhooks._tools.summary.table import Branch, Row, Summary, with_commas
+from jhooks._tools.summary.weights import Stored
 
 
-class Summary(tuple[Row, ...]):
-    """The sites of a function, in the order in which they finish. It prints as a table."""
-
-    _footer: Sequence[str] = ()
-
-    def __repr__(self) -> str:
-        return "\n".join([display.grid([_cells(row) for row in self]), *self._footer])
-
-    def _repr_html_(self) -> str:
-        header = _html_row("th", _COLUMNS)
-        body = "".join(_html_row("td", _cells(row).values()) for row in self)
-        footer = "".join(f"<p>{html.escape(line)}</p>" for line in self._footer)
-        return f"<table>{header}{body}</table>{footer}"
-
-
-def _cells(row: Row) -> dict[str, str]:
-    types = [display.array_type(array) for _, array in display.arrays(row.output)]
-    return {
-        "path": row.path or display.ROOT,
-        "kind": row.kind,
-        "type": row.type.__name__ if row.type and row.kind == "module" else "",
-        "output": ", ".join(types),
-        "params": _count(row.params) if row.kind == "module" else "",
-        "bytes": _count(row.bytes),
-        "flops": _count(row.flops),
-    }
-
-
-def _count(number: Any) -> str:
-    return f"{number:,}" if isinstance(number, int) else str(number)  # A shape may be symbolic.
-
-
-def _html_row(tag: str, texts: Iterable[str]) -> str:
-    cells = (f'<{tag} style="text-align: left">{html.escape(text)}</{tag}>' for text in texts)
-    return f"<tr>{''.join(cells)}</tr>"
-
-
-def _row(site: Listed, span: Span) -> Row:
+def _row(site: Listed, span: Span, parameters: Sequence[Stored]) -> Row:
     call = site.event.call
     assert call.details
     arrays, _ = trees.split(site.output, trees.is_shaped)
@@ -93,7 +28,7 @@ def _row(site: Listed, span: Span) -> Row:
         output=site.output,
         type=call.details.cls,
         source=call.details.source,
-        params=call.details.params,
+        params=weights.count([parameters]),
         bytes=sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays),
         flops=span.cost.flops,
     )
@@ -106,33 +41,71 @@ def _is_idle_operator(site: Listed, span: Span) -> bool:
     return is_operator and not span.cost.equations
 
 
-class _TopModule(NamedTuple):
-    """A module that the function itself calls."""
+class _Entry(NamedTuple):
+    """A row, with what it takes to select it, to nest it and to add it up."""
 
-    path: str
-    cls: type | None
-    params: int
+    row: Row
+    call: TracedCall
+    around: tuple[Any, ...]  # The calls that it lies in.
+    parameters: Sequence[Stored]
 
-    @classmethod
-    def of(cls, site: Listed, row: Row) -> "_TopModule":
-        return cls(site.event.key.path, row.type, row.params)
+    @property
+    def depth(self) -> int:
+        """How many modules lie around it. One that calls its own methods counts once."""
+        paths = {call.key.path for call in self.around if call.site == "module"}
+        return len(paths - {self.call.key.path} if self.row.kind == "module" else paths)
+
+    @property
+    def is_whole_model(self) -> bool:
+        """Whether no module holds it. One that a hook calls has no name, or one in brackets."""
+        path = self.call.key.path
+        return self.row.kind == "module" and (not self.around or not path or path.endswith(">"))
 
 
-def _total_params(modules: list[_TopModule]) -> int:
-    """A module counts once however often it is called, and not at all if its parent counts."""
-    paths = {module.path for module in modules}
-    return sum(
-        module.params
-        for module in set(modules)
-        if not any(is_under(module.path, other) for other in paths - {module.path})
-    )
+def _entries(listing: Listing) -> tuple[list[_Entry], Costs]:
+    listed = {site.event.call for site in listing.sites}
+
+    def mark_of(note: object) -> SpanEdge | None:
+        if isinstance(note, Note) and note.call in listed:
+            return SpanEdge(note.call, is_start=note.kind == START)
+        return None
+
+    def is_start(note: object) -> bool:
+        return mark_of(note) is not None and cast(Note, note).kind == START
+
+    costs = Costs(listing.program, mark_of)
+    found = weights.Weights(listing.program, is_start).found
+    traced = {note.call: iter(each) for note, each in found.items()}
+    entries = []
+    for site in listing.sites:
+        call = site.event.call
+        assert call.details
+        span = costs.spans[call].pop(0)
+        own = next(traced[call], []) if call in traced else []
+        parameters = [*own, *map(Stored.of, call.details.constants)]
+        if not _is_idle_operator(site, span):
+            entries.append(_Entry(_row(site, span, parameters), call, span.around, parameters))
+    return entries, costs
 
 
-def _footer(modules: list[_TopModule], costs: Costs, is_of_one_model: bool) -> Iterator[str]:
-    yield f"Total: {_count(_total_params(modules))} parameters, {_count(costs.total.flops)} FLOPs"
-    if not is_of_one_model and len(set(modules)) < len(modules):
-        yield "Models of one class and size count as one in the parameters."
-    if is_of_one_model and all(module.path for module in modules):
+def _nested(entries: Sequence[_Entry]) -> list[Branch]:
+    """A site finishes just after those inside it."""
+    done: list[tuple[_Entry, Branch]] = []
+    for entry in entries:
+        inside: list[Branch] = []
+        while done and entry.call in done[-1][0].around:
+            inside.append(done.pop()[1])
+        done.append((entry, Branch(entry.row, inside[::-1])))
+    return [branch for _, branch in done]
+
+
+def _footer(entries: Sequence[_Entry], costs: Costs, is_of_one_model: bool) -> Iterator[str]:
+    models = [entry for entry in entries if entry.is_whole_model]
+    if is_of_one_model and not all(model.call.key.path for model in models):
+        models = [model for model in models if not model.call.key.path or "<" in model.row.path]
+    params = weights.count(model.parameters for model in models)
+    yield f"Total: {with_commas(params)} parameters, {with_commas(costs.total.flops)} FLOPs"
+    if is_of_one_model and all(model.call.key.path for model in models):
         yield "No method of the target itself was seen to run. The totals are those of the rows."
     if costs.has_while_loop:
         yield "The FLOPs count one iteration of each while_loop."
@@ -141,7 +114,12 @@ def _footer(modules: list[_TopModule], costs: Costs, is_of_one_model: bool) -> I
 
 
 def summary(
-    fn: Callable[..., Any], target: ModuleOrClass | None = None, *, operators: bool = False
+    fn: Callable[..., Any],
+    target: ModuleOrClass | None = None,
+    *,
+    at: At = None,
+    depth: int | None = None,
+    operators: bool = False,
 ) -> Callable[..., Summary]:
     """Returns a function that lists the sites that `fn` reaches, and computes nothing.
 
@@ -153,6 +131,8 @@ def summary(
     Args:
         fn: The function to trace.
         target: The model, as for `capture`.
+        at: Keeps only the rows that this selects, as for `capture`. The totals stay the same.
+        depth: Keeps only the rows inside at most this many modules. 1 gives the model's children.
         operators: Also list the calls of `jax.numpy` and `jax.lax`, and operators such as `+`.
 
     Example:
@@ -161,32 +141,26 @@ def summary(
         [('layers.0:dot_general', 0, 12), ('layers.0', 9, 15), (':relu', 0, 3), ('', 9, 18)]
     """
     # Building a recording checks `fn` and `target`, so a mistake raises here and not at the call.
-    Recording(fn, target, "**", "__call__", (), reduce=None)
+    Recording(fn, target, "**" if at is None else at, ("__call__", ANY_METHOD), (), reduce=None)
     if not isinstance(operators, bool):
         raise HookError(f"`operators` must be True or False, not {operators!r}.")
+    if depth is not None and (type(depth) is not int or depth < 0):
+        raise HookError(f"`depth` must be an integer that is not negative, not {depth!r}.")
 
     def summarise(*args: Any, **kwargs: Any) -> Summary:
-        more = [f"**:{name}" for name in function_names.operators()] if operators else []
-        sites, program = all_sites(fn, target, args, kwargs, more)
-        listed = {site.event.call for site in sites}
+        more: list[At] = [f"**:{name}" for name in function_names.operators()] if operators else []
+        selected = None
+        if at is not None:
+            selected = {site.event.name for site in selected_sites(fn, target, args, kwargs, at)}
+            more.append(at)
+        entries, costs = _entries(all_sites(fn, target, args, kwargs, more))
+        kept = [entry for entry in entries if selected is None or entry.row.path in selected]
+        kept = [entry for entry in kept if depth is None or entry.depth <= depth]
 
-        def mark_of(note: object) -> SpanEdge | None:
-            if isinstance(note, Note) and note.call in listed:
-                return SpanEdge(note.call, is_start=note.kind == START)
-            return None
-
-        costs = Costs(program, mark_of)
-        rows = []
-        outermost = []
-        for site in sites:
-            span = costs.spans[site.event.call].pop(0)
-            if not _is_idle_operator(site, span):
-                rows.append(_row(site, span))
-                if span.is_outermost and rows[-1].kind == "module":
-                    outermost.append(_TopModule.of(site, rows[-1]))
-        result = Summary(rows)
+        result = Summary(entry.row for entry in kept)
+        result._branches = _nested(kept)
         is_of_one_model = target is not None and not isinstance(target, type)
-        result._footer = list(_footer(outermost, costs, is_of_one_model))
+        result._footer = list(_footer(entries, costs, is_of_one_model))
         return result
 
     return summarise

@@ -16,7 +16,7 @@ from jax.extend import core
 
 from jhooks._jax import compat, meshes
 from jhooks._jax.effects.emit import emit_p, note_of
-from jhooks._jax.programs import operations, slices
+from jhooks._jax.programs import jaxprs, operations, slices
 from jhooks._jax.programs.interpreter import bind
 from jhooks._jax.programs.operations import CallOp, CondOp, ScanOp, ShardMapOp, WhileOp
 from jhooks._jax.types import Program
@@ -36,7 +36,7 @@ class Span(NamedTuple):
     """What lies between two emits, with all the iterations of the scans around them."""
 
     cost: Cost
-    is_outermost: bool
+    around: tuple[Hashable, ...]  # The keys of the spans that it lies in, outermost first.
 
 
 class SpanEdge(NamedTuple):
@@ -84,6 +84,8 @@ class Costs:
                 self._add_while_loop(operation.condition, operation.body, times)
             case CondOp():
                 self._add_dearest(operation.branches, times)
+            case _ if eqn.primitive.name == "custom_linear_solve":
+                self._add_program(eqn.params["jaxprs"].solve, times)
             case _ if eqn.primitive is emit_p:
                 self._note(self._mark_of(note_of(eqn)))
             case _ if self._open and not eqn.primitive.name.startswith("jhooks_"):
@@ -116,12 +118,16 @@ class Costs:
         while mark.key in self._open:
             self._open.popitem()
         cost = Cost(self.total.flops - start.flops, self.total.equations - start.equations)
-        self.spans[mark.key].append(Span(cost, is_outermost=not self._open))
+        self.spans[mark.key].append(Span(cost, around=tuple(self._open)))
 
     def _flops(self, eqn: core.JaxprEqn) -> int:
         name = eqn.primitive.name
         if name in _FORMULAS:
             return _FORMULAS[name](eqn)
+        if declared := eqn.params.get("cost_estimate"):  # That of a Pallas kernel.
+            return declared.flops + declared.transcendentals
+        if eqn.effects and any(jaxprs.inside(eqn.params)):
+            self.uncounted.add(name)
         has_floats = any(_is_float(var.aval) for var in (*eqn.invars, *eqn.outvars))
         if eqn.effects or name in _PLACEMENTS or not has_floats:
             return 0
@@ -152,10 +158,12 @@ def _ask_xla(eqn: core.JaxprEqn, types: tuple[jax.ShapeDtypeStruct, ...]) -> int
     alone = jax.jit(lambda *args: bind(eqn, *args, **unsharded))
     try:
         with meshes.no_mesh(), jax.default_device(jax.devices("cpu")[0]):
-            analysis = alone.lower(*types).cost_analysis()
+            lowered = alone.lower(*types)
+            analysis = lowered.cost_analysis()
     except Exception:  # A kernel for another device may raise anything.
         return None
-    if analysis is None or analysis.get("flops", 0) < 0:  # XLA cannot see into a custom call.
+    # XLA cannot see into a custom call, and counts only what lies around it.
+    if analysis is None or "custom_call" in lowered.as_text():
         return None
     return int(analysis.get("flops", 0) + analysis.get("transcendentals", 0))
 
@@ -180,7 +188,10 @@ def _ragged_dot(eqn: core.JaxprEqn) -> int:
 def _convolution(eqn: core.JaxprEqn) -> int:
     """The whole kernel is applied at each position of the output, or if transposed of the input."""
     numbers = eqn.params["dimension_numbers"]
-    is_transposed = any(step > 1 for step in eqn.params["lhs_dilation"])
+    # With a stride of 1, only its source tells a transposed convolution from a padded one.
+    source: Any = eqn.source_info.traceback
+    callers = [frame.function_name for frame in source.frames] if source else []
+    is_transposed = "conv_transpose" in callers or max(eqn.params["lhs_dilation"], default=1) > 1
     shape = _shape(eqn.invars[0] if is_transposed else eqn.outvars[0])
     _, features, *_ = numbers.lhs_spec if is_transposed else numbers.out_spec
     positions = [size for i, size in enumerate(shape) if i != features]

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen as nn, nnx
+from jax.experimental import pallas
+from jax.experimental.ode import odeint
 
 import jhooks
 from tests.models import Training, X
-from tests.nets import Net, Spec, dense, mesh
+from tests.nets import Net, Spec, chain, dense, in_torch, mesh
 from tests.tools.summary import large_model
 
 PRODUCT = 2 * 8 * 3 * 3  # Of `X` with the weights of `dense`.
@@ -105,8 +107,109 @@ def test_the_totals_of_two_models(library):
     first, twin = Net(library, dense(0)), Net(library, dense(1))
     other = Net(library, Spec(lambda m, x: x, w=np.ones(4)))
     assert "Total: 13 parameters" in str(jhooks.summary(lambda x: other(first(x)))(X))
-    table = str(jhooks.summary(lambda x: twin(first(x)))(X))
-    assert table.endswith("Models of one class and size count as one in the parameters.")
+    assert "Total: 18 parameters" in str(jhooks.summary(lambda x: twin(first(first(x))))(X))
+
+
+def layer_of(stack, i):
+    return jax.tree.map(lambda w: w[i], stack)
+
+
+def sgd(forward, params):
+    grads = jax.grad(lambda params: forward(params, X).sum())(params)
+    return jax.tree.map(lambda w, grad: w - 0.1 * grad, params, grads)
+
+
+# Each takes `forward` and a stack of four layers. With it go the layers in each row, and in all.
+USES = {
+    "scan": (lambda f, stack: jax.lax.scan(lambda x, p: (f(p, x), None), X, stack), [4], 4),
+    "fori_loop": (
+        lambda f, stack: jax.lax.fori_loop(0, 4, lambda i, x: f(layer_of(stack, i), x), X),
+        [4],
+        4,
+    ),
+    "ensemble": (lambda f, stack: jax.vmap(f, (0, None))(stack, X), [4], 4),
+    "examples": (lambda f, stack: jax.vmap(f, (None, 0))(layer_of(stack, 0), X), [1], 1),
+    "time": (lambda f, stack: jax.lax.map(lambda x: f(layer_of(stack, 0), x), X), [1], 1),
+    "unrolled": (lambda f, stack: [f(layer_of(stack, i), X) for i in (0, 1, 0)], [1] * 3, 2),
+    "two updates": (lambda f, stack: sgd(f, sgd(f, layer_of(stack, 0))), [1, 1], 1),
+    "cast": (
+        lambda f, stack: [
+            jax.vmap(f, (0, None))(jax.tree.map(jnp.bfloat16, stack), X) for _ in range(2)
+        ],
+        [4, 4],
+        4,
+    ),
+}
+
+
+@pytest.mark.parametrize("given", [jnp.ones, lambda shape: jax.ShapeDtypeStruct(shape, "float32")])
+@pytest.mark.parametrize("use", USES)
+def test_each_array_counts_once_however_it_reaches_the_model(library, use, given):
+    net = Net(library, dense(0))
+    fn, in_rows, in_all = USES[use]
+    rows = jhooks.summary(lambda stack: fn(net.forward, stack), net.model)({"w": given((4, 3, 3))})
+    assert [row.params for row in rows if row.path in ("", "#0", "#1", "#2")] == [
+        9 * n for n in in_rows
+    ]
+    assert f"Total: {9 * in_all} parameters" in str(rows)
+
+
+def test_the_total_has_a_model_that_a_hook_calls(library):
+    net, spliced = Net(library, Spec(lambda m, x: m.fc(x), fc=dense(0))), Net(library, dense(1))
+    with net.on("forward", lambda m, args, out: spliced(out), at="fc"):
+        assert "Total: 18 parameters" in str(jhooks.summary(net)(X))
+
+
+@pytest.mark.parametrize("is_ref", [False, True])
+def test_the_parameters_of_a_clone_are_its_own(is_ref):
+    with nnx.var_defaults(ref=is_ref):
+        tower = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
+        model = nnx.Sequential(tower, nnx.clone(tower))
+    assert [row.params for row in jhooks.summary(model, depth=1)(X)] == [12, 12, 24]
+
+
+def in_kernel(m, x):
+    def kernel(x_ref, out_ref):
+        out_ref[...] = jax.nn.relu(x_ref[...] @ jnp.ones((3, 3)))
+
+    cost = pallas.CostEstimate(flops=7, transcendentals=0, bytes_accessed=0)
+    return pallas.pallas_call(kernel, jax.typeof(x), cost_estimate=cost, interpret=True)(x)
+
+
+SOLVERS = {
+    "solve": lambda m, x: jnp.linalg.solve(x.T @ x, x.T),
+    "expm": lambda m, x: jax.scipy.linalg.expm(x.T @ x),
+    "svd": lambda m, x: jnp.linalg.svd(x)[1],
+    "cg": lambda m, x: jax.scipy.sparse.linalg.cg(lambda v: m.fc(v), x)[0],
+    "ode": lambda m, x: odeint(lambda y, t: jnp.tanh(m.fc(y)), x, jnp.array([0.0, 1.0])),
+    "root": lambda m, x: jax.lax.custom_root(
+        lambda y: jax.nn.silu(m.fc(y)), x, lambda f, y: y - f(y), lambda g, y: g(y)
+    ),
+    "transpose": lambda m, x: jax.linear_transpose(m.fc, x)(x)[0],
+    "composite": lambda m, x: jax.lax.composite(lambda x: jax.nn.relu(x), "a.relu")(x),
+    "associative_scan": lambda m, x: jax.lax.associative_scan(lambda a, b: m.fc(a) + b, x),
+    "kernel": in_kernel,
+}
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_it_goes_on_past_an_operation_that_takes_a_function(library, solver):
+    def body(m, x):
+        m.fc.p("w")  # Linen must set its modules up outside a transform.
+        SOLVERS[solver](m, x)
+        return m.out(x)
+
+    net = Net(library, Spec(body, fc=dense(0), out=dense(1)))
+    net(X)
+    rows = by_path(net, net.model, X)
+    assert (rows["out"].flops, rows[""].params) == (PRODUCT, 18)
+
+
+def test_a_kernel_counts_as_it_declares_or_is_named(library):
+    assert jhooks.summary(Net(library, Spec(in_kernel)))(X)[-1].flops == 7
+    assert "leave out svd" in str(jhooks.summary(Net(library, Spec(SOLVERS["svd"])))(X))
+    usual = Spec(lambda m, x: jax.lax.top_k(jnp.sort(jax.nn.gelu(x, False)), 2)[0].cumsum())
+    assert "leave out" not in str(jhooks.summary(Net(library, usual))(X))
 
 
 def test_what_cannot_be_counted_is_said(library):
@@ -231,11 +334,30 @@ def test_convolutions_agree_with_pytorch(torch):
     model = nnx.Sequential(
         nnx.Conv(4, 6, (3, 3), 2, padding=1, feature_group_count=2, **options),
         nnx.ConvTranspose(6, 5, (2, 2), (2, 2), **options),
+        nnx.ConvTranspose(5, 2, (3, 3), padding="VALID", **options),
     )
-    layers = torch.nn.Conv2d(4, 6, 3, 2, 1, groups=2), torch.nn.ConvTranspose2d(6, 5, 2, 2)
-    flops, _ = count_in_torch(torch, torch.nn.Sequential(*layers), torch.zeros(3, 4, 8, 8))
+    twin = torch.nn.Sequential(
+        torch.nn.Conv2d(4, 6, 3, 2, 1, groups=2, bias=False),
+        torch.nn.ConvTranspose2d(6, 5, 2, 2, bias=False),
+        torch.nn.ConvTranspose2d(5, 2, 3, bias=False),
+    )
+    flops, params = count_in_torch(torch, twin, torch.zeros(3, 4, 8, 8))
     rows = by_path(model, model, jnp.zeros((3, 8, 8, 4)))
-    assert [rows[f"layers.{i}"].flops for i in "01"] == [flops[i] for i in "01"]
+    for ours, theirs in [("", ""), *((f"layers.{i}", i) for i in "012")]:
+        assert (rows[ours].flops, rows[ours].params) == (flops[theirs], params[theirs])
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_two_towers_agree_with_pytorch(library, torch, is_shared):
+    def towers(m, x):
+        return m.text(x) @ (m.text if is_shared else m.image)(x).T
+
+    spec = Spec(towers, text=chain(a=dense(0), b=dense(1)), image=chain(a=dense(2), b=dense(3)))
+    net = Net(library, spec)
+    flops, params = count_in_torch(torch, in_torch(torch, spec), torch.zeros(8, 3))
+    rows = jhooks.summary(net, net.model)(X)
+    assert (rows[-1].flops, rows[-1].params) == (flops[""], params[""])
+    assert f"Total: {params['']} parameters, {flops['']} FLOPs" in str(rows)
 
 
 def test_a_model_need_not_fit_into_memory(library, monkeypatch):
@@ -246,3 +368,33 @@ def test_a_model_need_not_fit_into_memory(library, monkeypatch):
     layer = 2 * 8192 + 2 * 8192 * (8192 + 1024) + 3 * 8192 * 28672
     assert rows[-1].params == 2 * 10**9 * 8192 + 8192 + 2 * layer
     assert rows[-1].bytes == 4096 * 10**9 * 4
+
+
+@pytest.mark.full
+def test_a_transformer_with_tied_weights_agrees_with_pytorch(torch):
+    class Ours(nnx.Module):
+        def __init__(self, rngs):
+            self.embed = nnx.Embed(11, 8, rngs=rngs)
+            self.attention = nnx.MultiHeadAttention(2, 8, decode=False, rngs=rngs)
+            self.mlp = nnx.Linear(8, 8, rngs=rngs)
+
+        def __call__(self, tokens):
+            return self.embed.attend(self.mlp(self.attention(self.embed(tokens))))
+
+    class Theirs(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed = torch.nn.Embedding(11, 8)
+            self.attention = torch.nn.MultiheadAttention(8, 2, batch_first=True)
+            self.mlp = torch.nn.Linear(8, 8)
+
+        def forward(self, tokens):
+            x = self.embed(tokens)
+            return self.mlp(self.attention(x, x, x)[0]) @ self.embed.weight.T
+
+    flops, params = count_in_torch(torch, Theirs(), torch.zeros((3, 5), dtype=torch.int32))
+    model = Ours(nnx.Rngs(0))
+    rows = jhooks.summary(model)(jnp.zeros((3, 5), int))
+    assert sum(row.flops for row in rows if ":dot_general" in row.path) == flops[""]
+    arrays = sum(x.size for x in jax.tree.leaves(nnx.state(model, nnx.Param)))
+    assert arrays == params[""] == rows[-1].params and f"Total: {arrays} " in str(rows)

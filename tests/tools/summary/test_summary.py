@@ -9,7 +9,7 @@ from flax import nnx
 
 import jhooks
 from tests.models import NnxMlp, Training, X, numbers
-from tests.nets import Net, Spec, close, dense, warm
+from tests.nets import Net, Spec, chain, close, dense, warm
 
 
 def attend(m, x):
@@ -105,3 +105,55 @@ def test_operators_show_which_sum_is_the_residual(library):
 def test_operators_must_be_a_flag():
     with pytest.raises(jhooks.HookError, match="`operators`"):
         jhooks.summary(NnxMlp(), operators="add")
+
+
+def stack_of(library, depth):
+    def block(m, x):
+        return x + m.down(jax.nn.relu(m.up(x)))
+
+    # It reads its parameter without a method, which would have a row of its own.
+    linear = Spec(lambda m, x: x @ m.w[...], w=jnp.eye(3))
+    blocks = {f"h_{i}": Spec(block, up=linear, down=linear) for i in range(depth)}
+    return Net(library, chain(**blocks, head=linear))
+
+
+def test_equal_layers_are_printed_once_with_their_count(library):
+    rows = jhooks.summary(stack_of(library, 12))(X)
+    lines = [line.split() for line in str(rows).splitlines()[2:-1]]
+    assert [line[0] for line in lines] == [
+        "h_0.up",
+        "h_0:relu",
+        "h_0.down",
+        "h_0",
+        "head",
+        "(root)",
+    ]
+    assert [line[-1] == "x12" for line in lines] == [True] * 4 + [False] * 2
+    assert len(rows) == 12 * 6 + 3 and ">x12<" in rows._repr_html_()
+
+
+def test_a_layer_that_differs_is_printed(library):
+    net = stack_of(library, 5)
+    with net.on("forward", lambda m, args, out: 2 * out, at="h_2.up"):
+        lines = str(jhooks.summary(net, depth=1)(X)).splitlines()[2:-1]
+    assert [line.split()[0] for line in lines] == ["h_0", "h_2", "h_3", "head", "(root)"]
+
+
+def test_at_and_depth_choose_the_rows_and_leave_the_totals(library):
+    net = stack_of(library, 2)
+    whole = jhooks.summary(net, net.model)(X)
+
+    def paths(**options):
+        rows = jhooks.summary(net, net.model, **options)(X)
+        assert str(rows).splitlines()[-1] == str(whole).splitlines()[-1]
+        assert all(row in whole for row in rows if ":add" not in row.path)
+        return [row.path for row in rows]
+
+    assert paths(depth=0) == [""] and paths(depth=1) == ["h_0", "h_1", "head", ""]
+    assert paths(at="h_*.up") == ["h_0.up", "h_1.up"]
+    assert paths(at=["h_1:relu", "h_1:add"]) == ["h_1:relu", "h_1:add"]
+    assert paths(at="h_1.**", depth=1) == ["h_1"]
+    with pytest.raises(jhooks.HookError, match="at='h_3' matches no"):
+        paths(at=["h_0", "h_3"])
+    with pytest.raises(jhooks.HookError, match="`depth`"):
+        paths(depth=-1)
