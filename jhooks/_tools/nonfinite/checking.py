@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jhooks._core import At, Call, Hook, Key, Kind, Match, Need, Selector, Site
+from jhooks._core import At, Call, Hook, Key, Kind, Match, Need, Selector, Site, diagnostics
 from jhooks._core.attachments import Attachment, Stage, from_each_hook
 from jhooks._core.functions.function_sites import FunctionCall
 from jhooks._core.modules.module_types import ModuleOrClass
@@ -17,7 +17,7 @@ from jhooks._core.registration import targets
 from jhooks._core.registration.hook import Target
 from jhooks._core.selectors.parts import ANY_METHOD
 from jhooks._core.sites import outermost, stack
-from jhooks._jax import HookError, traces, trees
+from jhooks._jax import HookError, closures, traces, trees
 from jhooks._jax.types import Args, Kwargs, PyTree
 from jhooks._tools.nonfinite.flags import Checked, FlagGauge, is_bad
 from jhooks._tools.nonfinite.probes import Probe
@@ -50,16 +50,23 @@ def _any(flags: Iterable[Any]) -> Any:
     return functools.reduce(jnp.logical_or, own) if own else np.False_
 
 
-def _floats(value: PyTree) -> list[Any]:
-    floats, _ = trees.split(value, trees.is_float)
-    return floats
+def _probed(floats: Sequence[Any], probe: Probe) -> dict[int, Any]:
+    """By id, so that an array which comes twice is still one: code may test `query is key`."""
+    distinct = {id(x): x for x in floats}
+    return {key: probe(x) if traces.may_differentiate() else x for key, x in distinct.items()}
 
 
-def _probed(value: PyTree, probe: Probe) -> trees.Refill:
-    floats, skeleton = trees.split(value, trees.is_float)
-    if traces.may_differentiate():
-        floats = list(map(probe, floats))
-    return trees.Refill(value, skeleton, floats)
+def _is_copy(x: Any, given: Any) -> Any:
+    """Whether `x` has the values of `given`, though it may be cast, or have further axes of 1."""
+    x, given = (jnp.squeeze(trees.summed(array)) for array in (x, given))
+    is_comparable = x.shape == given.shape and jnp.iscomplexobj(x) == jnp.iscomplexobj(given)
+    if not is_comparable or jax.typeof(x).sharding != jax.typeof(given).sharding:
+        return np.False_
+    cast = given.astype(x.dtype)
+    # A cast may overflow. And what is all NaN may well have been computed from it.
+    is_equal = (x == cast) & (jnp.isinf(cast) == jnp.isinf(given))
+    is_nan_in_both = jnp.isnan(x) & jnp.isnan(given) & jnp.isfinite(x).any()
+    return (is_equal | is_nan_in_both).all()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +81,9 @@ class _Reporter:
     def send(self, arrays: list[Any], **crossing: bool) -> None:
         gauge = FlagGauge(self.origin, self.site, self.checker.inf, **crossing)
         self.checker.sender.send(self.checker.hook, self.who, gauge, arrays)
+
+    def cannot_reach(self, problem: str) -> None:
+        diagnostics.cannot_reach(self.checker.hook, "blind spot", f"{self.who} {problem}")
 
     def show(self, derivative: jax.Array, probe: Probe, is_tangent: bool) -> None:
         # What enters by a parameter is the user's own direction, and nothing has produced it.
@@ -100,19 +110,26 @@ class _CallCheck(Attachment):
         self._reporter = reporter
         self._inf = reporter.checker.inf
         self._arguments: list[Any] = []
+        self._unprobed: dict[int, Any] = {}  # Each argument, by the id of what the module gets.
         self._had_bad_argument: Any = np.False_
 
     def inside(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        self._given = _probed((args, kwargs), Probe(self._reporter.show, is_exit=False))
-        self._arguments = _floats(self._given.tree)
-        self._had_bad_argument = _any(map(self._is_bad_argument, range(len(self._arguments))))
+        self._arguments, skeleton = trees.split((args, kwargs), trees.is_float)
+        probed = _probed(self._arguments, Probe(self._reporter.show, is_exit=False))
+        self._unprobed = {id(probed[id(x)]): x for x in self._arguments}
+        self._given = trees.Refill(
+            (args, kwargs), skeleton, [probed[id(x)] for x in self._arguments]
+        )
+        first = args[0] if args else None
+        flags = [self._is_bad_argument(x, may_be_mask=x is not first) for x in self._arguments]
+        self._had_bad_argument = _any(flags)
         return self._given.tree
 
-    def _is_bad_argument(self, number: int) -> Any:
-        """In any array but the first, -inf is a mask, and does not excuse the module."""
-        x = trees.summed(self._arguments[number])
-        if number and self._inf and not jnp.iscomplexobj(x):
-            x = jnp.maximum(x, jnp.zeros_like(x))
+    def _is_bad_argument(self, x: Any, may_be_mask: bool) -> Any:
+        """A mask does not excuse the module."""
+        x = jnp.asarray(trees.summed(x))
+        if may_be_mask and self._inf and not jnp.iscomplexobj(x):
+            x = jnp.where(jnp.isneginf(x), jnp.ones_like(x), x)
         return is_bad(x, self._inf)
 
     def after(self, args: Args, kwargs: Kwargs, output: PyTree) -> PyTree:
@@ -124,22 +141,24 @@ class _CallCheck(Attachment):
         return self._at_exit(value, is_exit=False)
 
     def _at_exit(self, value: PyTree, is_exit: bool) -> PyTree:
-        floats = _floats(value)
-        made = [x for x in floats if not any(x is given for given in self._arguments)]
+        floats, skeleton = trees.split(value, trees.is_float)
+        if problem := closures.blind_spot(skeleton.rest, "its output"):
+            self._reporter.cannot_reach(problem)
+        made = [x for x in floats if id(x) not in self._unprobed]
         flags = [self._is_bad_output(x, has_others=len(floats) > 1) for x in made]
-        numbers = [
-            x for x in jax.tree.leaves(value, trees.is_opaque) if type(x) in (float, complex)
-        ]
+        numbers = [x for x in skeleton.rest if type(x) in (float, complex)]
         flags += [np.isnan(x) | (self._inf & np.isinf(x)) for x in numbers]
         self._reporter.send([_any(flags), self._had_bad_argument], is_exit=is_exit)
-        return _probed(value, Probe(self._reporter.show, is_exit)).tree
+
+        # What is handed on goes back as the caller's own array.
+        new = self._unprobed | _probed(made, Probe(self._reporter.show, is_exit))
+        return trees.Refill(value, skeleton, [new[id(x)] for x in floats]).tree
 
     def _is_bad_output(self, x: Any, has_others: bool) -> Any:
         """A mask that is handed on beside the output, as in a scan's carry, may be a new array."""
         flag = is_bad(trees.summed(x), self._inf)
-        for given in self._arguments[1:] if has_others else ():
-            if jax.typeof(given) == jax.typeof(x):
-                flag &= (trees.summed(x) != trees.summed(given)).any()
+        if has_others:
+            flag &= ~_any(_is_copy(x, given) for given in self._arguments if given.size == x.size)
         return flag
 
 

@@ -30,16 +30,16 @@ def of_result(
     """Words for each array of `result`, and whether it has a NaN or Inf that is new.
 
     An optimizer's state may hold Inf by design. So an array passes if it is made from one of its
-    type that had as many. `program` has closed over all the arrays of the function.
+    size that had as many. `program` has closed over all the arrays of the function.
     """
     jaxpr, given = compat.without_consts(program)
     lineages = lineage.Flow().through_program(jaxpr, lineage.of_inputs(len(given)))
     sources = {id(x): own.values for x, own in zip(outputs, lineages, strict=True)}
-    counts: dict[Any, dict[int, jax.Array]] = {}  # By type, and then by number.
+    counts: dict[int, dict[int, jax.Array]] = {}  # By size, and then by number.
     for number, x in enumerate(given):
         if trees.is_float(x):
-            of_type = counts.setdefault((x.shape, x.dtype), {})
-            of_type[number] = _bad_counts(x, inf)
+            of_size = counts.setdefault(x.size, {})
+            of_size[number] = _bad_counts(x, inf)
     stacks = {key: jnp.stack(list(own.values())) for key, own in counts.items()}
 
     for keypath, x in jax.tree.leaves_with_path(result):
@@ -47,10 +47,10 @@ def of_result(
             continue
         own = _bad_counts(x, inf)
         flag = own.any()
-        if (x.shape, x.dtype) in counts:
+        if x.size in counts:
             its_sources = sources.get(id(x), -1)
-            is_source = np.array([its_sources >> i & 1 for i in counts[x.shape, x.dtype]], bool)
-            flag &= ~(is_source & (own <= stacks[x.shape, x.dtype]).all(axis=1)).any()
+            is_source = np.array([its_sources >> i & 1 for i in counts[x.size]], bool)
+            flag &= ~(is_source & (own <= stacks[x.size]).all(axis=1)).any()
         yield _words("the result", trees.dotted(keypath)), flag
 
 

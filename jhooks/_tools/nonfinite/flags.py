@@ -15,6 +15,8 @@ def is_bad(x: Any, inf: bool) -> jax.Array:
     """Whether the floats `x` have a NaN or, with `inf`, an Inf."""
     if not inf:
         return jnp.isnan(x).any()
+    if x.dtype.itemsize == 1:  # One such type has no zero.
+        x = x.astype(jnp.float32)
     # `x - x` is NaN just where `x` is not finite. A CPU sums floats twice as fast as it reduces
     # flags, and unlike the sum of `x` itself, this one cannot overflow.
     return jnp.isnan(jnp.subtract(x, x).sum())

@@ -72,6 +72,11 @@ def stats(x: jax.Array) -> dict[str, jax.Array]:
     floats = _as_floats(x)
     absmax = jnp.abs(floats).max(initial=0)
     mean, std = _mean_and_std(floats, absmax)
+    if jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize > 2:
+        # Floats cannot tell large integers apart, but can their distances from the least.
+        least = x.min(initial=jnp.iinfo(x.dtype).max)
+        distances = (x - least).astype(f"uint{8 * x.dtype.itemsize}").astype(jnp.float32)
+        std = distances.std()
     return {
         "mean": mean,
         "std": std,

@@ -157,10 +157,8 @@ def summary(
         kept = [entry for entry in entries if selected is None or entry.row.path in selected]
         kept = [entry for entry in kept if depth is None or entry.depth <= depth]
 
-        result = Summary(entry.row for entry in kept)
-        result._branches = _nested(kept)
         is_of_one_model = target is not None and not isinstance(target, type)
-        result._footer = list(_footer(entries, costs, is_of_one_model))
-        return result
+        footer = list(_footer(entries, costs, is_of_one_model))
+        return Summary.of([entry.row for entry in kept], _nested(kept), footer)
 
     return summarise

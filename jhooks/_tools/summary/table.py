@@ -5,7 +5,7 @@ import dataclasses
 import html
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from jhooks._core import Key
 from jhooks._jax.types import PyTree
@@ -94,6 +94,13 @@ class Summary(tuple[Row, ...]):
 
     _branches: Sequence[Branch] = ()
     _footer: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, rows: Iterable[Row], branches: Sequence[Branch], footer: Sequence[str]) -> Self:
+        summary = cls(rows)
+        summary._branches = branches
+        summary._footer = footer
+        return summary
 
     def _table(self) -> list[dict[str, str]]:
         printed = list(_printed(self._branches))

@@ -20,11 +20,17 @@ from jhooks._jax.types import Program
 
 
 class Stored(NamedTuple):
-    """An array, and how many numbers it has. `is_given` is False for one that is computed."""
+    """An array, and how many numbers it has.
+
+    Attributes:
+        is_given: False for one that is computed, and not merely changed.
+        whole: The identity of the array that it is a slice of, if it is one.
+    """
 
     identity: Hashable
     size: int
     is_given: bool = True
+    whole: Hashable = None
 
     @classmethod
     def of(cls, array: Any) -> "Stored":
@@ -40,7 +46,8 @@ def count(modules: Iterable[Sequence[Stored]]) -> int:
     union = collections.Counter[Stored]()
     for parameters in modules:
         union |= collections.Counter(parameters)
-    return sum(stored.size * times for stored, times in union.items())
+    identities = {stored.identity for stored in union}
+    return sum(x.size * times for x, times in union.items() if x.whole not in identities)
 
 
 class Weights:
@@ -53,6 +60,7 @@ class Weights:
     def __init__(self, program: Program, is_wanted: Callable[[Any], bool]) -> None:
         self.found = collections.defaultdict[Any, list[list[Stored]]](list)
         self._is_wanted = is_wanted
+        self._parameters: set[Stored] = set()
         self._through(program, [Stored(object(), _size(x)) for x in program.in_avals])
 
     def _through(self, program: Program, inputs: Sequence[Stored]) -> list[Stored]:
@@ -73,7 +81,9 @@ class Weights:
     def _through_equation(self, eqn: core.JaxprEqn, inputs: list[Stored]) -> list[Stored]:
         note = note_of(eqn)
         if note is not None and self._is_wanted(note):
-            self.found[note].append(list(values_and_indices(inputs, eqn.params["axes"])[0]))
+            parameters, _ = values_and_indices(inputs, eqn.params["axes"])
+            self.found[note].append(list(parameters))
+            self._parameters.update(parameters)
         match operation := operations.of(eqn):
             case ScanOp() | CallOp() | ShardMapOp():
                 return self._through(operation.body, inputs)
@@ -84,31 +94,42 @@ class Weights:
             case CondOp():
                 results = [self._through(branch, inputs[1:]) for branch in operation.branches]
                 return results[0]
-        return [_made_from(eqn, inputs, number) for number in range(len(eqn.outvars))]
+        if eqn.primitive.name in ("slice", "split") or _has_fixed_indices(eqn):
+            return [_slice(eqn, inputs, number) for number in range(len(eqn.outvars))]
+        if eqn.primitive.name in ("dynamic_slice", "gather", "get"):  # It may choose any layer.
+            return inputs[:1]
+        return [self._changed(eqn, inputs, var.aval) for var in eqn.outvars]
+
+    def _changed(self, eqn: core.JaxprEqn, inputs: Sequence[Stored], result: Any) -> Stored:
+        """A cast, a reshape, noise, a mask or an update leaves it the same parameter."""
+        pairs = zip(eqn.invars, inputs, strict=True)
+        alike = [x for atom, x in pairs if x.is_given and _is_kept_by(eqn, atom.aval, result)]
+        known = [x for x in alike if x in self._parameters]
+        if known or len(alike) == 1:
+            return (known or alike)[0]
+        if alike:  # Nothing tells which is the parameter, and which its mask.
+            return Stored(tuple(alike), max(x.size for x in alike))
+        return Stored(object(), _size(result), is_given=False)
 
 
-def _made_from(eqn: core.JaxprEqn, inputs: Sequence[Stored], number: int) -> Stored:
-    """That of the equation's result of that number."""
-    result = eqn.outvars[number].aval
-    operands = [(atom.aval, x) for atom, x in zip(eqn.invars, inputs, strict=True)]
+def _is_kept_by(eqn: core.JaxprEqn, operand: Any, result: Any) -> bool:
+    """Whether the result has a number, or some copies of one, for each number of the operand."""
     name = eqn.primitive.name
-    if name in ("slice", "split") or (name == "dynamic_slice" and _has_fixed_indices(eqn)):
-        aval, whole = operands[0]
-        part = str(eqn.params), *inputs[1:], number
-        size = whole.size * _size(result) // max(_size(aval), 1)
-        return Stored((whole.identity, part), size, whole.is_given)
-    # An index that is not fixed may choose any layer.
-    if name in ("dynamic_slice", "gather", "get"):
-        return inputs[0]
-    # A cast, a reshape, noise or an update leaves it the same parameter.
-    for aval, x in operands:
-        is_alike = len(operands) == 1 or getattr(aval, "shape", None) == getattr(
-            result, "shape", ()
-        )
-        if x.is_given and is_alike and _size(aval) <= _size(result):
-            return x
-    return Stored(object(), _size(result), is_given=False)
+    if len(eqn.invars) == 1:
+        return name in ("broadcast_in_dim", "all_gather") or _size(operand) == _size(result)
+    own = getattr(operand, "shape", ())
+    new = getattr(result, "shape", ())
+    broadcasts = len(own) == len(new) and all(a in (1, b) for a, b in zip(own, new, strict=True))
+    return broadcasts and name != "dot_general"
+
+
+def _slice(eqn: core.JaxprEqn, inputs: Sequence[Stored], number: int) -> Stored:
+    whole, *indices = inputs
+    identity = whole.identity, str(eqn.params), *indices, number
+    size = whole.size * _size(eqn.outvars[number].aval) // max(_size(eqn.invars[0].aval), 1)
+    return Stored(identity, size, whole.is_given, whole.whole or whole.identity)
 
 
 def _has_fixed_indices(eqn: core.JaxprEqn) -> bool:
-    return all(isinstance(index, core.Literal) for index in eqn.invars[1:])
+    are_fixed = all(isinstance(index, core.Literal) for index in eqn.invars[1:])
+    return eqn.primitive.name == "dynamic_slice" and are_fixed

@@ -369,3 +369,42 @@ def test_a_model_may_still_write_and_map_its_parameters(library):
     want = step()
     with jhooks.detect_anomaly():
         close(step(), want)
+
+
+MASK = np.float32([0, -np.inf])
+HANDED_ON = {
+    "a mask": (MASK, lambda x: x),
+    "a mask that is cast": (MASK, lambda x: x.astype("bfloat16")[None]),
+    "a missing label": (np.float32([0, np.nan]), lambda x: x),
+    "a copy of one": (np.float32([0, np.nan]), jnp.copy),
+    "a scale without a zero": (np.ones(2, jnp.float8_e8m0fnu), jnp.copy),
+}
+
+
+@WITH_AND_WITHOUT_JIT
+@pytest.mark.parametrize("case", HANDED_ON)
+def test_what_is_handed_on_is_no_finding(library, transform, case):
+    extra, hand_on = HANDED_ON[case]
+    child = Spec(lambda m, batch: {"extra": hand_on(batch["extra"]), "x": 2 * batch["x"]})
+    net = Net(library, chain(a=child))
+    step = transform(lambda batch: net(batch))
+    batch = {"extra": jnp.asarray(extra), "x": jnp.ones(2)}
+    step(batch)
+    assert jhooks.find_nonfinite(step)(batch) is None
+    with jhooks.detect_anomaly(net.model):
+        step(batch)
+    assert jhooks.find_nonfinite(step)(batch | {"x": jnp.full(2, jnp.nan)}).origin == "input"
+
+
+def test_a_mask_after_token_ids_does_not_excuse_the_model(library):
+    net = Net(library, Spec(lambda m, ids, mask: jnp.log(ids - 5.0) * jnp.exp(mask)))
+    found = jhooks.find_nonfinite(net)(jnp.arange(2), MASK)
+    assert (found.path, found.origin) == ("", "module")
+
+
+def test_an_array_keeps_its_identity(library):
+    attend = Spec(lambda m, query, key: query if query is key else query + key)
+    net = Net(library, Spec(lambda m, x: x * (m.attend(x, x) is x), attend=attend))
+    step = warm(jax.value_and_grad(net), ONE)
+    with jhooks.detect_anomaly(net.model):
+        assert plain(step()) == (1, 1)

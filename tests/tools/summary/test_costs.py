@@ -114,9 +114,17 @@ def layer_of(stack, i):
     return jax.tree.map(lambda w: w[i], stack)
 
 
-def sgd(forward, params):
-    grads = jax.grad(lambda params: forward(params, X).sum())(params)
+def sgd(forward, params, x=X):
+    grads = jax.grad(lambda params: forward(params, x).sum())(params)
     return jax.tree.map(lambda w, grad: w - 0.1 * grad, params, grads)
+
+
+def with_noise(forward, stack, seed):
+    return forward({"w": jax.random.normal(jax.random.key(seed), (3, 3)) + stack["w"][0]}, X)
+
+
+def adapted(forward, stack, x):
+    return forward(sgd(forward, layer_of(stack, 0), x), x)
 
 
 # Each takes `forward` and a stack of four layers. With it go the layers in each row, and in all.
@@ -132,6 +140,18 @@ USES = {
     "time": (lambda f, stack: jax.lax.map(lambda x: f(layer_of(stack, 0), x), X), [1], 1),
     "unrolled": (lambda f, stack: [f(layer_of(stack, i), X) for i in (0, 1, 0)], [1] * 3, 2),
     "two updates": (lambda f, stack: sgd(f, sgd(f, layer_of(stack, 0))), [1, 1], 1),
+    "noise": (
+        lambda f, stack: jax.vmap(with_noise, (None, None, 0))(f, stack, np.arange(5)),
+        [1],
+        1,
+    ),
+    "meta-learning": (lambda f, stack: jax.vmap(adapted, (None, None, 0))(f, stack, X), [1, 1], 1),
+    "masked": (lambda f, stack: [f({"w": X[:3] * stack["w"][i]}, X) for i in (0, 1)], [1, 1], 2),
+    "all and one": (
+        lambda f, stack: (jax.vmap(f, (0, None))(stack, X), f(layer_of(stack, 0), X)),
+        [4, 1],
+        4,
+    ),
     "cast": (
         lambda f, stack: [
             jax.vmap(f, (0, None))(jax.tree.map(jnp.bfloat16, stack), X) for _ in range(2)
