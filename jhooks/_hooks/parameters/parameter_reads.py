@@ -106,7 +106,7 @@ def read(site: Parameter) -> Any:
     stored = site.subject
     if id(stored) in use.replayed:
         return use.replayed[id(stored)]
-    if id(stored) in use.stored:
+    if id(stored) in use.stored and has_read(use.stored[id(stored)]):
         # The value is parametrized already. The model has passed it on as another module's
         # parameter, as it does for a tied head.
         return stored

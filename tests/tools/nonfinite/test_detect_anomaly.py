@@ -408,3 +408,16 @@ def test_an_array_keeps_its_identity(library):
     step = warm(jax.value_and_grad(net), ONE)
     with jhooks.detect_anomaly(net.model):
         assert plain(step()) == (1, 1)
+
+
+def test_a_parametrization_still_gets_a_parameter_that_was_passed_on():
+    class Tied(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            kernel = self.param("kernel", nn.initializers.ones, (1, 1))
+            return nn.Dense(1, use_bias=False, parent=None).apply({"params": {"kernel": kernel}}, x)
+
+    x, params = jnp.ones(1), {"params": {"kernel": jnp.ones((1, 1))}}
+    step = warm(Tied().apply, params, x)
+    with jhooks.register_parametrization(nn.Dense, lambda w: 5 * w), jhooks.detect_anomaly():
+        assert plain(step()) == [5]
