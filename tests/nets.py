@@ -125,6 +125,16 @@ class Net:
         return getattr(jhooks, f"register_{kind}_hook")(self.model, hook, **options)
 
 
+def for_tabulate():
+    """A model of new classes, since `nnx.tabulate` leaves copies of inherited methods in each."""
+
+    class Sequential(nnx.Sequential): ...
+
+    class Linear(nnx.Linear): ...
+
+    return Sequential(Linear(1, 1, rngs=nnx.Rngs(0)))
+
+
 def in_torch(torch, spec):
     class Module(torch.nn.Module):
         def __init__(self, spec):

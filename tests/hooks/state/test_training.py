@@ -11,7 +11,19 @@ import pytest
 from flax import nnx
 
 import jhooks
-from tests.nets import ONE, WITH_AND_WITHOUT_JIT, Net, Spec, chain, close, mesh, plain, scale, warm
+from tests.nets import (
+    ONE,
+    WITH_AND_WITHOUT_JIT,
+    Net,
+    Spec,
+    chain,
+    close,
+    for_tabulate,
+    mesh,
+    plain,
+    scale,
+    warm,
+)
 from tests.small_hooks import add_up, count
 
 KEY = jax.random.key(0)
@@ -236,7 +248,7 @@ def test_tools_that_only_inspect_leave_the_state_alone(net):
     net(ONE)
     assert jhooks.find_nonfinite(net)(ONE) is None
     if net.library == "nnx":
-        model = nnx.Sequential(nnx.Linear(1, 1, rngs=nnx.Rngs(0)))
+        model = for_tabulate()
         own = jhooks.register_forward_hook(model, count, at="**", state=0)
         nnx.tabulate(model, jnp.ones(1))
         nnx.tabulate(model, jnp.ones(1), compute_flops=True)

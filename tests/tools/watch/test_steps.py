@@ -18,6 +18,7 @@ from tests.nets import (
     chain,
     close,
     dense,
+    for_tabulate,
     mesh,
     plain,
     run_python,
@@ -353,7 +354,7 @@ def test_a_capture_is_one_step_and_an_inspection_is_none(net):
 
 
 def test_a_table_of_nnx_is_no_step():
-    model = nnx.Sequential(nnx.Linear(1, 1, rngs=nnx.Rngs(0)))
+    model = for_tabulate()
     with jhooks.watch(model, values="output") as run:
         nnx.tabulate(model, jnp.ones(1))
         model(jnp.ones(1))
