@@ -29,7 +29,10 @@ class Probe:
 
     def __call__(self, x: Any) -> Any:
         """Returns `x`. Being callable also makes JAX's caches hold a parameter weakly."""
-        return _probe_p.bind(x, probe=self) if isinstance(x, jax.core.Tracer) else x
+        # Newer JAX lowers an unreduced array only through operations that know of such arrays.
+        if not isinstance(x, jax.core.Tracer) or jax.typeof(x).sharding.spec.unreduced:
+            return x
+        return _probe_p.bind(x, probe=self)
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, probe: Probe) -> tuple[Any, Any]:

@@ -14,7 +14,7 @@ from jax.extend import core
 
 from jhooks._core import Call, Hook, Match, Need, diagnostics
 from jhooks._core.sites import numbering, stack
-from jhooks._jax import traces
+from jhooks._jax import traces, trees
 from jhooks._jax.effects import emit
 from jhooks._tools.steps import tallies
 from jhooks._tools.steps.counter import StepCounter
@@ -91,4 +91,4 @@ class Sender:
         )
         note = tallies.ToolNote(self._counter, gauge)
         sink = emit.Returned(who, note, tallies.run_now, report_lost, is_shared, gauge.is_tangent)
-        emit.emit(arrays, sink)
+        emit.emit(list(map(trees.summed, arrays)), sink)
