@@ -185,13 +185,29 @@ def _ragged_dot(eqn: core.JaxprEqn) -> int:
     return _product(eqn, numbers.dot_dimension_numbers, numbers.rhs_group_dimensions)
 
 
+def _is_transposed(eqn: core.JaxprEqn) -> bool:
+    """With a stride of 1, only its source tells a transposed convolution from a padded one."""
+    if max(eqn.params["lhs_dilation"], default=1) > 1:
+        return True
+    source: Any = eqn.source_info.traceback
+    callers = [frame.function_name for frame in source.frames] if source else []
+    if "conv_general_dilated" in callers:
+        return "conv_transpose" in callers
+    # JAX has given it the source of something else. Without padding of its own, a transposed
+    # convolution is one that is padded by all but one entry of the kernel.
+    _, _, *spatial = eqn.params["dimension_numbers"].rhs_spec
+    sizes = [_shape(eqn.invars[1])[axis] for axis in spatial]
+    full = [
+        ((size - 1) * step,) * 2
+        for size, step in zip(sizes, eqn.params["rhs_dilation"], strict=True)
+    ]
+    return list(eqn.params["padding"]) == full and max(eqn.params["window_strides"], default=1) == 1
+
+
 def _convolution(eqn: core.JaxprEqn) -> int:
     """The whole kernel is applied at each position of the output, or if transposed of the input."""
     numbers = eqn.params["dimension_numbers"]
-    # With a stride of 1, only its source tells a transposed convolution from a padded one.
-    source: Any = eqn.source_info.traceback
-    callers = [frame.function_name for frame in source.frames] if source else []
-    is_transposed = "conv_transpose" in callers or max(eqn.params["lhs_dilation"], default=1) > 1
+    is_transposed = _is_transposed(eqn)
     shape = _shape(eqn.invars[0] if is_transposed else eqn.outvars[0])
     _, features, *_ = numbers.lhs_spec if is_transposed else numbers.out_spec
     positions = [size for i, size in enumerate(shape) if i != features]
