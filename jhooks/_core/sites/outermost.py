@@ -16,14 +16,16 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(eq=False)
 class Outermost:
-    """One call of an outermost module, while it runs.
-
-    Attributes:
-        notes: What each tool keeps for the length of the call.
-    """
+    """One call of an outermost module, while it runs."""
 
     site: Call
-    notes: dict[object, Any] = dataclasses.field(default_factory=dict)
+    _notes: dict[object, Any] = dataclasses.field(default_factory=dict)
+
+    def note(self, owner: object, make: Callable[[Call], T]) -> T:
+        """What `owner` keeps for the length of the call. It is made from `site` at first use."""
+        if owner not in self._notes:
+            self._notes[owner] = make(self.site)
+        return self._notes[owner]
 
 
 class _OutermostOfThread(threading.local):

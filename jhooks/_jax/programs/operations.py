@@ -250,6 +250,11 @@ def of(eqn: core.JaxprEqn) -> Operation | None:
     return cls(eqn.primitive, eqn.params) if cls else None
 
 
+def solver_of(eqn: core.JaxprEqn) -> Program | None:
+    """What a `custom_linear_solve` runs. It has no `Operation`, since no rewrite can enter it."""
+    return eqn.params["jaxprs"].solve if eqn.primitive.name == "custom_linear_solve" else None
+
+
 def is_loop(eqn: core.JaxprEqn) -> bool:
     return isinstance(of(eqn), ScanOp | WhileOp)
 

@@ -22,8 +22,8 @@ from jhooks._jax.types import Args, Kwargs, PyTree
 from jhooks._tools.nonfinite.flags import Checked, FlagGauge, is_bad
 from jhooks._tools.nonfinite.probes import Probe
 from jhooks._tools.steps import marks
-from jhooks._tools.steps.counter import StepCounter
 from jhooks._tools.steps.gauges import Origin
+from jhooks._tools.steps.meter import Meter
 from jhooks._tools.steps.parameters import SelectedModules, hook_on_parameters
 
 ANOMALY = Kind(
@@ -184,7 +184,7 @@ class Checker:
     def __init__(
         self,
         kind: Kind,
-        counter: StepCounter,
+        meter: Meter,
         target: ModuleOrClass | None,
         where: Target,
         selector: Selector,
@@ -192,11 +192,11 @@ class Checker:
         counts_from_target: bool,
     ) -> None:
         self.inf = inf
-        self.sender = marks.Sender(counter)
+        self.sender = marks.Sender(meter)
         self.has_met_module = False
         self.has_met_point = False
         self._counts_from_target = counts_from_target
-        self.hook = Hook(kind, self, where, selector, "__call__", runner=counter)
+        self.hook = Hook(kind, self, where, selector, "__call__", runner=meter)
         on_parameters = hook_on_parameters(self.hook, target, self._at_read, Need.NO_REFUSALS)
         self.hooks = [self.hook, on_parameters]
 
@@ -206,9 +206,7 @@ class Checker:
     def _known(self) -> _Known:
         call = outermost.current()
         assert call is not None
-        if self not in call.notes:
-            call.notes[self] = _Known(SelectedModules(self.hook, call.site))
-        return call.notes[self]
+        return call.note(self, lambda site: _Known(SelectedModules(self.hook, site)))
 
     def __call__(self, found: Match, site: Site) -> Attachment:
         if isinstance(site, Call):

@@ -22,25 +22,22 @@ from jhooks._tools.nonfinite import checking, ends
 from jhooks._tools.nonfinite.blame import NonFinite, blame, what_is_bad
 from jhooks._tools.nonfinite.checking import Checker
 from jhooks._tools.nonfinite.flags import is_bad
-from jhooks._tools.steps.counter import Arrived, StepCounter
+from jhooks._tools.steps.meter import Meter
 from jhooks._tools.steps.parts import PartPlan, Reading, RunPart
 
 _WHO = "find_nonfinite"
 _KIND = dataclasses.replace(checking.ANOMALY, title=_WHO, warns_of_misses=False)
 
 
-class _OneRun(StepCounter):
+class _OneRun(Meter):
     """Keeps the readings of whatever runs, as one step, and at once."""
 
     def __init__(self) -> None:
-        super().__init__(_WHO, self, start=0, checks_all=True, most_rows=1)
+        super().__init__(_WHO, every=1, checks_all=True, most_rows=1)
         self._parts: list[RunPart] = []
 
     def run_part(self, plan: PartPlan, launch: Callable[[int], Any]) -> None:
         self._parts.append(RunPart(plan, launch(0), is_backward=False))
-
-    def receive(self, arrived: Arrived) -> None:
-        """Is never called, since nothing goes to the worker."""
 
     def readings(self) -> list[Reading]:
         parts = enumerate(self._parts)

@@ -17,6 +17,7 @@ Words:
     step: A call of a compiled program, or an iteration of a loop in it that updates the parameters.
         It is *due* if it is to be recorded.
     gauge: Says how to make an entry from the arrays of one emit, and how to merge two entries.
+    meter: Says for one tool which steps are due, and takes the results. Most are counters.
     stretch: What a program does between two loops of steps. Most programs are one stretch.
     slot: One place in a program where a gauge is read, with its buffer.
     run: What Python does in one outermost call of JAX or of a module.

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 
-from jhooks._core import Hook, Runner
+from jhooks._core import Hook
 from jhooks._core.registration import registry
 from jhooks._jax import HookError, traces
 from jhooks._jax.effects import callbacks, passing
 from jhooks._tools.steps import runs, worker
+from jhooks._tools.steps.meter import Meter
 from jhooks._tools.steps.outbox import Outbox
 from jhooks._tools.steps.parts import OFF, PartPlan, Reading, RunPart
 from jhooks._tools.steps.runs import Caller
@@ -88,8 +89,8 @@ class _Run:
 _counters = weakref.WeakSet["StepCounter"]()
 
 
-class StepCounter(Runner):
-    """The runner of a tool's hook.
+class StepCounter(Meter):
+    """The meter of a tool that stays on in a loop.
 
     Attributes:
         step: The number of the next step.
@@ -100,13 +101,10 @@ class StepCounter(Runner):
     Args:
         needs_gradient: Whether a call that takes none is never a step. If not, such calls count
             until one has taken a gradient.
-        checks_all: Whether calls that are no steps are measured too. The first call that takes a
-            gradient is then step `start`, whatever has been counted before it.
-        most_rows: How many steps of one call have entries, at most, in a `while_loop` or if it
-            checks all.
+        checks_all: With this, the first call that takes a gradient is step `start`, whatever has
+            been counted before it.
     """
 
-    is_on_host = True
     stops_when_disabled = True
 
     def __init__(
@@ -120,12 +118,8 @@ class StepCounter(Runner):
         checks_all: bool = False,
         most_rows: int = 1000,
     ) -> None:
-        super().__init__()
-        self.who = who
+        super().__init__(who, checked_count("every", every, least=1), checks_all, most_rows)
         self.step = checked_count("start", start, least=0)
-        self.every = checked_count("every", every, least=1)
-        self.checks_all = checks_all
-        self.most_rows = most_rows
         self.has_counted = False
         self.has_left_out = False
         self.has_failed = False
@@ -159,7 +153,6 @@ class StepCounter(Runner):
         return hook is not None and hook.id in registry.shared.enabled
 
     def run_part(self, plan: PartPlan, launch: Callable[[int], Any]) -> None:
-        """Calls `launch` with the number of the part's first step. It gives the part's result."""
         is_ours = plan.slots and self._is_enabled
         if not is_ours or callbacks.is_in_callback() or passing.is_inspecting():
             launch(OFF)

@@ -17,8 +17,8 @@ from jhooks._core.sites import numbering, stack
 from jhooks._jax import traces, trees
 from jhooks._jax.effects import emit
 from jhooks._tools.steps import tallies
-from jhooks._tools.steps.counter import StepCounter
 from jhooks._tools.steps.gauges import Gauge, Origin, ParameterMark
+from jhooks._tools.steps.meter import Meter
 
 # A site without parameters goes by those of the modules around it, which may lie outside a trace.
 NEEDS = Need.EVERY_CALL | Need.CALL_NUMBERS | Need.NO_TRIALS | Need.BEST_EFFORT
@@ -27,8 +27,8 @@ NEEDS = Need.EVERY_CALL | Need.CALL_NUMBERS | Need.NO_TRIALS | Need.BEST_EFFORT
 class Sender:
     """Makes the emits of one tool."""
 
-    def __init__(self, counter: StepCounter) -> None:
-        self._counter = counter
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
         self._marks = weakref.WeakKeyDictionary[Call, ParameterMark | None]()
 
     def origin(self, found: Match, has_layers: bool, parameter: Any = None) -> Origin:
@@ -72,8 +72,8 @@ class Sender:
     def _mark(self, parameters: Sequence[Any]) -> ParameterMark:
         mark = ParameterMark()
         if tracers := [x for x in parameters if isinstance(x, jax.core.Tracer)]:
-            note = tallies.ToolNote(self._counter, mark)
-            sink = emit.Returned(self._counter.who, note, tallies.run_now, lambda: None, True)
+            note = tallies.ToolNote(self._meter, mark)
+            sink = emit.Returned(self._meter.who, note, tallies.run_now, lambda: None, True)
             emit.emit(tracers, sink)
         return mark
 
@@ -89,6 +89,6 @@ class Sender:
             "of a while_loop, one whose condition is vmapped, lax.composite or the like. Leave it "
             "out of `at`.",
         )
-        note = tallies.ToolNote(self._counter, gauge)
+        note = tallies.ToolNote(self._meter, gauge)
         sink = emit.Returned(who, note, tallies.run_now, report_lost, is_shared, gauge.is_tangent)
         emit.emit(list(map(trees.summed, arrays)), sink)

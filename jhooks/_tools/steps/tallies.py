@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jhooks._jax import meshes, traces, trees
+from jhooks._jax import meshes, traces
 from jhooks._jax.effects import passing
 from jhooks._jax.effects.axes import Axis, values_and_indices
 from jhooks._jax.effects.effect_types import returned_effect
@@ -21,16 +21,16 @@ from jhooks._jax.programs.loop_roles import LoopOver
 from jhooks._jax.programs.operations import CustomDerivativeOp, ScanOp, ShardMapOp, WhileOp
 from jhooks._jax.types import Program, PyTree
 from jhooks._tools.steps import layout
-from jhooks._tools.steps.counter import StepCounter
 from jhooks._tools.steps.gauges import EMPTY, OVERFLOWED, Gauge, ParameterMark
 from jhooks._tools.steps.layout import GaugeSlot, StepLayout, Stretch
+from jhooks._tools.steps.meter import Meter
 from jhooks._tools.steps.parts import OFF, PartPlan
 
 
 class ToolNote(NamedTuple):
     """That of a tool's emit."""
 
-    counter: StepCounter
+    meter: Meter
     subject: Gauge | ParameterMark
 
 
@@ -55,7 +55,7 @@ def _measure(
     for outer_count, position in reversed(list(enumerate(kept))):
         in_axes = position - outer_count
         measure = jax.vmap(measure, in_axes, axis_size=sizes[outer_count])
-    entries = meshes.untyped(measure([trees.summed(jnp.asarray(x)) for x in arrays]))
+    entries = meshes.untyped(measure([jnp.asarray(x) for x in arrays]))
     with meshes.typeless():
         return slot.packing.pack(jax.tree.map(meshes.whole, entries), sizes)
 
@@ -286,12 +286,12 @@ class _StepPassenger(passing.Passenger):
     So they agree on what is due, whatever their hosts have counted, and run the same collectives.
     """
 
-    counter: StepCounter
+    meter: Meter
     plan: PartPlan
     mesh: jax.sharding.Mesh | None  # Only if it spans processes.
 
     def __post_init__(self) -> None:
-        self.who = self.counter.who
+        self.who = self.meter.who
         self.argument_specs = [jax.P(self.mesh.axis_names) if self.mesh else jax.P()]
         self.result_count = 1
         self.shape = (self.mesh.size,) if self.mesh else ()
@@ -303,35 +303,35 @@ class _StepPassenger(passing.Passenger):
                 (words,) = launch([np.full(self.shape, first, np.int32)])
             return words
 
-        self.counter.run_part(self.plan, run)
+        self.meter.run_part(self.plan, run)
 
 
 def _with_tallies(
-    program: Program, counter: StepCounter, mesh: jax.sharding.Mesh | None
+    program: Program, meter: Meter, mesh: jax.sharding.Mesh | None
 ) -> tuple[Program, passing.Passenger]:
     def subject_of(eqn: core.JaxprEqn) -> Gauge | ParameterMark | None:
         note = _note_of(eqn)
-        return note.subject if note and note.counter is counter else None
+        return note.subject if note and note.meter is meter else None
 
     found = StepLayout(program, subject_of)
     shared = mesh if mesh and mesh.is_multi_process else None
-    most_rows = math.ceil(min(found.most_steps, 2**31) / counter.every)
-    if counter.checks_all:
+    most_rows = math.ceil(min(found.most_steps, 2**31) / meter.every)
+    if meter.checks_all:
         # The last row takes all the later steps too, and an evaluation after the last.
-        most_rows = min(most_rows + found.has_loop_of_steps, counter.most_rows)
+        most_rows = min(most_rows + found.has_loop_of_steps, meter.most_rows)
     elif math.isinf(found.most_steps):
-        most_rows = counter.most_rows
+        most_rows = meter.most_rows
     plan = PartPlan(
-        slots=[x for x in found.slots.values() if x.stretch.is_step or counter.checks_all],
-        every=counter.every,
-        checks_all=counter.checks_all,
+        slots=[x for x in found.slots.values() if x.stretch.is_step or meter.checks_all],
+        every=meter.every,
+        checks_all=meter.checks_all,
         rows=max(most_rows, 1),
         step_count=found.step_count,
         takes_gradient=found.takes_gradient,
         has_loop_of_steps=found.has_loop_of_steps,
         first_process=shared.devices.flat[0].process_index if shared else None,
     )
-    passenger = _StepPassenger(counter, plan, shared)
+    passenger = _StepPassenger(meter, plan, shared)
 
     def run(args: list[Any], numbers: jax.Array) -> tuple[list[Any], jax.Array]:
         with meshes.typeless():
@@ -352,8 +352,8 @@ def _with_all_tallies(
 ) -> tuple[Program, list[passing.Passenger]]:
     notes = filter(None, (_note_of(eqn) for eqn, _ in jaxprs.walk(program.eqns)))
     passengers = []
-    for counter in dict.fromkeys(note.counter for note in notes):
-        program, passenger = _with_tallies(program, counter, mesh)
+    for meter in dict.fromkeys(note.meter for note in notes):
+        program, passenger = _with_tallies(program, meter, mesh)
         passengers.append(passenger)
     return program, passengers
 
@@ -365,7 +365,7 @@ def run_now(
     note: ToolNote, arrays: list[Any], axes: Sequence[Axis], is_differentiated: bool
 ) -> None:
     """Runs an emit that lies in no program, as a part of its own. Only vmaps can be around it."""
-    counter, subject = note
+    meter, subject = note
     vmaps = layout.nested(axes, loops=[])
     if isinstance(subject, ParameterMark):
         layout.settle_mark(subject, vmaps, of_loops=[])
@@ -381,8 +381,8 @@ def run_now(
     )
     plan = PartPlan(
         [slot],
-        counter.every,
-        counter.checks_all,
+        meter.every,
+        meter.checks_all,
         takes_gradient=subject.is_gradient,
         is_program=False,
     )
@@ -395,4 +395,4 @@ def run_now(
             words = _measure(slot, arrays, first, indices=())
             return jnp.concatenate([header, words.ravel()])
 
-    counter.run_part(plan, run)
+    meter.run_part(plan, run)

@@ -84,8 +84,8 @@ class Costs:
                 self._add_while_loop(operation.condition, operation.body, times)
             case CondOp():
                 self._add_dearest(operation.branches, times)
-            case _ if eqn.primitive.name == "custom_linear_solve":
-                self._add_program(eqn.params["jaxprs"].solve, times)
+            case _ if (solver := operations.solver_of(eqn)) is not None:
+                self._add_program(solver, times)
             case _ if eqn.primitive is emit_p:
                 self._note(self._mark_of(note_of(eqn)))
             case _ if self._open and not eqn.primitive.name.startswith("jhooks_"):

@@ -95,9 +95,7 @@ class Watcher:
     def _reads(self) -> _Reads:
         call = outermost.current()
         assert call is not None
-        if self not in call.notes:
-            call.notes[self] = _Reads(SelectedModules(self.hook, call.site))
-        return call.notes[self]
+        return call.note(self, lambda site: _Reads(SelectedModules(self.hook, site)))
 
     def _note_module(self, found: Match, site: Site) -> None:
         reads = self._reads()
