@@ -50,9 +50,8 @@ def _through_program(program: Program, inputs: Sequence[_Axes], control: _Axes) 
         outputs = _through_equation(eqn, list(map(read, eqn.invars)), control)
         known.update(zip(eqn.outvars, outputs, strict=True))
         for var in eqn.invars if eqn.effects else ():
-            if isinstance(
-                var.aval, jax.ref.AbstractRef
-            ):  # Any operand may have been written there.
+            # Any operand may have been written to a ref.
+            if isinstance(var.aval, jax.ref.AbstractRef):
                 known[var] = control.union(*map(read, eqn.invars))
     return list(map(read, jaxpr.outvars))
 

@@ -147,10 +147,17 @@ def test_the_default_tolerance_follows_the_size_of_the_array(library, size):
     assert got.compare({"": x + 1e-6 * size}) and not got.compare({"": x + 1e-3 * size})
 
 
-@pytest.mark.parametrize("mask", [-1e4, -1e9, np.finfo(np.float32).min, -np.inf])
-def test_a_mask_does_not_widen_the_tolerance(library, mask):
+@pytest.mark.parametrize("sign", [-1, 1])
+@pytest.mark.parametrize("size", [1e4, 1e9, np.finfo(np.float32).max, np.inf])
+def test_a_mask_does_not_widen_the_tolerance(library, sign, size):
+    mask = sign * size
     got = returning(library, np.float32([1, mask, mask]))
     assert got.compare(got) and not got.compare({"": np.float32([1.01, mask, mask])})
+
+
+def test_large_values_that_do_not_stand_apart_are_no_mask(library):
+    x = np.float32([0, 500, 2e4, 1e6])
+    assert returning(library, x).compare({"": x + np.float32([1, 0, 0, 0])})
 
 
 def test_integers_agree_only_if_equal(library):

@@ -14,7 +14,17 @@ from jhooks._tools.capture.results.fillers import Runs
 from jhooks._tools.capture.results.pairing import Iteration, Pair, SiteValue
 
 _MAX_LISTED = 20  # The most unmatched paths that are printed for each side.
-_MASKED = -1e3  # Attention masks are at or below this, and say nothing of the size of the rest.
+_MASK = 1e3  # The least magnitude of a masked entry.
+_GAP = 100  # A positive one is also this many times as large as any that is not masked.
+
+
+def _unmasked(x: np.ndarray) -> np.ndarray:
+    """The entries that tell the size of `x`. A mask is positive where a minimum is to be taken."""
+    x = x[np.isfinite(x) & (x.real > -_MASK)]
+    is_large = x.real >= _MASK
+    largest_other = np.abs(x[~is_large]).max(initial=0)
+    stand_apart = 0 < _GAP * largest_other <= x.real[is_large].min(initial=math.inf)
+    return x[~is_large] if stand_apart else x
 
 
 class Tolerance(NamedTuple):
@@ -25,8 +35,7 @@ class Tolerance(NamedTuple):
         """How far a value may be from each entry of `reference`."""
         atol = self.atol
         if atol is None:
-            finite = reference[np.isfinite(reference)]
-            unmasked = finite[finite.real > _MASKED]
+            unmasked = _unmasked(reference)
             atol = self.rtol / 10 * _norm(unmasked) / math.sqrt(max(unmasked.size, 1))
         return atol + self.rtol * np.abs(reference)
 
