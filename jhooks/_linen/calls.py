@@ -126,6 +126,10 @@ class LinenCall(CallInModel):
         arrays, _ = trees.split(self._variables().get("params"))
         return arrays
 
+    def stored_parameters(self) -> list[Any]:
+        leaves = jax.tree.leaves(self._variables().get("params"))
+        return [x for x in leaves if hasattr(x, "shape") or isinstance(x, float)]
+
     def parameter_path(self) -> str:
         return self.model.place_of(self.module).path
 

@@ -148,7 +148,7 @@ class NnxCall(Call):
     def stored_parameters(self) -> list[Any]:
         members = {id(x): x for _, x, _ in graph.walk(self.module)}
         held = [x.get_raw_value() for x in members.values() if isinstance(x, nnx.Param)]
-        return [x for x in jax.tree.leaves(held) if hasattr(x, "shape")]
+        return [x for x in jax.tree.leaves(held) if hasattr(x, "shape") or isinstance(x, float)]
 
     def pack(self) -> Packed:
         graphdef, state = nnx.split(self.module, graph=True)

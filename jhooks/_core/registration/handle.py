@@ -137,7 +137,7 @@ class RemovableHandle(Handle):
         if traces.current() is not None or callbacks.is_in_callback():
             raise HookError(
                 "A handle's state can be read and set only between steps, not inside a transform "
-                "such as jit or inside a host hook. A hook gets its own as its last argument."
+                "such as jit, a host hook or a `log`. A hook gets its own as its last argument."
             )
         return self._states
 

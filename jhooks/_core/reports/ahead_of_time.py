@@ -54,20 +54,27 @@ class CompiledPrograms:
     def _hooks(self) -> list[Hook]:
         return list(filter(_joins_programs, list(self._enabled.values())))
 
-    def _stamp(self, traced: jax.stages.Traced) -> None:
+    def _current_stamp(self) -> _Stamp:
         hooks = self._hooks()
         fixed = {hook.id: hook.name for hook in hooks if not hook.runner.stops_when_disabled}
-        self._stamps[traced] = _Stamp(frozenset(hook.id for hook in hooks), fixed)
+        return _Stamp(frozenset(hook.id for hook in hooks), fixed)
+
+    def _stamp_traced(self, traced: jax.stages.Traced, _: None) -> None:
+        self._stamps[traced] = self._current_stamp()
+
+    def _stamp_lowered(self, lowered: jax.stages.Lowered, _: None) -> None:
+        """`pmap` makes one of its own, just after its trace. Any other gets that of its trace."""
+        self._stamp(lowered, self._current_stamp())
 
     def _hand_on(self, earlier: object, later: object) -> None:
-        stamp = self._stamps.get(earlier)
-        if stamp is None:
-            return
-        self._stamps[later] = dataclasses.replace(stamp)
+        self._stamp(later, dataclasses.replace(self._stamps.get(earlier, _Stamp())))
+
+    def _stamp(self, stage: object, stamp: _Stamp) -> None:
+        self._stamps[stage] = stamp
         if stamp.fixed:  # It may be called after the last hook has gone.
             holder = object()
             self.patches.hold(holder)
-            weakref.finalize(later, self.patches.release, holder).atexit = False
+            weakref.finalize(stage, self.patches.release, holder).atexit = False
 
     def _check(self, compiled: jax.stages.Compiled) -> None:
         stamp = self._stamps.get(compiled)
@@ -101,7 +108,8 @@ class CompiledPrograms:
 
             patches.set(cls, name, wrapper)
 
-        after(jax.stages.Traced, "__init__", lambda traced, _: self._stamp(traced))
+        after(jax.stages.Traced, "__init__", self._stamp_traced)
+        after(jax.stages.Lowered, "__init__", self._stamp_lowered)
         after(jax.stages.Traced, "lower", self._hand_on)
         after(jax.stages.Lowered, "compile", self._hand_on)
         call_compiled = _noted(jax.stages.Compiled.__call__, self._check)

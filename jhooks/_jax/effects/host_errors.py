@@ -53,6 +53,15 @@ def keep(error: BaseException, threads: frozenset[threading.Thread]) -> None:
             cache_key.force_retracing(True)
 
 
+def keep_or_log(error: BaseException, threads: frozenset[threading.Thread]) -> None:
+    """Like `keep`, for an error that is no consequence of an earlier one."""
+    with _lock:
+        if _is_first(threads):
+            keep(error, threads)
+        else:
+            _log(error)
+
+
 def is_any() -> bool:
     return bool(_waiting)
 

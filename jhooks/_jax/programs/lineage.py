@@ -17,9 +17,9 @@ from jhooks._jax.types import Program
 # the equation does not stand for a module.
 ParametersOf: TypeAlias = Callable[[core.JaxprEqn, list[Any]], Sequence[Any] | None]
 
-_ONE_FOR_ONE = (
+ONE_FOR_ONE = (
     *("optimization_barrier", "device_put", "copy", "name", "jhooks_probe"),
-    *("sharding_constraint", "reshard"),
+    *("sharding_constraint", "reshard", "layout_constraint", "pvary", "stop_gradient"),
 )
 _INDEXING = ("dynamic_slice", "gather", "get")  # All but one operand are indices.
 _WRITING = ("swap", "addupdate")  # The first operand is a ref.
@@ -73,6 +73,7 @@ class Flow:
     """Follows lineages from the inputs of a program to its outputs.
 
     Attributes:
+        path: That of the equation which is being read.
         found: Those of each module's parameters.
         written: Those of what is written to each input that is a ref.
 
@@ -86,7 +87,7 @@ class Flow:
         self._gradient = Lineage(gradient)
         self.found: dict[jaxprs.Path, Sequence[Lineage]] = {}
         self._parameters_of = parameters_of
-        self._path: jaxprs.Path = ()
+        self.path: jaxprs.Path = ()
 
     def through_program(self, program: Program, inputs: Sequence[Lineage]) -> list[Lineage]:
         jaxpr, _ = compat.open_jaxpr(program)
@@ -95,29 +96,18 @@ class Flow:
         def read(atom: Any) -> Lineage:
             return Lineage() if isinstance(atom, core.Literal) else known.get(atom, Lineage())
 
-        around = self._path
+        around = self.path
         for eqn in jaxpr.eqns:
-            self._path = (eqn, *around)
+            self.path = (eqn, *around)
             outputs = self._through_equation(eqn, list(map(read, eqn.invars)))
             known.update(zip(eqn.outvars, outputs, strict=True))
-        self._path = around
+        self.path = around
         return list(map(read, jaxpr.outvars))
 
     def _through_equation(self, eqn: core.JaxprEqn, inputs: list[Lineage]) -> list[Lineage]:
         parameters = self._parameters_of(eqn, inputs)
         if parameters is not None:
-            self.found[self._path] = parameters
-        if eqn.primitive.name in _WRITING and inputs[0].same is not None:
-            ref = inputs[0].same
-            self.written[ref] = _computed([self.written.get(ref, Lineage()), *inputs[1:]])
-        if eqn.primitive.name in _ONE_FOR_ONE:
-            return inputs
-        if eqn.primitive.name in _INDEXING:
-            return [_computed(inputs[:1], indices=inputs[1:])]
-        if eqn.primitive is primitives.eq_p:  # As in `one_hot(i)`, or in `where(i == 0, ...)`.
-            return [_computed([], indices=inputs)]
-        if eqn.primitive is primitives.random_bits_p:  # Noise on a parameter makes it no other.
-            return [Lineage()]
+            self.found[self.path] = parameters
 
         # NNX's transforms pass a module's parameters in and out, beside its activations. So each
         # output of a nested program has to be followed on its own.
@@ -135,7 +125,22 @@ class Flow:
                 return [_one_of(choices, inputs[:1]) for choices in zip(*branches, strict=True)]
             case CallOp() | ShardMapOp():
                 return self.through_program(operation.body, inputs)
-        if any(map(interpreter.is_backward, self._path)):
+        return self.through_operation(eqn, inputs)
+
+    def through_operation(self, eqn: core.JaxprEqn, inputs: list[Lineage]) -> list[Lineage]:
+        """The outputs of an equation that runs no program."""
+        if eqn.primitive.name in _WRITING and inputs[0].same is not None:
+            ref = inputs[0].same
+            self.written[ref] = _computed([self.written.get(ref, Lineage()), *inputs[1:]])
+        if eqn.primitive.name in ONE_FOR_ONE:
+            return inputs
+        if eqn.primitive.name in _INDEXING:
+            return [_computed(inputs[:1], indices=inputs[1:])]
+        if eqn.primitive is primitives.eq_p:  # As in `one_hot(i)`, or in `where(i == 0, ...)`.
+            return [_computed([], indices=inputs)]
+        if eqn.primitive is primitives.random_bits_p:  # Noise on a parameter makes it no other.
+            return [Lineage()]
+        if any(map(interpreter.is_backward, self.path)):
             self.has_gradient = True
             inputs = [*inputs, self._gradient]
         return [_computed(inputs)] * len(eqn.outvars)

@@ -18,10 +18,11 @@ from jhooks._jax.types import Program, PyTree
 from jhooks._tools.capture.records import Record
 
 
-def find(program: Program, owns: Callable[[Any], bool]) -> list[Any]:
+def find(program: Program, owns: Callable[[Any], bool], is_strict: bool = False) -> list[Any]:
     """The notes of the emits in `program` that `owns` accepts.
 
-    One that is inside an operation that no value can leave is refused, unless it may be lost.
+    One that is inside an operation that no value can leave is refused. Unless `is_strict`, one
+    that may be lost is left out instead.
     """
     notes = []
     # Some operations, such as `lax.composite`, hide the effects of their programs. So every
@@ -33,7 +34,7 @@ def find(program: Program, owns: Callable[[Any], bool]) -> list[Any]:
         closed = next((x for x in enclosing if not operations.shows_effects(x)), None)
         if closed is None:
             notes.append(sink.note)
-        elif not sink.may_be_lost:
+        elif is_strict or not sink.may_be_lost:
             raise HookError(
                 f"{sink.who} cannot get a value out of the JAX operation "
                 f"{operations.name_of(closed.primitive, closed.params)!r}. Put the capture "

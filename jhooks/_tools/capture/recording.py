@@ -194,6 +194,7 @@ class Recording:
             seen = diagnostics[selector]
             raise Miss(hook, misses[0], has_run=bool(has_values or seen.choices or seen.hits))
         if not has_values:
+            collect.find(program, self._owns, is_strict=True)  # It may say where they all lie.
             raise self.nothing_reached(hook)
         return hook
 

@@ -3,6 +3,7 @@
 Both tools have the device reduce each value to a flag (`flags.py`). The flags reach the host as
 `_tools/steps` says, where the earliest is given the blame (`blame.py`). `detect_anomaly` does that
 in the user's own step (`anomaly.py`), and `find_nonfinite` in a run of its own (`finding.py`).
+The flags are made by hooks (`checking.py`), but for those of summed gradients (`sums.py`).
 
 Words:
     flag: Whether one value has a NaN or Inf.

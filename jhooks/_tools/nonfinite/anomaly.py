@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from jhooks._core import At, Handle
+from jhooks._core import At
 from jhooks._core.api.registering import check_selector_of_tool
 from jhooks._core.modules.module_types import ModuleOrClass
 from jhooks._core.registration import targets
@@ -12,6 +12,7 @@ from jhooks._tools.nonfinite import checking
 from jhooks._tools.nonfinite.blame import NonFinite, blame
 from jhooks._tools.steps.counter import Arrived, Receiver, StepCounter
 from jhooks._tools.steps.handles import ToolHandle
+from jhooks._tools.steps.presence import hook_on_target
 
 _WHO = "detect_anomaly"
 _logger = logging.getLogger("jhooks")
@@ -43,7 +44,7 @@ def _details(finding: NonFinite) -> str:
     text = f" Its class is {finding.type.__name__}." if finding.type else ""
     if finding.indices:
         text += f" The loops around it are at {list(finding.indices)}, outermost first."
-    return text
+    return f"{text} That was in step {finding.step}."
 
 
 def detect_anomaly(
@@ -53,7 +54,7 @@ def detect_anomaly(
     inf: bool = True,
     start: int = 0,
     on_anomaly: Callable[[NonFinite], object] | None = None,
-) -> Handle:
+) -> ToolHandle:
     """Until the handle is removed, the first NaN or Inf in any module raises a `HookError`.
 
     The error names the module, the phase and the scan's iteration, by the rules of
@@ -65,7 +66,8 @@ def detect_anomaly(
         target: The model, or a class of modules. By default, every model that runs.
         at: The modules, function calls and points to check, as for `capture`.
         inf: Whether Inf counts. If not, only NaN does.
-        start: The number of the first training step. Steps are counted as by a `watch`.
+        start: The number of the first training step. Steps are counted as by a `watch`, and the
+            handle has its `step`.
         on_anomaly: Called in place of the error, with the first finding of each step. That has
             `path`, `phase`, `index`, `origin`, `type`, `indices` and `step`.
 
@@ -88,4 +90,5 @@ def detect_anomaly(
     )
     if at != "**":  # A model that has no `__call__` may still have points.
         check_selector_of_tool(checker.hook)
-    return ToolHandle(checker.hooks)
+    on_target = hook_on_target(checker.hook, target, checker.sender)
+    return ToolHandle([*checker.hooks, on_target], counter)

@@ -181,7 +181,11 @@ def _reached(
     else:
         outside = [_name(x) for x in _exits_before(at, readings) if not _is_inside(x, site)]
         start = "the loss" if at.gauge.is_backward else "the arguments"
-        message += f" It arose between {outside[0] if outside else start} and {name}."
+        before = outside[0] if outside else start
+        if before == _name(site):
+            message += " It arose outside, after an earlier value had left that."
+        else:
+            message += f" It arose between {before} and {name}."
     if earliest.gauge.site.key.path != site.key.path:
         message += f" The first to return it was {earliest.name(readings)}."
         if at.gauge.inf:

@@ -19,9 +19,10 @@ from jhooks._core.selectors.parts import ANY_METHOD
 from jhooks._core.sites import outermost, stack
 from jhooks._jax import HookError, closures, traces, trees
 from jhooks._jax.types import Args, Kwargs, PyTree
+from jhooks._tools.nonfinite import sums
 from jhooks._tools.nonfinite.flags import Checked, FlagGauge, is_bad
 from jhooks._tools.nonfinite.probes import Probe
-from jhooks._tools.steps import marks
+from jhooks._tools.steps import marks, tallies
 from jhooks._tools.steps.gauges import Origin
 from jhooks._tools.steps.meter import Meter
 from jhooks._tools.steps.parameters import SelectedModules, hook_on_parameters
@@ -34,6 +35,8 @@ ANOMALY = Kind(
     attaches_to_points=True,
     is_internal=True,
 )
+
+tallies.completers.append(sums.with_checks)
 
 
 def check_inf(inf: object) -> None:
@@ -56,17 +59,40 @@ def _probed(floats: Sequence[Any], probe: Probe) -> dict[int, Any]:
     return {key: probe(x) if traces.may_differentiate() else x for key, x in distinct.items()}
 
 
-def _is_copy(x: Any, given: Any) -> Any:
-    """Whether `x` has the values of `given`, though it may be cast, or have further axes of 1."""
-    x, given = (jnp.squeeze(trees.summed(array)) for array in (x, given))
-    is_comparable = x.shape == given.shape and jnp.iscomplexobj(x) == jnp.iscomplexobj(given)
-    if not is_comparable or jax.typeof(x).sharding != jax.typeof(given).sharding:
+def _first_array(arguments: Sequence[PyTree]) -> Any:
+    """The array of floats in the first argument, if that has just one."""
+    floats, _ = trees.split(arguments[:1], trees.is_float)
+    return floats[0] if len(floats) == 1 else None
+
+
+def _lined_up(x: Any, given: Any) -> tuple[Any, Any] | None:
+    """The two in shapes that can be compared, if `x` may be `given` with further axes."""
+    if x.size == given.size:
+        x = jnp.squeeze(x)
+        given = jnp.squeeze(given)
+    pairs = zip(given.shape[::-1], x.shape[::-1], strict=False)
+    if given.ndim > x.ndim or any(old not in (1, new) for old, new in pairs):
+        return None
+    ours, theirs = (jax.typeof(array).sharding for array in (x, given))
+    is_sharded_alike = ours == theirs or not any(theirs.spec)
+    return (x, given) if is_sharded_alike else None
+
+
+def _is_handed_on(x: Any, given: Any) -> Any:
+    """Whether `x` is `given`, but for a cast, a broadcast, or numbers in place of NaN and Inf.
+
+    The last is how a buffer is filled.
+    """
+    pair = _lined_up(trees.summed(x), trees.summed(given))
+    if pair is None or jnp.iscomplexobj(x) != jnp.iscomplexobj(given):
         return np.False_
+    x, given = pair
     cast = given.astype(x.dtype)
     # A cast may overflow. And what is all NaN may well have been computed from it.
     is_equal = (x == cast) & (jnp.isinf(cast) == jnp.isinf(given))
     is_nan_in_both = jnp.isnan(x) & jnp.isnan(given) & jnp.isfinite(x).any()
-    return (is_equal | is_nan_in_both).all()
+    is_filled = jnp.isfinite(x) & ~jnp.isfinite(given)
+    return (is_equal | is_nan_in_both | is_filled).all()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +146,7 @@ class _CallCheck(Attachment):
         self._given = trees.Refill(
             (args, kwargs), skeleton, [probed[id(x)] for x in self._arguments]
         )
-        first = args[0] if args else None
+        first = _first_array([*args, *kwargs.values()])
         flags = [self._is_bad_argument(x, may_be_mask=x is not first) for x in self._arguments]
         self._had_bad_argument = _any(flags)
         return self._given.tree
@@ -158,7 +184,7 @@ class _CallCheck(Attachment):
         """A mask that is handed on beside the output, as in a scan's carry, may be a new array."""
         flag = is_bad(trees.summed(x), self._inf)
         if has_others:
-            flag &= ~_any(_is_copy(x, given) for given in self._arguments if given.size == x.size)
+            flag &= ~_any(_is_handed_on(x, given) for given in self._arguments)
         return flag
 
 
@@ -242,7 +268,8 @@ class Checker:
         if site.parent and site.parent.subject is not None:  # It is read before the module's call.
             cls = targets.declared_class(type(site.parent.subject))
         checked = Checked(Key(owner), cls, parameter=path)
-        return Probe(_Reporter(self, Origin(None), checked, str(read)).show, is_exit=False)(value)
+        reporter = _Reporter(self, Origin(None), checked, str(read))
+        return Probe(reporter.show, is_exit=False, tool_of_parameter=self)(value)
 
 
 def _is_helper(found: Match, site: Call) -> bool:

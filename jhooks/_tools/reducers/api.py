@@ -60,8 +60,8 @@ def stats(x: jax.Array) -> dict[str, jax.Array]:
     """Summarises an array. Pass it to `capture` or `watch` as `reduce`.
 
     The entries are `mean`, `std`, `absmax` (the largest magnitude), `zeros` (their share) and
-    `nonfinite` (their count, an integer). They are float32 unless `x` is float64, and neither
-    overflow nor underflow. A complex array is summarised by its magnitudes.
+    `nonfinite` (their count, an integer). They are float32 unless JAX holds `x` as float64, and
+    neither overflow nor underflow. A complex array is summarised by its magnitudes.
 
     Example:
         >>> summary = jhooks.stats(jnp.array([0.0, -4.0]))
@@ -74,7 +74,7 @@ def stats(x: jax.Array) -> dict[str, jax.Array]:
     mean, std = _mean_and_std(floats, absmax)
     if jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize > 2:
         # Floats cannot tell large integers apart, but can their distances from the least.
-        least = x.min(initial=jnp.iinfo(x.dtype).max)
+        least = x.min(initial=x.dtype.type(jnp.iinfo(x.dtype).max))
         distances = (x - least).astype(f"uint{8 * x.dtype.itemsize}").astype(jnp.float32)
         std = distances.std()
     return {

@@ -315,6 +315,8 @@ class StepCounter(Meter):
                 for number, part in enumerate(parts)
                 for reading in part.readings(row, number, is_new=number >= old_count)
             ]
+            if not readings:
+                continue
             try:
                 self._receiver.receive(Arrived(step, readings, is_for_this_process))
             except Exception as error:

@@ -79,6 +79,13 @@ class Gauge:
         raise NotImplementedError
 
 
+@dataclasses.dataclass(eq=False)
+class Presence(Gauge):
+    """Shows only that the target has run. The tool gets no reading of it."""
+
+    origin: Origin
+
+
 # The first word of an entry says what has become of it.
 EMPTY = 0
 FILLED = 1

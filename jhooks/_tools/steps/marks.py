@@ -17,7 +17,7 @@ from jhooks._core.sites import numbering, stack
 from jhooks._jax import traces, trees
 from jhooks._jax.effects import emit
 from jhooks._tools.steps import tallies
-from jhooks._tools.steps.gauges import Gauge, Origin, ParameterMark
+from jhooks._tools.steps.gauges import Gauge, Origin, ParameterMark, Presence
 from jhooks._tools.steps.meter import Meter
 
 # A site without parameters goes by those of the modules around it, which may lie outside a trace.
@@ -72,10 +72,15 @@ class Sender:
     def _mark(self, parameters: Sequence[Any]) -> ParameterMark:
         mark = ParameterMark()
         if tracers := [x for x in parameters if isinstance(x, jax.core.Tracer)]:
-            note = tallies.ToolNote(self._meter, mark)
-            sink = emit.Returned(self._meter.who, note, tallies.run_now, lambda: None, True)
-            emit.emit(tracers, sink)
+            self._send_if_possible(mark, tracers)
         return mark
+
+    def send_presence(self, gauge: Presence) -> None:
+        self._send_if_possible(gauge, [])
+
+    def _send_if_possible(self, subject: Gauge | ParameterMark, arrays: Sequence[Any]) -> None:
+        note = tallies.ToolNote(self._meter, subject)
+        emit.emit(arrays, emit.Returned(self._meter.who, note, tallies.run_now, lambda: None, True))
 
     def send(
         self, hook: Hook, who: str, gauge: Gauge, arrays: Sequence[Any], is_shared: bool = False

@@ -95,11 +95,14 @@ class Outbox:
             delivery.wait()
 
     def collect_errors(self) -> None:
-        """Forgets the deliveries that are done, and keeps their errors for the loop to meet."""
+        """Forgets the deliveries that are done, and keeps the first error for the loop to meet."""
         with self._lock:
             done = [delivery for delivery in self._deliveries if delivery.is_done]
             for delivery in done:
                 self._deliveries.remove(delivery)
+        first_errors: dict[threading.Thread, BaseException] = {}
         for delivery in done:
             if delivery.error is not None:
-                host_errors.keep(delivery.error, frozenset([delivery.thread]))
+                first_errors.setdefault(delivery.thread, delivery.error)
+        for thread, error in first_errors.items():
+            host_errors.keep_or_log(error, frozenset([thread]))

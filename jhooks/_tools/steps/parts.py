@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jhooks._tools.steps.gauges import Presence
 from jhooks._tools.steps.layout import GaugeSlot
 
 OFF = -1  # In place of the number of a step, it says that nothing is due.
@@ -123,6 +124,8 @@ class RunPart:
             buffers = dict(zip(self.plan.with_entries, self._arrays[1:], strict=True))
         readings = []
         for slot in self.plan.slots:
+            if isinstance(slot.gauge, Presence):
+                continue
             words = buffers[slot][row] if slot in buffers else None
             is_backward = self.is_backward or slot.is_backward
             readings.append(Reading(slot, words, number, is_backward, is_new))

@@ -26,6 +26,9 @@ from jhooks._tools.steps.layout import GaugeSlot, StepLayout, Stretch
 from jhooks._tools.steps.meter import Meter
 from jhooks._tools.steps.parts import OFF, PartPlan
 
+# Each adds to a program the emits whose place shows only once that is finished.
+completers: list[Callable[[Program], Program]] = []
+
 
 class ToolNote(NamedTuple):
     """That of a tool's emit."""
@@ -350,6 +353,8 @@ def _with_tallies(
 def _with_all_tallies(
     program: Program, mesh: jax.sharding.Mesh | None
 ) -> tuple[Program, list[passing.Passenger]]:
+    for complete in completers:
+        program = complete(program)
     notes = filter(None, (_note_of(eqn) for eqn, _ in jaxprs.walk(program.eqns)))
     passengers = []
     for meter in dict.fromkeys(note.meter for note in notes):

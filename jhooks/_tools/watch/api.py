@@ -18,6 +18,7 @@ from jhooks._tools.steps.counter import Arrived, Receiver, StepCounter, checked_
 from jhooks._tools.steps.handles import ToolHandle
 from jhooks._tools.steps.marks import Sender
 from jhooks._tools.steps.parameters import hook_on_parameters
+from jhooks._tools.steps.presence import hook_on_target
 from jhooks._tools.watch import plotting
 from jhooks._tools.watch.assembly import Assembler
 from jhooks._tools.watch.history import History, StepRecord, StepRecords
@@ -38,9 +39,13 @@ class _Keeper(Receiver):
         # JAX's caches keep the programs, which must not keep the records once the handle has gone.
         self._records = weakref.ref(records)
         self._log = log
+        self.has_steps = False
+        self.has_values = False
 
     def receive(self, arrived: Arrived) -> None:
         values, error = self.assembler.assemble(arrived.readings)
+        self.has_steps = True
+        self.has_values = self.has_values or bool(values)
         if records := self._records():
             is_addition = not all(reading.is_new for reading in arrived.readings)
             records.add(values, arrived.step, is_addition)
@@ -51,8 +56,15 @@ class _Keeper(Receiver):
 
 
 class _WatchCounter(StepCounter):
+    _receiver: _Keeper
+
     @property
     def advice(self) -> str:
+        if self._receiver.has_steps and not self._receiver.has_values:
+            return (
+                "The watch's records are all empty. No gradient reaches what it selects, or that "
+                "lies in a branch which was never taken. Check `at` and `values`."
+            )
         if self.has_counted or not self.has_left_out:
             return ""
         return (
@@ -68,6 +80,8 @@ class _WatchCounter(StepCounter):
 class Watch(ToolHandle):
     """The handle of a `watch`. Reading it waits for running steps, and works after removal."""
 
+    _counter: _WatchCounter
+
     def __init__(
         self,
         hooks: Sequence[Hook],
@@ -75,23 +89,13 @@ class Watch(ToolHandle):
         records: StepRecords,
         kinds: Sequence[str],
     ) -> None:
-        super().__init__(hooks)
-        self._counter = counter
+        super().__init__(hooks, counter)
         self._kept = records
         self._kinds = kinds
 
     def _records(self) -> list[StepRecord]:
         self._counter.catch_up()
         return self._kept.now()
-
-    @property
-    def step(self) -> int:
-        """The number of the next step. Assign to it to follow a count of your own."""
-        return self._counter.step
-
-    @step.setter
-    def step(self, step: int) -> None:
-        self._counter.assign(step)
 
     @property
     def steps(self) -> np.ndarray:
@@ -172,13 +176,14 @@ def watch(
         needs_gradient=needs_gradient,
         most_rows=max(keep, 1000),
     )
-    watcher = Watcher(Sender(counter), kinds, reduce)
+    sender = Sender(counter)
+    watcher = Watcher(sender, kinds, reduce)
     selector = targets.selector(at)
     where = targets.resolve_or_any(target, selector, "__call__")
     hook = Hook(WATCH, watcher, where, selector, "__call__", runner=counter)
     watcher.hook = keeper.assembler.hook = hook
     check_selector_of_tool(hook)
-    hooks = [hook]
+    hooks = [hook, hook_on_target(hook, target, sender)]
     if "param" in kinds or "param_grad" in kinds:
         hooks.append(hook_on_parameters(hook, target, watcher.watch_parameter))
     return Watch(hooks, counter, records, kinds)

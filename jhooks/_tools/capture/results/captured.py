@@ -52,6 +52,14 @@ class _ValuesStructure:
     skeletons: tuple[tuple[str, trees.Skeleton], ...]
     listed: tuple[str, ...] = dataclasses.field(compare=False)
 
+    def __repr__(self) -> str:
+        """JAX quotes this if two structures differ."""
+        counts = {name: sum(skeleton.taken) for name, skeleton in self.skeletons}
+        return (
+            f"<captured values, with this many arrays at each path: {counts}. A site that no "
+            "gradient reaches has none, and nor has an integer. Leave those out of `at`>"
+        )
+
 
 @jax.tree_util.register_pytree_with_keys_class
 class Values(Mapping[str, Any]):

@@ -18,13 +18,13 @@ _MASK = 1e3  # The least magnitude of a masked entry.
 _GAP = 100  # A positive one is also this many times as large as any that is not masked.
 
 
-def _unmasked(x: np.ndarray) -> np.ndarray:
-    """The entries that tell the size of `x`. A mask is positive where a minimum is to be taken."""
-    x = x[np.isfinite(x) & (x.real > -_MASK)]
-    is_large = x.real >= _MASK
-    largest_other = np.abs(x[~is_large]).max(initial=0)
+def _is_masked(x: np.ndarray) -> np.ndarray:
+    """Such entries say nothing of the size of the rest. Before a minimum, a mask is positive."""
+    is_masked = ~np.isfinite(x) | (x.real <= -_MASK)
+    is_large = ~is_masked & (x.real >= _MASK)
+    largest_other = np.abs(x[~is_masked & ~is_large]).max(initial=0)
     stand_apart = 0 < _GAP * largest_other <= x.real[is_large].min(initial=math.inf)
-    return x[~is_large] if stand_apart else x
+    return is_masked | is_large if stand_apart else is_masked
 
 
 class Tolerance(NamedTuple):
@@ -35,7 +35,7 @@ class Tolerance(NamedTuple):
         """How far a value may be from each entry of `reference`."""
         atol = self.atol
         if atol is None:
-            unmasked = _unmasked(reference)
+            unmasked = reference[~_is_masked(reference)]
             atol = self.rtol / 10 * _norm(unmasked) / math.sqrt(max(unmasked.size, 1))
         return atol + self.rtol * np.abs(reference)
 
@@ -93,17 +93,21 @@ def _agree(ours: np.ndarray, theirs: np.ndarray, tolerance: Tolerance) -> bool:
 
 
 def _distances(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, float, float]:
-    """The error, the relative error and the cosine. A NaN or Inf on both sides is left out."""
-    is_same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
-    if is_same.all():
+    """The error, the relative error and the cosine."""
+    differs = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
+    if not differs.any():
         return 0.0, 0.0, 1.0
-    counts = ~is_same | np.isfinite(theirs)
+    error = np.abs(ours[differs] - theirs[differs]).max()
+
+    # A mask that both have would make any two arrays look alike.
+    counts = ~(_is_masked(ours) & _is_masked(theirs))
+    if not differs[counts].any():
+        counts |= differs
     ours = ours[counts]
     theirs = theirs[counts]
-    difference = ours - theirs
-    relative = np.divide(_norm(difference), _norm(theirs))
+    relative = np.divide(_norm(ours - theirs), _norm(theirs))
     cosine = np.vdot(ours / _norm(ours), theirs / _norm(theirs)).real
-    return float(np.abs(difference).max()), float(relative), float(np.clip(cosine, -1, 1))
+    return float(error), float(relative), float(np.clip(cosine, -1, 1))
 
 
 def _compared(pair: Pair, tolerance: Tolerance) -> tuple[ComparedSite | None, list[str]]:

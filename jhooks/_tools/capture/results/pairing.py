@@ -98,7 +98,7 @@ def _arrays(value: PyTree) -> dict[str, np.ndarray]:
         if trees.is_array(leaf) and trees.is_key(leaf):
             leaf = jax.random.key_data(leaf)
         if hasattr(leaf, "detach"):  # PyTorch's tensor. NumPy takes none of its bfloat16.
-            leaf = leaf.detach().cpu()
+            leaf = leaf.detach().cpu().resolve_conj().resolve_neg()
             leaf = (leaf.double() if leaf.is_floating_point() else leaf).numpy()
         if trees.is_number(leaf):
             found[trees.dotted(keypath) or "0"] = np.asarray(leaf)
@@ -142,14 +142,20 @@ def _pairs_in_form(site: SiteValue, forms: Sequence[_Form], others: _Side) -> It
     loops = site.timing.scans
     kept = [i for i, form in enumerate(forms) if form == "axis"]
     gone = [loop.axis for i, loop in enumerate(loops) if i not in kept]
-    their_loops = tuple(
+    like_ours = tuple(
         loops[i]._replace(axis=loops[i].axis - sum(axis < loops[i].axis for axis in gone))
         for i in kept
     )
+    lengths = [loop.length for loop in like_ours]
     key = _spelling(site.key)
     for indices in np.ndindex(*(loop.length for loop in loops)):
         twin = others.find(site, _unrolled_key(key, forms, indices))
-        if twin and len(twin.timing.scans) <= len(kept) and twin.has_axes(their_loops):
+        if twin is None or len(twin.timing.scans) > len(kept):
+            continue
+        # A capture knows its own axes, which a vmap on one side alone may have moved.
+        knows_axes = [loop.length for loop in twin.timing.scans] == lengths
+        their_loops = twin.timing.scans if knows_axes else like_ours
+        if twin.has_axes(their_loops):
             their_indices = tuple(indices[i] for i in kept)
             yield Iteration(site, loops, indices), Iteration(twin, their_loops, their_indices)
 
