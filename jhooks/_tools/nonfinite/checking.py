@@ -91,7 +91,8 @@ def _is_handed_on(x: Any, given: Any) -> Any:
     # A cast may overflow. And what is all NaN may well have been computed from it.
     is_equal = (x == cast) & (jnp.isinf(cast) == jnp.isinf(given))
     is_nan_in_both = jnp.isnan(x) & jnp.isnan(given) & jnp.isfinite(x).any()
-    is_filled = jnp.isfinite(x) & ~jnp.isfinite(given)
+    # One Inf that is broadcast, such as a bound, has room for any number, and must excuse no NaN.
+    is_filled = jnp.isfinite(x) & ~jnp.isfinite(given) & (x.size == given.size)
     return (is_equal | is_nan_in_both | is_filled).all()
 
 

@@ -7,7 +7,7 @@ outside any module, and may overflow though no share does. So it is found in the
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,8 @@ _KEEPING = ("add_any", "convert_element_type", "transpose", "reshape", "squeeze"
 def _may_overflow(eqn: core.JaxprEqn) -> bool:
     if eqn.primitive.name != "convert_element_type":
         return eqn.primitive.name == "add_any"
-    old, new = (var.aval.dtype for var in (*eqn.invars, *eqn.outvars))
+    old = cast(Any, eqn.invars[0].aval).dtype
+    new = eqn.params["new_dtype"]
     are_floats = all(jnp.issubdtype(dtype, jnp.inexact) for dtype in (old, new))
     return are_floats and jnp.finfo(new).maxexp < jnp.finfo(old).maxexp
 

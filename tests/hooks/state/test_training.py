@@ -230,6 +230,19 @@ def test_a_step_compiled_ahead_of_time_says_when_its_hooks_have_changed(net):
     assert handle.state == {"": 2}
 
 
+def test_a_pmap_compiled_ahead_of_time_says_so_only_when_its_hooks_have_changed(net):
+    x = jnp.ones(mesh().size)
+    before = jax.pmap(lambda x: net(x)).lower(x).compile()
+    handle = net.on("forward", lambda m, args, out: out + 1)
+    compiled = jax.pmap(lambda x: net(x)).lower(x).compile()
+    close(compiled(x), 7 * x)
+    with pytest.warns(jhooks.HookWarning, match="is not part of this one"):
+        before(x)
+    handle.remove()
+    with pytest.warns(jhooks.HookWarning, match="is still part of this one"):
+        compiled(x)
+
+
 def slow(w):
     return jax.lax.fori_loop(0, 4, lambda _, w: w @ w, w).sum()
 

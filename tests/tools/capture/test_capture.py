@@ -572,6 +572,13 @@ def test_outputs_and_gradients_can_be_mapped_together(net):
         assert plain(dict(scores)) == {"": (6,), "b": (6,), "a": (6,)}
 
 
+def test_a_map_over_an_array_without_a_gradient_names_the_fix(library):
+    net = Net(library, Spec(lambda m, x: m.a(x)[0], a=Spec(lambda m, x: (x, jnp.int32(x)))))
+    _, got = jhooks.capture(net, net.model, values=["output", "grad_output"], grad=True)(ONE)
+    with pytest.raises(ValueError, match="Leave those out of `at`"):
+        jax.tree.map(jnp.multiply, got["output"], got["grad_output"])
+
+
 def test_scalars_have_no_key_for_what_did_not_run(net):
     def every_other(x):
         return jax.lax.map(lambda i: jax.lax.cond(i == 1, net, lambda x: x, x), jnp.arange(3))

@@ -89,6 +89,13 @@ def test_a_batch_of_captures_is_still_compared_by_layer(library, batch):
         assert (result.first, result.index) == ("h", 2)
 
 
+def test_a_vmap_on_one_side_alone_moves_no_layer(library):
+    net, x = looped(library), jnp.arange(3.0)
+    _, mapped = jax.vmap(jhooks.capture(net, net.model))(x)
+    assert mapped.compare(captured(net, x)) and captured(net, x).compare(mapped)
+    assert mapped.compare(captured(net, x + 1)).index == 0
+
+
 def test_mappings_inside_a_value_are_looked_into(library):
     got = captured(Net(library, Spec(lambda m, x: {"out": {"hidden": x}})))
 
@@ -153,6 +160,13 @@ def test_a_mask_does_not_widen_the_tolerance(library, sign, size):
     mask = sign * size
     got = returning(library, np.float32([1, mask, mask]))
     assert got.compare(got) and not got.compare({"": np.float32([1.01, mask, mask])})
+
+
+@pytest.mark.parametrize("mask", [-1e9, -np.inf])
+def test_a_mask_that_both_have_is_left_out_of_the_distances(library, mask):
+    got = returning(library, np.float32([3, 4, mask]))
+    (row,) = got.compare({"": np.float32([-4, 3, mask])}).rows
+    assert (row.error, row.relative_error, row.cosine) == pytest.approx((7, 2**0.5, 0))
 
 
 def test_large_values_that_do_not_stand_apart_are_no_mask(library):
@@ -229,6 +243,8 @@ def test_pytorchs_tensors_are_taken_as_they_are(library, torch):
     x = torch.tensor([6.0, 12.0], dtype=torch.bfloat16, requires_grad=True)
     assert got.compare({"h.0": x * 1}).first is None
     assert got.compare({"h.0": x * 2}).first == "h_0"
+    lazily_conjugated = torch.tensor([1 + 2j]).conj()
+    assert returning(library, np.complex64([1 - 2j])).compare({"": lazily_conjugated})
 
 
 NAME = "distilbert/distilgpt2"

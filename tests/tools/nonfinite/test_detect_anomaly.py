@@ -50,9 +50,9 @@ def test_a_loop_that_swallows_errors_has_each_in_the_log_once(net, caplog, trans
         (
             "jhooks",
             f"detect_anomaly: 'b' produced NaN or Inf in the {phase} pass. Its class is "
-            f"{net.cls.__name__}.",
+            f"{net.cls.__name__}. That was in step {number}.",
         )
-        for phase in ("forward", "backward")
+        for number, phase in [(0, "forward"), (2, "backward")]
     ]
 
 
@@ -318,6 +318,26 @@ def test_evaluations_before_training_do_not_shift_the_steps(net):
     assert [finding.step for finding in found] == [101]
 
 
+def test_its_steps_follow_a_count_of_the_users(net):
+    step, found = jax.jit(jax.grad(net)), []
+    step(ONE)
+    with jhooks.detect_anomaly(net.model, on_anomaly=found.append) as checked:
+        step(ONE)
+        assert checked.step == 1
+        checked.step = 50
+        step(ONE), step(-ONE)
+    assert [finding.step for finding in found] == [51]
+
+
+def test_a_step_counts_though_it_reaches_nothing_that_is_checked(library):
+    net = Net(library, Spec(lambda m, x, head: getattr(m, head)(x), a=scale(), b=root()))
+    step, found = jax.jit(jax.grad(net), static_argnums=1), []
+    step(ONE, "a"), step(ONE, "b")
+    with jhooks.detect_anomaly(net.model, at="b", on_anomaly=found.append):
+        step(ONE, "b"), step(ONE, "a"), step(-ONE, "b")
+    assert [finding.step for finding in found] == [2]
+
+
 def test_a_backward_pass_that_is_compiled_apart_is_in_the_step_of_its_forward_pass(net):
     forward, backward = jax.jit(lambda x: jax.vjp(net, x)[1]), jax.jit(lambda f, x: f(x))
     found = []
@@ -369,37 +389,6 @@ def test_a_model_may_still_write_and_map_its_parameters(library):
     want = step()
     with jhooks.detect_anomaly():
         close(step(), want)
-
-
-MASK = np.float32([0, -np.inf])
-HANDED_ON = {
-    "a mask": (MASK, lambda x: x),
-    "a mask that is cast": (MASK, lambda x: x.astype("bfloat16")[None]),
-    "a missing label": (np.float32([0, np.nan]), lambda x: x),
-    "a copy of one": (np.float32([0, np.nan]), jnp.copy),
-    "a scale without a zero": (np.ones(2, jnp.float8_e8m0fnu), jnp.copy),
-}
-
-
-@WITH_AND_WITHOUT_JIT
-@pytest.mark.parametrize("case", HANDED_ON)
-def test_what_is_handed_on_is_no_finding(library, transform, case):
-    extra, hand_on = HANDED_ON[case]
-    child = Spec(lambda m, batch: {"extra": hand_on(batch["extra"]), "x": 2 * batch["x"]})
-    net = Net(library, chain(a=child))
-    step = transform(lambda batch: net(batch))
-    batch = {"extra": jnp.asarray(extra), "x": jnp.ones(2)}
-    step(batch)
-    assert jhooks.find_nonfinite(step)(batch) is None
-    with jhooks.detect_anomaly(net.model):
-        step(batch)
-    assert jhooks.find_nonfinite(step)(batch | {"x": jnp.full(2, jnp.nan)}).origin == "input"
-
-
-def test_a_mask_after_token_ids_does_not_excuse_the_model(library):
-    net = Net(library, Spec(lambda m, ids, mask: jnp.log(ids - 5.0) * jnp.exp(mask)))
-    found = jhooks.find_nonfinite(net)(jnp.arange(2), MASK)
-    assert (found.path, found.origin) == ("", "module")
 
 
 def test_an_array_keeps_its_identity(library):

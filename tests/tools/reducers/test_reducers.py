@@ -24,8 +24,9 @@ def test_stats_of_unusual_arrays():
     assert jhooks.stats(jnp.array([1, jnp.nan, -jnp.inf]))["nonfinite"] == 2
     assert jhooks.stats(jnp.array([3 + 4j]))["absmax"] == 5
     assert jhooks.stats(jnp.array([True, False]))["zeros"] == 0.5
-    for x in (np.int32([-(2**31), 2**31 - 1]), np.int32(1_700_000_000 + np.arange(100))):
-        assert jhooks.stats(x)["std"] == pytest.approx(x.std(), rel=1e-6)
+    timestamps = np.int32(1_700_000_000 + np.arange(100))
+    for x in (np.int32([-(2**31), 2**31 - 1]), timestamps, np.uint32([0, 2**32 - 1])):
+        assert jax.jit(jhooks.stats)(x)["std"] == pytest.approx(x.std(), rel=1e-6)
     assert jhooks.stats(jnp.zeros(0))["absmax"] == 0
 
 

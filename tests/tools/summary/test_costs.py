@@ -225,6 +225,19 @@ def test_it_goes_on_past_an_operation_that_takes_a_function(library, solver):
     assert (rows["out"].flops, rows[""].params) == (PRODUCT, 18)
 
 
+def test_a_model_that_runs_only_in_a_solver_is_refused_by_its_name(library):
+    net = Net(library, dense(0))
+    solve = jhooks.summary(lambda x: jax.scipy.sparse.linalg.cg(lambda v: net(v), x)[0], net.model)
+    with pytest.raises(jhooks.HookError, match="out of the JAX operation 'custom_linear_solve'"):
+        solve(X)
+
+
+def test_a_python_float_is_a_parameter(library):
+    net = Net(library, Spec(lambda m, x: m.w * x, w=1.0))
+    table = jhooks.summary(lambda x: net.forward({"w": 2.0}, x), net.model)(X)
+    assert table[-1].params == 1 and "Total: 1 parameter" in str(table)
+
+
 def test_a_kernel_counts_as_it_declares_or_is_named(library):
     assert jhooks.summary(Net(library, Spec(in_kernel)))(X)[-1].flops == 7
     assert "leave out svd" in str(jhooks.summary(Net(library, Spec(SOLVERS["svd"])))(X))
