@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jhooks._jax import HookError
 
@@ -37,10 +38,10 @@ def _as_floats(x: jax.Array) -> jax.Array:
 def _mean_and_std(x: jax.Array, absmax: jax.Array) -> tuple[jax.Array, jax.Array]:
     # Sums and squares neither overflow nor underflow once the largest value is near 1. A power of
     # two brings it there without rounding. Its inverse must be a normal number too.
-    _, exponent = jnp.frexp(jax.lax.stop_gradient(absmax))
-    limit = -jnp.finfo(x.dtype).minexp
-    scale = jnp.ldexp(jnp.ones_like(absmax), -jnp.clip(exponent, -limit, limit))
-    scaled = x * scale
+    limits = jnp.finfo(x.dtype)
+    largest = jnp.clip(jax.lax.stop_gradient(absmax), limits.tiny, 1 / limits.tiny)
+    unit = jax.lax.reduce_precision(largest, exponent_bits=limits.nexp, mantissa_bits=0)
+    scaled = x * (1 / unit)
 
     # The rounding of a first mean would pass for a spread, so it is measured and taken out.
     rough = scaled.mean()
@@ -48,12 +49,28 @@ def _mean_and_std(x: jax.Array, absmax: jax.Array) -> tuple[jax.Array, jax.Array
     rest = deviations.mean()
     mean = jnp.where(jnp.isfinite(rough), rough + rest, rough)
     std = jnp.sqrt(jnp.maximum(jnp.square(deviations).mean() - jnp.square(rest), 0))
-    return within(mean / scale, absmax), within(std / scale, absmax)
+    return within(mean * unit, absmax), within(std * unit, absmax)
 
 
 def within(x: jax.Array, absmax: jax.Array) -> jax.Array:
     """Rounding may take a mean or a spread past the largest value, and so to Inf."""
     return jnp.where(jnp.abs(x) > absmax, jnp.sign(x) * absmax, x)
+
+
+def _zeros_and_nonfinite(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The share of the one, and the count of the other."""
+    x = jnp.atleast_1d(x)
+    flags = (x == 0).astype(jnp.int32), (~jnp.isfinite(x)).astype(jnp.int32)
+
+    # Two sums would take four times as long on a CPU, where XLA writes out the flags for each.
+    # Only a row is counted in integers, since a sharded batch may have more than 2**31 zeros.
+    start = np.int32(0), np.int32(0)
+    zeros, nonfinite = jax.lax.reduce(flags, start, _add_each, dimensions=[x.ndim - 1])
+    return zeros.sum(dtype=jnp.float32) / float(x.size), nonfinite.sum(dtype=jnp.int32)
+
+
+def _add_each(these: Any, those: Any) -> Any:
+    return jax.tree.map(jnp.add, these, those)
 
 
 def stats(x: jax.Array) -> dict[str, jax.Array]:
@@ -77,13 +94,8 @@ def stats(x: jax.Array) -> dict[str, jax.Array]:
         least = x.min(initial=x.dtype.type(jnp.iinfo(x.dtype).max))
         distances = (x - least).astype(f"uint{8 * x.dtype.itemsize}").astype(jnp.float32)
         std = distances.std()
-    return {
-        "mean": mean,
-        "std": std,
-        "absmax": absmax,
-        "zeros": (x == 0).mean(dtype=jnp.float32),
-        "nonfinite": (~jnp.isfinite(x)).sum(dtype=jnp.int32),
-    }
+    zeros, nonfinite = _zeros_and_nonfinite(x)
+    return {"mean": mean, "std": std, "absmax": absmax, "zeros": zeros, "nonfinite": nonfinite}
 
 
 def _widened(low: jax.Array, high: jax.Array, bins: int) -> tuple[jax.Array, jax.Array]:

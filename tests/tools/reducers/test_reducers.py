@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 import jhooks
-from tests.nets import Net, Spec, close, plain, statistics
+from tests.nets import Net, Spec, close, mesh, plain, statistics
 
 
 def test_stats_accumulate_in_float32():
@@ -28,6 +28,18 @@ def test_stats_of_unusual_arrays():
     for x in (np.int32([-(2**31), 2**31 - 1]), timestamps, np.uint32([0, 2**32 - 1])):
         assert jax.jit(jhooks.stats)(x)["std"] == pytest.approx(x.std(), rel=1e-6)
     assert jhooks.stats(jnp.zeros(0))["absmax"] == 0
+
+
+@pytest.mark.all_cases
+@pytest.mark.parametrize("spec", [jax.P("d"), jax.P(None, "d")], ids=["examples", "features"])
+def test_stats_of_each_example_of_a_sharded_batch(library, spec):
+    net = Net(library, Spec(lambda m, x: jax.nn.relu(x)))
+    x = np.random.default_rng(0).normal(size=(4, 8)).astype(np.float32)
+    with jax.set_mesh(mesh(explicit=True)):
+        read = jax.jit(jhooks.capture(jax.vmap(net), net.model, reduce=jhooks.stats))
+        _, got = read(jax.device_put(x, spec))
+    want = jax.tree.map(lambda *each: np.stack(each), *map(statistics, np.maximum(x, 0)))
+    close(got["output"][""], want)
 
 
 @pytest.mark.parametrize(
