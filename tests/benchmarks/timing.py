@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import random
 import statistics
 import time
 
@@ -29,8 +30,11 @@ class Race:
     def __init__(self, rounds, **contenders):
         self.times, self.cold = {name: [] for name in contenders}, {}
         names = list(contenders)
+        shuffler = random.Random(0)
         for i in range(-2, rounds):
-            for name in names[i % len(names) :] + names[: i % len(names)]:
+            if i >= 0:  # What ran just before, and the memory that it freed, must favour none.
+                shuffler.shuffle(names)
+            for name in names:
                 entry = contenders[name]
                 around, fn = entry if isinstance(entry, tuple) else (contextlib.nullcontext, entry)
                 with around(), no_collection():
