@@ -48,6 +48,11 @@ def is_shaped(x: object) -> bool:
     return is_array(x) or isinstance(x, jax.ShapeDtypeStruct)
 
 
+def numbers(tree: PyTree) -> list[Any]:
+    """The leaves that could be a parameter's value: arrays, refs and Python floats."""
+    return [x for x in jax.tree.leaves(tree) if hasattr(x, "shape") or isinstance(x, float)]
+
+
 def abstract(x: Any) -> Any:
     """The shape and dtype of a JAX array, or anything else as it is."""
     return jax.ShapeDtypeStruct(x.shape, x.dtype) if isinstance(x, jax.Array) else x

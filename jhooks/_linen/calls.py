@@ -16,9 +16,8 @@ from jhooks._core.registration.registry import View
 from jhooks._core.selectors import paths
 from jhooks._core.sites import outermost, stack
 from jhooks._core.sites.owners import Identity
-from jhooks._core.sites.site import Packed, RematOptions
+from jhooks._core.sites.site import Packed, Transform
 from jhooks._hooks.parameters.parameter_reads import PARAMETRIZATION
-from jhooks._hooks.wrappers.wrapping import REMAT
 from jhooks._jax import Patches, layers, trees
 from jhooks._jax.types import Args, Kwargs, PyTree, Run
 from jhooks._linen import compat, identity, modules, parameters, wrapped_methods
@@ -90,10 +89,10 @@ class LinenCall(CallInModel):
     def wrapped(self, chain: Callable[[Run], Run], body: Run) -> Run:
         return wrapped_methods.wrapped(self.module, chain, body)
 
-    def rematerialised(self, body: Run, options: RematOptions, is_method: bool = True) -> Run:
+    def lifted(self, body: Run, transform: Transform, is_method: bool = True) -> Run:
         if is_method and self.module.scope:
-            return wrapped_methods.under_nn_remat(self.module, self.method, self.fn, options)
-        return wrapped_methods.under_checkpoint(self.module, body, options)
+            return wrapped_methods.lifted_method(self.module, self.method, self.fn, transform)
+        return wrapped_methods.lifted_function(self.module, body, transform)
 
     def continues(self, caller: Call) -> bool:
         if self.module is caller.module:
@@ -127,8 +126,7 @@ class LinenCall(CallInModel):
         return arrays
 
     def stored_parameters(self) -> list[Any]:
-        leaves = jax.tree.leaves(self._variables().get("params"))
-        return [x for x in leaves if hasattr(x, "shape") or isinstance(x, float)]
+        return trees.numbers(self._variables().get("params"))
 
     def parameter_path(self) -> str:
         return self.model.place_of(self.module).path
@@ -169,10 +167,10 @@ class _LinenLocator(Locator):
     ) -> Located:
         module = context.module
         if context.method_name == "setup":
-            remats = view.of_kind(REMAT)
-            return Located(
-                around=functools.partial(_checked_setup, module, remats) if remats else None
-            )
+            if Need.LIFTS not in view.needs:
+                return Located()
+            lifts = [hook for hook in view.by_id.values() if Need.LIFTS in hook.needs]
+            return Located(around=functools.partial(_checked_setup, module, lifts))
         is_init = modules.in_init(module)
         if is_init and Need.CALLS_IN_INIT not in view.needs:
             return Located()
@@ -182,8 +180,8 @@ class _LinenLocator(Locator):
         is_outermost = not model.called
         model.called.append(site)
         if hasattr(_function_of(context), ORIGINAL_METHOD):
-            # A remat hook is running the method on a clone. The hooks of this call run outside the
-            # remat, on the original module.
+            # A hook has lifted the method, which runs on a clone. The hooks of this call run
+            # outside that transform, on the original module.
             return Located(site, has_hooks=False)
         if hasattr(site.fn, "compact") and _is_called_again_by_hook(module):
             return Located(site, functools.partial(wrapped_methods.afresh, module))
@@ -213,10 +211,10 @@ def _is_called_again_by_hook(module: nn.Module) -> bool:
 _intercept = functools.partial(intercept, _LinenLocator())
 
 
-def _checked_setup(module: nn.Module, remats: list[Hook], setup: Callable[[], None]) -> None:
-    """Runs `setup`, with checks of what goes wrong when `nn.remat` runs it on a clone."""
+def _checked_setup(module: nn.Module, lifts: list[Hook], setup: Callable[[], None]) -> None:
+    """Runs `setup`, with checks of what goes wrong when a lifted transform runs it on a clone."""
     calls = [entry for entry in stack.thread.entries if isinstance(entry, LinenCall)]
-    around = [match for call in calls for match in matching(call, remats)]
+    around = [match for call in calls for match in matching(call, lifts)]
     if around:
         setup = functools.partial(wrapped_methods.setup_in_own_scope, module, setup, around[0])
 
@@ -224,7 +222,7 @@ def _checked_setup(module: nn.Module, remats: list[Hook], setup: Callable[[], No
     if original is None or not _is_clone(module, original.module):
         setup()
     else:
-        wrapped_methods.setup_again(module, setup, matching(original, remats))
+        wrapped_methods.setup_again(module, setup, matching(original, lifts))
 
 
 def _is_clone(module: nn.Module, original: nn.Module) -> bool:

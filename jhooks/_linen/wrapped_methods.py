@@ -1,7 +1,7 @@
-"""Lets a wrapper or a remat hook run a Linen method.
+"""Lets a wrapper run a Linen method, and a hook put one under a transform.
 
 Linen expects a call to run its method once, and nothing else. But a wrapper may create members of
-its own and run the method several times, and a remat runs it inside a transform.
+its own and run the method several times, and a transform runs it on a clone.
 """
 
 import functools
@@ -11,11 +11,10 @@ from typing import Any, TypeVar, cast
 import flax
 import jax
 from flax import linen as nn
-from flax.core import Scope
+from flax.core import Scope, lift
 
-from jhooks._core import Match
-from jhooks._core.sites.site import RematOptions
-from jhooks._hooks.wrappers import checkpoint
+from jhooks._core import Match, lifting
+from jhooks._core.sites.site import Transform
 from jhooks._jax import HookError, trees
 from jhooks._jax.types import Run
 from jhooks._linen import compat
@@ -23,8 +22,8 @@ from jhooks._linen.modules import path_of
 
 T = TypeVar("T")
 
-# `nn.remat` is given a function of ours, which the interceptor sees as one more method. That
-# function has this attribute, with the name and the function of the method that it runs.
+# A lifted transform is given a function of ours, which the interceptor sees as one more method.
+# That function has this attribute, with the name and the function of the method that it runs.
 ORIGINAL_METHOD = "jhooks_stands_for"
 
 
@@ -109,42 +108,40 @@ def _mutable_leaves(scope: Scope | None) -> list[Any]:
 
 
 def _forbidding_updates(module: nn.Module, fn: Callable[[], Any]) -> Any:
-    """Calls `fn` inside a remat, and raises if it changes the variables outside the remat.
+    """Calls `fn` inside a transform, and raises if it changes the variables outside that.
 
-    The new value of such a variable would be a tracer that has leaked out of the remat.
+    The new value of such a variable would be a tracer that has leaked out of the transform.
     """
     root = module.scope.root if module.scope else None
     before = _mutable_leaves(root)
     output = fn()
     if not trees.same(_mutable_leaves(root), before):
         raise HookError(
-            f"The remat in {path_of(module)!r} has a function, or a closure among its arguments, "
-            "that changes Linen variables. Put the remat on the module that holds them."
+            f"A call in {path_of(module)!r} that a hook has put under a transform, such as remat, "
+            "has a function, or a closure among its arguments, that changes Linen variables. "
+            "Select the module that holds them."
         )
     return output
 
 
-def under_checkpoint(module: nn.Module, body: Run, options: RematOptions) -> Run:
-    """Returns `body` under `jax.checkpoint`, for a call that has no Linen scope to lift.
+def lifted_function(module: nn.Module, body: Run, transform: Transform) -> Run:
+    """Returns `body` under `transform`, for a call that has no Linen scope to lift.
 
     That is a function that `module` calls, or a method of an unbound `module`.
     """
 
-    def transform(flat: Run) -> Any:
-        return jax.checkpoint(flat, policy=options.policy)()
-
     def run(*args: Any, **kwargs: Any) -> Any:
         checked = functools.partial(_forbidding_updates, module, lambda: body(*args, **kwargs))
-        return checkpoint.through(transform, checked, (args, kwargs), options)
+        return lifting.through(lambda flat: transform(flat)(), checked, (args, kwargs))
 
     return run
 
 
-def setup_again(clone: nn.Module, setup: Callable[[], None], remats: list[Match]) -> None:
+def setup_again(clone: nn.Module, setup: Callable[[], None], lifts: list[Match]) -> None:
     """Runs the `setup` of a clone, and raises if that has side effects.
 
-    `nn.remat` runs `setup` on its clone although the original's has run already, so any side
-    effect happens twice.
+    A lifted transform runs `setup` on its clone although the original's has run already, so any
+    side effect happens twice.
     """
     scope = cast(Scope, clone.scope)
     leaves_before = _mutable_leaves(scope)
@@ -154,17 +151,17 @@ def setup_again(clone: nn.Module, setup: Callable[[], None], remats: list[Match]
     has_drawn = any(scope.rng_counters[name] != count for name, count in counters_before.items())
     if not has_drawn and trees.same(_mutable_leaves(scope), leaves_before):
         return
-    for match in remats:
+    for match in lifts:
         raise HookError(
             f"{match} runs `setup` a second time, and that draws random numbers or changes state, "
-            "so the results would differ. Put the remat on a module around it or inside it."
+            "so the results would differ. Select a module around it or inside it."
         )
 
 
-def setup_in_own_scope(module: nn.Module, setup: Callable[[], None], remat: Match) -> None:
-    """Runs a `setup` inside `nn.remat`, and refuses one that moves into the scope of its child.
+def setup_in_own_scope(module: nn.Module, setup: Callable[[], None], match: Match) -> None:
+    """Runs a `setup` inside a transform, and refuses one that moves into the scope of its child.
 
-    `nn.remat` gives each module that is a field a scope of its own. `nn.share_scope` then takes the
+    Lifting gives each module that is a field a scope of its own. `nn.share_scope` then takes the
     child for a stranger, and moves the parent to the child's variables in place of the reverse.
     """
     scope_before = module.scope
@@ -174,16 +171,30 @@ def setup_in_own_scope(module: nn.Module, setup: Callable[[], None], remat: Matc
         has_moved = module.scope is not scope_before
         if has_moved and module.path[-2:-1] == (module.name,):
             raise HookError(
-                f"{remat} has {module.name!r} inside it, which shares its scope with a module that "
-                "it was given, and nn.remat would lose that. Put the remat on that module itself."
+                f"{match} has {module.name!r} inside it, which shares its scope with a module that "
+                "it was given, and Linen's transforms would lose that. Select that module itself."
             )
 
 
-def under_nn_remat(module: nn.Module, method: str, fn: Run, options: RematOptions) -> Run:
-    """Returns `fn`, which is the `method` of the bound `module`, under `nn.remat`."""
+def _on_scopes(transform: Transform, fn: Run) -> Run:
+    """Lifts `transform` to a function of scopes. Their variables and keys become its arguments."""
+
+    def inner(make_scopes: Run, changes_of: Run, variables: Any, rngs: Any, *modules: Any) -> Any:
+        def pure(variables: Any, rngs: Any) -> Any:
+            scopes = make_scopes(variables, rngs)
+            return fn(scopes, *modules), changes_of(scopes)
+
+        return transform(pure)(variables, rngs)
+
+    everything = (True,)
+    return lift.pack(inner, everything, everything, everything)
+
+
+def lifted_method(module: nn.Module, method: str, fn: Run, transform: Transform) -> Run:
+    """Returns `fn`, which is the `method` of the bound `module`, under `transform`."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        # Modules among the arguments go through `nn.remat`, so that it lifts their variables too.
+        # Modules among the arguments go through the transform, which lifts their variables too.
         # The other arguments are closed over.
         modules, skeleton = trees.split((args, kwargs), lambda x: isinstance(x, nn.Module))
 
@@ -195,13 +206,13 @@ def under_nn_remat(module: nn.Module, method: str, fn: Run, options: RematOption
                 inner_kwargs = kwargs
             return _forbidding_updates(module, lambda: fn(clone, *inner_args, **inner_kwargs))
 
-        def transform(flat: Run) -> Any:
+        def on_module(flat: Run) -> Any:
             vars(flat)[ORIGINAL_METHOD] = method, fn
             if hasattr(fn, "compact"):
                 flat = nn.compact(flat)
-            rematerialised = nn.remat(flat, policy=options.policy)
-            return rematerialised(module, *modules)
+            lifted = nn.transforms.lift_transform(functools.partial(_on_scopes, transform), flat)
+            return lifted(module, *modules)
 
-        return checkpoint.through(transform, body, (args, kwargs), options)
+        return lifting.through(on_module, body, (args, kwargs))
 
     return run

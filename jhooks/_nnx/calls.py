@@ -11,17 +11,16 @@ from typing import Any, TypeVar
 import jax
 from flax import nnx
 
-from jhooks._core import Call, Hook, Kind, Match, Site, Target, diagnostics, matching
+from jhooks._core import Call, Hook, Kind, Match, Site, Target, diagnostics, lifting, matching
 from jhooks._core.interceptor import Located, Locator, intercept
 from jhooks._core.modules.mutable_objects import candidates
 from jhooks._core.registration import registry
 from jhooks._core.registration.registry import View
 from jhooks._core.sites import bridges, points, stack
 from jhooks._core.sites.owners import Identity
-from jhooks._core.sites.site import Bridge, Crossing, Packed, Pinned, RematOptions
+from jhooks._core.sites.site import Bridge, Crossing, Packed, Pinned, Transform
 from jhooks._hooks.parameters import parameter_reads
 from jhooks._hooks.parameters.parameter_reads import PARAMETRIZATION
-from jhooks._hooks.wrappers import checkpoint
 from jhooks._hooks.wrappers.wrapping import WRAPPER
 from jhooks._jax import Patches, trees
 from jhooks._jax.types import Args, Kwargs, Run
@@ -110,23 +109,18 @@ class NnxCall(Call):
         pinned = self.pinned()
         return bool(pinned) and pinned == caller.pinned()
 
-    def rematerialised(self, body: Run, options: RematOptions, is_method: bool = True) -> Run:
-        def under_checkpoint(fn: Callable[[], Any]) -> Any:
-            return jax.checkpoint(fn, policy=options.policy)()
-
+    def lifted(self, body: Run, transform: Transform, is_method: bool = True) -> Run:
         def run(*args: Any, **kwargs: Any) -> Any:
-            # `jax.checkpoint` starts a trace, in which NNX would refuse changes to outer objects.
+            # A transform starts a trace, in which NNX would refuse changes to outer objects.
             # The body may change its module and arguments, and a hook whatever it closes over.
             enabled = registry.view().by_id.values()
             hook_fns = [hook.fn for hook in enabled if hook.kind in _MUTATING_KINDS]
             objects = NnxObjects(candidates((hook_fns, args, kwargs), (self.module, args, kwargs)))
 
-            def transform(flat: Run) -> Any:
-                return objects.across(under_checkpoint, flat)
+            def with_objects(flat: Run) -> Any:
+                return objects.across(lambda fn: transform(fn)(), flat)
 
-            return checkpoint.through(
-                transform, lambda: body(*args, **kwargs), (args, kwargs), options
-            )
+            return lifting.through(with_objects, lambda: body(*args, **kwargs), (args, kwargs))
 
         return run
 
@@ -148,7 +142,7 @@ class NnxCall(Call):
     def stored_parameters(self) -> list[Any]:
         members = {id(x): x for _, x, _ in graph.walk(self.module)}
         held = [x.get_raw_value() for x in members.values() if isinstance(x, nnx.Param)]
-        return [x for x in jax.tree.leaves(held) if hasattr(x, "shape") or isinstance(x, float)]
+        return trees.numbers(held)
 
     def pack(self) -> Packed:
         graphdef, state = nnx.split(self.module, graph=True)

@@ -21,14 +21,14 @@ TREES = {path: ast.parse(text) for path, text in SOURCES.items()}
 
 KERNEL = {"_jax", "_core"}
 # A library is the only importer of its part of Flax, so it has its share of these features.
-WITH_LIBRARIES = {"_hooks.construction", "_hooks.parameters", "_hooks.wrappers"}
+WITH_LIBRARIES = {"_hooks.construction", "_hooks.parameters"}
 
 # What each package may import, besides itself.
 ALLOWED = {
     "_jax": set(),
     "_core": {"_jax"},
     "_linen": {*KERNEL, *WITH_LIBRARIES},
-    "_nnx": {*KERNEL, *WITH_LIBRARIES},
+    "_nnx": {*KERNEL, *WITH_LIBRARIES, "_hooks.wrappers"},
     "_hooks.construction": KERNEL,
     "_hooks.indices": KERNEL,
     "_hooks.lint": KERNEL,

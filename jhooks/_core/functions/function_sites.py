@@ -15,7 +15,7 @@ from jhooks._core.selectors.keys import Key
 from jhooks._core.selectors.parts import Part
 from jhooks._core.sites.counts import Counts
 from jhooks._core.sites.owners import Identity
-from jhooks._core.sites.site import Call, Packed, Pinned, RematOptions, Site
+from jhooks._core.sites.site import Call, Packed, Pinned, Site, Transform
 from jhooks._jax import HookError, frames
 from jhooks._jax.types import Run
 
@@ -271,8 +271,8 @@ class FunctionCall(_InModuleCall, Call):
     def wrapped(self, chain: Callable[[Run], Run], body: Run) -> Run:
         return self.owner.wrapped(chain, body)
 
-    def rematerialised(self, body: Run, options: RematOptions, is_method: bool = True) -> Run:
-        return self.owner.rematerialised(body, options, is_method=False)
+    def lifted(self, body: Run, transform: Transform, is_method: bool = True) -> Run:
+        return self.owner.lifted(body, transform, is_method=False)
 
     def without_parent(self, fn: Callable[..., T], *args: Any) -> T:
         return self.owner.without_parent(fn, *args)

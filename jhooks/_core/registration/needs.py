@@ -18,6 +18,7 @@ class Need(enum.Flag):
         BEST_EFFORT: It looks over a whole model, so what it cannot reach is no error.
         NO_REFUSALS: A parametrization that changes no value, and of which any read may be missed
             or repeated. So the model may do with its parameters all that it could without it.
+        LIFTS: It puts calls under a transform, by `lifting.lifted`.
     """
 
     NOTHING = 0
@@ -30,3 +31,4 @@ class Need(enum.Flag):
     KEPT_SITES = enum.auto()
     BEST_EFFORT = enum.auto()
     NO_REFUSALS = enum.auto()
+    LIFTS = enum.auto()

@@ -3,7 +3,7 @@
 import dataclasses
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from jax.extend import core
 
@@ -16,6 +16,7 @@ from jhooks._jax import HookError
 from jhooks._jax.types import PyTree, Run as Run
 
 T = TypeVar("T")
+Transform: TypeAlias = Callable[[Run], Run]  # Like `jax.checkpoint`.
 
 
 class Packed(NamedTuple):
@@ -31,18 +32,6 @@ class Packed(NamedTuple):
     rebuild: Callable[[Sequence[Any]], Any]
     around: Callable[[Sequence[Any], Callable[[], Any]], Any] = lambda arrays, fn: fn()
     contents: Callable[[Any], PyTree] = lambda module: module
-
-
-class RematOptions(NamedTuple):
-    """How to rematerialise a call.
-
-    Attributes:
-        policy: That of `jax.checkpoint`.
-        who: Names the hook and the site in messages.
-    """
-
-    policy: Any
-    who: str
 
 
 class Pinned(NamedTuple):
@@ -315,9 +304,9 @@ class Call(Site):
         """`chain(body)`, where `chain` puts the wrappers around a function."""
         return chain(body)
 
-    def rematerialised(self, body: Run, options: RematOptions, is_method: bool = True) -> Run:
-        """`body` under remat. It is the module's method, or else a function called by it."""
-        raise self._cannot("be rematerialised")
+    def lifted(self, body: Run, transform: Transform, is_method: bool = True) -> Run:
+        """`body` under `transform`. It is the module's method, or else a function called by it."""
+        raise self._cannot("be put under a transform such as remat")
 
     def pinned_in_model(self, hook: Hook) -> list[Match]:
         """The matches of `hook` anywhere in the model, if it was matched ahead of time."""

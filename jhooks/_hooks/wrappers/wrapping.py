@@ -3,13 +3,14 @@
 import functools
 from typing import Any
 
-from jhooks._core import Attachment, Kind, Need, Stage
+import jax
+
+from jhooks._core import Attachment, Kind, Need, Stage, lifting
 from jhooks._core.registration.matches import Match
-from jhooks._core.reports.diagnostics import diagnostics
 from jhooks._core.running import run_plainly
 from jhooks._core.sites import stack
-from jhooks._core.sites.site import Call, RematOptions
-from jhooks._jax import HookError, closures, traces, trees
+from jhooks._core.sites.site import Call
+from jhooks._jax import HookError, traces
 from jhooks._jax.effects import ref_writes
 from jhooks._jax.types import PyTree, Run
 
@@ -42,7 +43,17 @@ class _Remat(Attachment):
         # Outside every transform there is no backward pass, so remat would save nothing.
         if traces.current() is None:
             return body
-        return _rematerialised(self._site, body, self._match)
+        return lifting.lifted(self._site, body, self._checkpoint, self._match)
+
+    def _checkpoint(self, fn: Run) -> Run:
+        def marked(*args: Any) -> PyTree:
+            has_written_ref = ref_writes.detector()
+            output = fn(*args)
+            if has_written_ref():
+                ref_writes.mark(str(self._match))
+            return output
+
+        return jax.checkpoint(marked, policy=self._match.hook.fn())
 
 
 WRAPPER = Kind(
@@ -53,32 +64,12 @@ WRAPPER = Kind(
     blame="was running",  # An error that passes through it may well come from the module inside.
 )
 # Its function gives the policy. A call that is selected twice has the first.
-REMAT = Kind("remat", attach=lambda site, matches: [_Remat(site, matches[0])], is_internal=True)
-
-
-def _rematerialised(site: Call, body: Run, remat: Match) -> Run:
-    """`body` under remat, with a warning if one of its tracers escapes."""
-    options = RematOptions(remat.hook.fn(), str(remat))
-    under_remat = site.rematerialised(body, options)
-
-    def dead_tracers(root: object) -> set[int]:
-        held = closures.tracers_in(closures.reachable(root, stop=trees.is_opaque, roughly=True))
-        return {key for key, tracer in held.items() if not traces.is_live(tracer)}
-
-    def run(*args: Any, **kwargs: Any) -> PyTree:
-        dead_before = dead_tracers((args, kwargs))
-        output = under_remat(*args, **kwargs)
-        if dead_tracers((args, kwargs, output)) - dead_before:
-            diagnostics.warn_once(
-                remat.hook,
-                "leak",
-                f"{remat} cannot hand on an array that the call has put into a closure, a slot or "
-                "a new object that is no pytree, and JAX will refuse to use it. Return it in a "
-                "pytree, or narrow `at`.",
-            )
-        return output
-
-    return run
+REMAT = Kind(
+    "remat",
+    attach=lambda site, matches: [_Remat(site, matches[0])],
+    needs=Need.LIFTS,
+    is_internal=True,
+)
 
 
 def _run_wrapper(

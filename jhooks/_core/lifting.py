@@ -1,4 +1,8 @@
-"""Lets `jax.checkpoint` take a call as Python makes it, with arguments and results of any kind."""
+"""Puts a call under a JAX transform, such as `jax.checkpoint`.
+
+A transform takes a pure function of arrays. A call takes and returns anything, and may update its
+module. The module's library sees to the updates, in `Call.lifted`, and uses `through` for the rest.
+"""
 
 import collections
 from collections.abc import Callable
@@ -6,11 +10,37 @@ from typing import Any
 
 import jax
 
-from jhooks._core.sites.site import RematOptions
-from jhooks._jax import closures, trees
-from jhooks._jax.effects import ref_writes
+from jhooks._core.registration.matches import Match
+from jhooks._core.reports.diagnostics import diagnostics
+from jhooks._core.sites.site import Call, Transform
+from jhooks._jax import closures, traces, trees
 from jhooks._jax.errors import is_library
 from jhooks._jax.types import PyTree, Run
+
+
+def lifted(site: Call, body: Run, transform: Transform, match: Match) -> Run:
+    """`body` under `transform`, for a hook with `Need.LIFTS`. It warns if a tracer escapes."""
+    transformed = site.lifted(body, transform)
+
+    def run(*args: Any, **kwargs: Any) -> PyTree:
+        dead_before = _dead_tracers((args, kwargs))
+        output = transformed(*args, **kwargs)
+        if _dead_tracers((args, kwargs, output)) - dead_before:
+            diagnostics.warn_once(
+                match.hook,
+                "leak",
+                f"{match} cannot hand on an array that the call has put into a closure, a slot or "
+                "a new object that is no pytree, and JAX will refuse to use it. Return it in a "
+                "pytree, or narrow `at`.",
+            )
+        return output
+
+    return run
+
+
+def _dead_tracers(root: object) -> set[int]:
+    held = closures.tracers_in(closures.reachable(root, stop=trees.is_opaque, roughly=True))
+    return {key for key, tracer in held.items() if not traces.is_live(tracer)}
 
 
 def _is_traced(x: Any) -> bool:
@@ -24,12 +54,10 @@ def _is_no_container(x: Any) -> bool:
     return callable(x) or trees.is_opaque(x) or is_library(type(x).__module__)
 
 
-def through(
-    transform: Callable[[Run], Any], body: Run, arguments: PyTree, options: RematOptions
-) -> Any:
+def through(transform: Callable[[Run], Any], body: Run, arguments: PyTree) -> Any:
     """Runs `body` under `transform`, and returns its result.
 
-    `jax.checkpoint` traces every argument and can return only arrays. So `body` closes over its
+    A transform traces every argument and can return only arrays. So `body` closes over its
     `arguments`, which keeps the static ones static, and `transform` is given a function that
     returns only the tracers of the result. The rest of the result is put back around them.
 
@@ -42,10 +70,7 @@ def through(
     side_channel: list[Any] = []  # For what `tracers_only` cannot return through `transform`.
 
     def tracers_only(*args: Any) -> list[Any]:
-        has_written_ref = ref_writes.detector()
         output = body(*args)
-        if has_written_ref():
-            ref_writes.mark(options.who)
         changed = [x for x, before in snapshots if not trees.same(trees.contents(x), before)]
         tree = (output, list(map(trees.contents, changed)))
         tracers, skeleton = trees.split(tree, _is_traced)
