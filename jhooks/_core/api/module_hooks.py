@@ -82,8 +82,9 @@ def register_forward_pre_hook(
     """Calls `hook(module, args)` before each call of the selected modules.
 
     The hook returns new arguments, or None to keep them. Anything but a tuple becomes the one
-    argument. With `with_kwargs` it is `hook(module, args, kwargs)` and returns `(args, kwargs)`.
-    See `register_forward_hook` for the other options and for what happens under `jit`.
+    argument. With `with_kwargs` it is `hook(module, args, kwargs)`, and returns `(args, kwargs)`
+    or edits the dict in place. See `register_forward_hook` for the other options and for what
+    happens under `jit`.
 
     Example:
         >>> model = nnx.Sequential(jnp.square)
@@ -148,10 +149,10 @@ def register_forward_hook(
         at: Modules under the target: a dotted path, a glob, a module class, a predicate
             `(path, module)`, or a list of these. By default, the target itself. For the calls that
             modules make of a function, `"attn:softmax"` or `calls(fn)`.
-        method: The method to hook.
+        method: The method to hook, or a list of methods.
         prepend: Run before the hooks already there, though after global ones.
         with_kwargs: Call `hook(module, args, kwargs, output)`.
-        always_call: Run even when the module or another hook raises.
+        always_call: Run even when the module or another hook raises. `output` may then be None.
         host: If True, run in Python at every execution, with NumPy arrays, and only observe. If
             False, do not warn when the traced hook keeps a tracer or changes nothing.
         reduce: With `host`, applied to each array on the device, so that only its result is copied.

@@ -214,7 +214,9 @@ def register_multi_grad_hook(
 ) -> RemovableHandle:
     """Calls `hook` once in each backward pass that reaches any of the named points.
 
-    It runs on the host with concrete arrays, also under `jit`, and only observes.
+    It runs on the host with concrete arrays, also under `jit`, and only observes. A point that one
+    pass reaches several times is summed, and a `vjp` inside a custom rule is a pass of its own.
+    Threads that take gradients at once need points of their own.
 
     Args:
         names: The names of points, without globs.

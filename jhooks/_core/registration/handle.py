@@ -89,6 +89,7 @@ class RemovableHandle(Handle):
     """Controls one registration. As a context manager, it removes the hook on exit.
 
     Each change takes effect at the next call, even of a function that is already compiled.
+    A handle keeps no model alive.
 
     Example:
         >>> grad = jax.jit(jax.grad(lambda x: jhooks.point(x, "x") ** 2))
@@ -111,6 +112,10 @@ class RemovableHandle(Handle):
 
         Reading it waits for running steps, and works after removal too. Assigning such a dict sets
         the state, with no trace, also before the first call. A path that it lacks starts afresh.
+
+        Leaves are matched by name, so a checkpoint may have restored named tuples as dicts. A key
+        that the hook never reaches gets a warning on removal. The arrays are freed once the hook
+        is removed and its handle is gone.
 
         Example:
             >>> square = jax.jit(lambda x: jhooks.point(x, "x") ** 2)

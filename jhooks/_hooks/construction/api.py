@@ -20,7 +20,7 @@ def register_module_parameter_registration_hook(hook: RegistrationHook) -> Remov
     """Calls `hook(module, name, param)` for each parameter that NNX assigns or Linen initialises.
 
     `param` is an `nnx.Param`, or for Linen an array. The hook may return an array to take its
-    place, or for NNX another variable.
+    place, or for NNX another variable. An array keeps the NNX variable's type and metadata.
 
     Example:
         >>> ones = lambda module, name, param: jnp.ones_like(param) if name == "bias" else None

@@ -101,6 +101,12 @@ def site_key(key: jax.Array) -> jax.Array:
     It depends on the path, on how often that has been called during the outermost module's call,
     and on the iteration of each scan and loop around it. It is the same when remat recomputes.
 
+    A point outside any module is counted within the outermost transform, and with none each call
+    is the first. A parametrization runs where the parameter is read, which in an RNN may be at each
+    step: for one draw in each use of the model, draw outside the hook. An inner `jit` that draws a
+    key is traced anew for each call, and so is one with a backward hook until that has run without
+    drawing one.
+
     Example:
         >>> model = nnx.Sequential(nnx.Sequential(), nnx.Sequential())
         >>> draws = []

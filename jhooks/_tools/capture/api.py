@@ -54,9 +54,11 @@ def capture(
         method: The method whose calls are captured. With a list, keys are like `"table.encode()"`.
         values: Any of "input", "kwargs", "output", "grad_input" and "grad_output". Gradients come
             from the `jax.grad` that `fn` itself runs.
-        reduce: Applied to each array where it arises, so that it need not be kept.
+        reduce: Applied to each array where it arises, inside any scan or vmap, so that the array
+            need not be kept. It may return a pytree, and call `current_path`.
         grad: Differentiate the scalar that `fn` returns, for the selected sites and nothing else.
-            If `values` has no gradient, "grad_output" is added.
+            So frozen weights and integer inputs are no obstacle. If `values` has no gradient,
+            "grad_output" is added.
         has_aux: With `grad`, `fn` returns a pair `(scalar, aux)`, as for `jax.grad`.
         max_iterations: Give each `while_loop` a leading axis of this size, as a scan has. By
             default only the last iteration is kept.

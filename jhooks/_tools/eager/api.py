@@ -178,6 +178,13 @@ def eager(
     hooks that are registered at that moment run. So they may print, branch on values, keep arrays,
     call NumPy or raise, and a new hook costs no trace and no compile of the model.
 
+    The first hook on a function or on another method costs one more trace, and so does the first
+    with state. So does a hook on an NNX object, if `fn` returns a new model or reaches the object
+    only through a graphdef: pass the model as `target`, or register on its class.
+
+    A loop or `cond` without a hooked site runs compiled, whole. But a scan of up to about 150
+    transformer layers always runs in Python, so that a later hook finds its pieces compiled.
+
     Args:
         fn: The function to run, as for `capture`. It may take gradients and update NNX objects.
         target: The model from which `at` counts. By default, the outermost module called.

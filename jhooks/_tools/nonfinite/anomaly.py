@@ -62,6 +62,10 @@ def detect_anomaly(
     few calls, or by `flush()` or removal. The finding also goes to the `jhooks` logger once its
     step has ended, so a loop that exits first cannot hide it. The host goes on queueing steps.
 
+    A finding in an evaluation has the number of the next step. Until a call has taken a gradient,
+    evaluations are numbered from `start`, and that call is step `start` again. In one call of more
+    than 1,000 steps, the later ones share one finding.
+
     Args:
         target: The model, or a class of modules. By default, every model that runs.
         at: The modules, function calls and points to check, as for `capture`.

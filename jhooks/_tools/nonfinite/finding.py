@@ -138,6 +138,18 @@ def find_nonfinite(
     whole training step; the objects, and the state of hooks, are left as they were. Each call
     traces `fn` again, and new arrays compile nothing.
 
+    A method that a module calls on itself is part of that call, unless it is `__call__` or `at`
+    names it. An Inf that was there before, as in an optimizer's state, is no finding. A finding has
+    these fields:
+
+    - `path` is the module that produced the value or, if none did, the first to receive it. It is
+      None if only what `fn` returns or writes has the value. `type` is that module's class.
+    - `phase` is "forward", which includes tangents, or "backward".
+    - `origin` is "module", or "input" if the model was given the value, or "between" if it arose
+      between two modules, in the loss or in the update.
+    - `index` is the iteration of the innermost scan, or None. `indices` has that of every loop
+      around the module, outermost first.
+
     Args:
         fn: The function to run.
         target: The model, as for `capture`.

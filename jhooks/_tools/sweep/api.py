@@ -79,16 +79,19 @@ def sweep(
     one for the items. The runs are vmapped and compiled once. NNX objects are left as they were.
 
     Each call traces `fn` again, so it sees the variables as they are then. New arrays of the same
-    types compile nothing. To skip the trace too, use `jax.jit(sweep(...))`.
+    types compile nothing, unless the program has a callback or `jax.grad` is taken of the sweep.
+    The last 64 programs are kept. To skip the trace too, use `jax.jit(sweep(...))`.
 
     Args:
         fn: The function to run. It returns arrays.
         target: The model, as for `capture`.
         edit: `edit(output, item)` gives the new output, of the same shape and dtype. It is traced,
-            and may call `current_path` and `scan_index`. Without `over`, `item` is None.
+            and may call `current_path` and `scan_index`. Without `over`, `item` is None. Returning
+            None keeps the output.
         at: The sites to edit, as for `capture`.
         over: Items to try at each site: a list or range, or arrays with a leading axis.
-        batch_size: The most runs to make at once, which bounds memory. By default, all.
+        batch_size: The most runs to make at once, which bounds memory. By default, all. Outside
+            `jit`, several batches draw a progress bar after a second. Hooks see no loop over them.
         value: With "input", `edit` gets and replaces the first positional argument.
         method: The method whose calls are edited.
 

@@ -112,7 +112,10 @@ class Watch(ToolHandle):
         return History(self._records(), self._counter.advice)
 
     def plot(self, statistic: str = "std") -> "Figure":
-        """A Matplotlib figure of layer against step, with a panel for each of `values`."""
+        """A Matplotlib figure of layer against step, with a panel for each of `values`.
+
+        What is missing or not finite is blank. Matplotlib has to be installed.
+        """
         if not isinstance(statistic, str):
             raise HookError(f"`statistic` must be a name such as 'std', not {statistic!r}.")
         records = self._records()

@@ -269,12 +269,19 @@ class Captured(Mapping[str, Values]):
         `.error`, `.relative_error` and `.cosine`, and it prints them in order of execution. Another
         shape is a difference. Paths that only one side has are listed, and not compared.
 
+        A row also has `.kind`, `.indices` and `.agrees`. Its error is the largest, and its relative
+        error a ratio of norms. That and the cosine leave out a mask that both sides have. `.first`
+        and `.index` raise if the first difference may lie in an iteration of a `while_loop` that
+        `max_iterations` has not kept.
+
         Args:
             other: Another `Captured`, or a dict from path to output, such as PyTorch's hooks fill.
                 Layer 3 of a scanned `"h.mlp"` is paired with `"h.3.mlp"`, and `"h_3"` with `"h.3"`.
             rtol: With `atol`, the tolerance for floats, as for `numpy.allclose`. Integers and
                 booleans must be equal.
             atol: By default, a tenth of `rtol` times the root mean square of the other's array.
+                That leaves out masked entries: those of -1,000 or less, and those of 1,000 or more
+                if they are 100 times all the others.
 
         Example:
             >>> model = nnx.Sequential(nnx.Sequential(jnp.square), nnx.Sequential(jnp.negative))
