@@ -52,6 +52,7 @@ from jhooks._hooks.optimizer import (
     register_step_pre_hook as register_step_pre_hook,
 )
 from jhooks._hooks.parameters import register_parametrization as register_parametrization
+from jhooks._hooks.saved import register_saved_tensors_hooks as register_saved_tensors_hooks
 from jhooks._hooks.state_dict import (
     load_state_dict as load_state_dict,
     register_load_state_dict_post_hook as register_load_state_dict_post_hook,

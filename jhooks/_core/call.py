@@ -1,5 +1,6 @@
 """Runs a call with its hooks."""
 
+from jhooks._core import lifting
 from jhooks._core.attachments import attached
 from jhooks._core.dispatch import dispatch
 from jhooks._core.forward import ForwardHooks, PreHook
@@ -44,6 +45,7 @@ class HookedCall:
     """One call that has hooks: its arguments and output, as the hooks so far have left them."""
 
     def __init__(self, site: Call, matches: list[Match], args: Args, kwargs: Kwargs) -> None:
+        self._site = site
         self.args = args
         self.kwargs = kwargs
         self._output: PyTree = None
@@ -66,6 +68,7 @@ class HookedCall:
             self.args, self.kwargs = attachment.inside(self.args, self.kwargs)
 
     def wrap(self, body: Run) -> Run:
+        body = lifting.lifted(self._site, body, self._attachments)
         for attachment in reversed(self._attachments):
             body = attachment.wrap(body)
         return body

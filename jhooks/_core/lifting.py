@@ -5,22 +5,51 @@ module. The module's library sees to the updates, in `Call.lifted`, and uses `th
 """
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
+from jhooks._core.attachments import Attachment
 from jhooks._core.registration.matches import Match
 from jhooks._core.reports.diagnostics import diagnostics
-from jhooks._core.sites.site import Call, Transform
+from jhooks._core.sites.site import Call
 from jhooks._jax import closures, traces, trees
 from jhooks._jax.errors import is_library
 from jhooks._jax.types import PyTree, Run
 
 
-def lifted(site: Call, body: Run, transform: Transform, match: Match) -> Run:
-    """`body` under `transform`, for a hook with `Need.LIFTS`. It warns if a tracer escapes."""
-    transformed = site.lifted(body, transform)
+class Lift(Attachment):
+    """An attachment that puts a transform around the method, inside all that `wrap` adds.
+
+    Its kind has `Need.LIFTS`. Of two, that of the earlier stage is the outer.
+    """
+
+    def __init__(self, match: Match) -> None:
+        self.match = match
+
+    def transform(self, fn: Run) -> Run:
+        """Like `jax.checkpoint`, takes and returns a function of arrays."""
+        raise NotImplementedError
+
+
+def lifted(site: Call, method: Run, attachments: Sequence[Attachment]) -> Run:
+    """`method` under the transforms of `attachments`, with a warning if a tracer escapes.
+
+    A library may run a copy of the method in its place, so it is given them all as one.
+    """
+    lifts = [attachment for attachment in attachments if isinstance(attachment, Lift)]
+    # They concern the backward pass, and outside every transform there is none.
+    if not lifts or traces.current() is None:
+        return method
+    match = lifts[0].match
+
+    def transform(fn: Run) -> Run:
+        for lift in reversed(lifts):
+            fn = lift.transform(fn)
+        return fn
+
+    transformed = site.lifted(method, transform)
 
     def run(*args: Any, **kwargs: Any) -> PyTree:
         dead_before = _dead_tracers((args, kwargs))

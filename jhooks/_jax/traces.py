@@ -130,10 +130,13 @@ def outlives_backward_pass(tracer: Any) -> bool:
 
 
 def equations_from_here() -> Callable[[], Sequence[Any]]:
-    """Returns a function that lists the equations which have been staged since this call."""
+    """Returns a function that lists the equations which have been staged since this call.
+
+    It lists none on a version of JAX that does not show them.
+    """
     staging_traces = staging()
     equations: Sequence[Any] = []
-    if staging_traces:
+    if staging_traces and compat.HOOK_EFFECTS.is_available:
         equations = compat.staged_equations(staging_traces[0])
     start = len(equations)
     return lambda: equations[start:]

@@ -146,7 +146,10 @@ def test_a_third_library_gets_state_dicts(toy):
 def test_what_a_third_library_leaves_out_is_refused(toy):
     with pytest.raises(jhooks.HookError, match="parameters of this kind of module"):
         jhooks.register_parametrization(toy, abs)
-    with pytest.raises(jhooks.HookError, match="Toy cannot be put under a transform"), jhooks.remat(toy):
+    with (
+        pytest.raises(jhooks.HookError, match="Toy cannot be put under a transform"),
+        jhooks.remat(toy),
+    ):
         jax.grad(lambda x: toy(x))(1.0)
 
 

@@ -122,6 +122,14 @@ class Program:
         values = ["input", "output"] + ["grad_input", "grad_output"] * is_differentiated
         return cls(model, tuple(outer), hooks, tuple(rng.sample(values, rng.randint(0, 2))))
 
+    def with_saved_tensor_hooks(self, seed):
+        """With one or two pairs that lose nothing, and so must change no value."""
+        rng = random.Random(seed)
+        paths = [None, "", *(path for path, _ in self.model.named())]
+        chosen = rng.choices(paths, k=rng.randint(1, 2))
+        pairs = [Hook("saved", path, rng.random() < 0.3, host=False) for path in chosen]
+        return dataclasses.replace(self, hooks=(*self.hooks, *pairs))
+
 
 def body(node, w, x, call, lifted, point, sine=jnp.sin):
     """A module's own code. `call(name, x)` calls a child, and `lifted(x)` transforms the first."""

@@ -62,6 +62,8 @@ def register(net, hook, observe):
         at = jhooks.calls(jnp.sin, at) if function else at
     if hook.kind == "remat":
         return jhooks.remat(target, at=at)
+    if hook.kind == "saved":
+        return jhooks.register_saved_tensors_hooks(target, lambda x: x[None], lambda x: x[0], at=at)
     if hook.kind == "wrapper":
         return jhooks.register_forward_wrapper(target, fn, at=at)
     return getattr(jhooks, f"register_{hook.kind}_hook")(target, fn, at=at, **options)
@@ -86,10 +88,18 @@ def test_a_nesting_gives_the_states_of_its_unrolled_form(seed):
 
 
 @pytest.mark.all_cases
+@for_each_seed(quick=1, full=30)
+def test_a_nesting_gives_the_same_with_saved_tensor_hooks(seed):
+    compare(seed, Program.random(seed, with_state=seed % 3 == 0).with_saved_tensor_hooks(seed))
+
+
+@pytest.mark.all_cases
 @pytest.mark.needs("eager")
 @for_each_seed(quick=2, full=30)
 def test_a_nesting_gives_the_same_under_eager(seed):
     program = Program.random(seed)
+    if seed % 3 == 2:
+        program = program.with_saved_tensor_hooks(seed)
     outer = tuple(name for name in program.outer if name != "shard_map")
     hooks = program.hooks
     if outer.count("grad") + 2 * outer.count("hvp") > 1:

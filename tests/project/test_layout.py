@@ -35,6 +35,7 @@ ALLOWED = {
     "_hooks.optimizer": KERNEL,
     "_hooks.parameters": KERNEL,
     "_hooks.reuse": KERNEL,
+    "_hooks.saved": KERNEL,
     "_hooks.state": KERNEL,
     "_hooks.state_dict": KERNEL,
     "_hooks.wrappers": KERNEL,

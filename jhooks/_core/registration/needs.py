@@ -18,7 +18,7 @@ class Need(enum.Flag):
         BEST_EFFORT: It looks over a whole model, so what it cannot reach is no error.
         NO_REFUSALS: A parametrization that changes no value, and of which any read may be missed
             or repeated. So the model may do with its parameters all that it could without it.
-        LIFTS: It puts calls under a transform, by `lifting.lifted`.
+        LIFTS: It puts calls under a transform, by attaching a `Lift`.
     """
 
     NOTHING = 0

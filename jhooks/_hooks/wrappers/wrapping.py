@@ -5,12 +5,13 @@ from typing import Any
 
 import jax
 
-from jhooks._core import Attachment, Kind, Need, Stage, lifting
+from jhooks._core import Attachment, Kind, Need, Stage
+from jhooks._core.lifting import Lift
 from jhooks._core.registration.matches import Match
 from jhooks._core.running import run_plainly
 from jhooks._core.sites import stack
 from jhooks._core.sites.site import Call
-from jhooks._jax import HookError, traces
+from jhooks._jax import HookError
 from jhooks._jax.effects import ref_writes
 from jhooks._jax.types import PyTree, Run
 
@@ -32,28 +33,18 @@ class _Wrappers(Attachment):
         return forward
 
 
-class _Remat(Attachment):
-    stage = Stage.AFTER_HOOKS  # So it lies inside the wrappers.
+class _Remat(Lift):
+    stage = Stage.LAST  # So another transform sees what the remat keeps.
 
-    def __init__(self, site: Call, match: Match) -> None:
-        self._site = site
-        self._match = match
-
-    def wrap(self, body: Run) -> Run:
-        # Outside every transform there is no backward pass, so remat would save nothing.
-        if traces.current() is None:
-            return body
-        return lifting.lifted(self._site, body, self._checkpoint, self._match)
-
-    def _checkpoint(self, fn: Run) -> Run:
+    def transform(self, fn: Run) -> Run:
         def marked(*args: Any) -> PyTree:
             has_written_ref = ref_writes.detector()
             output = fn(*args)
             if has_written_ref():
-                ref_writes.mark(str(self._match))
+                ref_writes.mark(str(self.match))
             return output
 
-        return jax.checkpoint(marked, policy=self._match.hook.fn())
+        return jax.checkpoint(marked, policy=self.match.hook.fn())
 
 
 WRAPPER = Kind(
@@ -66,7 +57,7 @@ WRAPPER = Kind(
 # Its function gives the policy. A call that is selected twice has the first.
 REMAT = Kind(
     "remat",
-    attach=lambda site, matches: [_Remat(site, matches[0])],
+    attach=lambda site, matches: [_Remat(matches[0])],
     needs=Need.LIFTS,
     is_internal=True,
 )

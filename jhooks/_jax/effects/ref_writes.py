@@ -103,7 +103,7 @@ def mark(who: str) -> None:
 
 def detector() -> Callable[[], bool]:
     """Returns a test of whether a write to a ref from outside has been staged since this call."""
-    new_equations = traces.equations_from_here() if compat.HOOK_EFFECTS.is_available else list
+    new_equations = traces.equations_from_here()
 
     def has_written() -> bool:
         eqns = [eqn for eqn in new_equations() if getattr(eqn, "effects", None)]

@@ -70,6 +70,13 @@ class JitOp(CallOp):
 
 
 class RematOp(CallOp):
+    @property
+    def policy(self) -> Callable[..., Any]:
+        return self.params["policy"] or jax.checkpoint_policies.nothing_saveable
+
+    def with_policy(self, policy: Callable[..., Any]) -> "RematOp":
+        return RematOp(self.primitive, {**self.params, "policy": policy})
+
     def run_with(self, body: Staged, args: Sequence[Any]) -> PyTree:
         """Runs it with another `body`, which may return more after the original results."""
         prevent_cse = self.params["prevent_cse"]

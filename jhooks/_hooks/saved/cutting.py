@@ -1,0 +1,154 @@
+"""Evaluates a call's program in segments, between the operations that must stay as they are."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from jhooks._hooks.saved import checkpoints, gates, views
+from jhooks._hooks.saved.pairs import Pair
+from jhooks._hooks.saved.segments import Segment
+from jhooks._jax import compat
+from jhooks._jax.programs import interpreter, jaxprs, operations, slices
+from jhooks._jax.programs.operations import (
+    CallOp,
+    CondOp,
+    CustomDerivativeOp,
+    JitOp,
+    RematOp,
+    ScanOp,
+    ShardMapOp,
+)
+from jhooks._jax.programs.slices import Slice
+from jhooks._jax.programs.staging import Staged
+from jhooks._jax.types import Program
+
+
+def evaluate(program: Program, pair: Pair, are_parameters: Sequence[bool], *args: Any) -> list[Any]:
+    """Evaluates `program`, such that `pair` packs what that keeps for the backward pass."""
+    jaxpr, consts = compat.open_jaxpr(program)
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+    parameters = _parameters_in(jaxpr, are_parameters)
+    parts = list(_parts(jaxpr.eqns))
+    last_reader = {
+        var: i
+        for i, part in enumerate(parts)
+        for eqn in (part if isinstance(part, list) else [part])
+        for var in slices.variables(eqn.invars)
+    }
+    last_reader |= dict.fromkeys(slices.variables(jaxpr.outvars), len(parts))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, core.Literal) else values[atom]
+
+    def among_parameters(atoms: Sequence[Any]) -> list[bool]:
+        return [isinstance(atom, core.Var) and atom in parameters for atom in atoms]
+
+    for i, part in enumerate(parts):
+        if isinstance(part, list):
+            outvars = [var for eqn in part for var in eqn.outvars if last_reader.get(var, i) > i]
+            piece = Slice.of(part, outvars)
+            segment = Segment(piece, pair, among_parameters(piece.invars))
+            outputs = segment(*map(read, piece.invars))
+        else:
+            outvars = part.outvars
+            with interpreter.context_of(part):
+                outputs = _alone(
+                    part, pair, among_parameters(part.invars), [*map(read, part.invars)]
+                )
+        values.update(zip(outvars, outputs, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _parameters_in(jaxpr: core.Jaxpr, are_parameters: Sequence[bool]) -> set[core.Var]:
+    """The variables that are parameters, or views of those."""
+    variables = [*jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)]
+    flags = views.of_parameters(Slice(jaxpr.invars, jaxpr.eqns, variables), are_parameters)
+    return {var for var, flag in zip(variables, flags, strict=True) if flag}
+
+
+def _parts(eqns: Sequence[core.JaxprEqn]) -> Iterator[list[core.JaxprEqn] | core.JaxprEqn]:
+    """The equations of each segment as a list, and each of the others by itself.
+
+    One without results, such as an emit, waits for the end of the segment that it lies in. So a
+    hook that only observes changes nothing of what is packed.
+    """
+    segment: list[core.JaxprEqn] = []
+    waiting: list[core.JaxprEqn] = []
+    for eqn in [*eqns, None]:
+        if eqn is not None and not _stands_alone(eqn):
+            segment.append(eqn)
+        elif eqn is not None and not eqn.outvars:
+            waiting.append(eqn)
+        else:
+            if segment:
+                yield segment
+            yield from waiting
+            if eqn is not None:
+                yield eqn
+            segment = []
+            waiting = []
+
+
+def _stands_alone(eqn: core.JaxprEqn) -> bool:
+    """Whether it is or holds a hook's operation, an effect, a scan or a remat."""
+    if isinstance(operations.of(eqn), ScanOp | RematOp):
+        return True
+    if eqn.primitive.name.startswith("jhooks_") or slices.has_effect(eqn):
+        return True
+    return any(map(_stands_alone, jaxprs.inside(eqn.params)))
+
+
+def _alone(
+    eqn: core.JaxprEqn, pair: Pair, are_parameters: list[bool], args: list[Any]
+) -> list[Any]:
+    """Runs an equation that stands alone, with its programs cut into segments too."""
+
+    def staged(program: Program, are_parameters: Sequence[bool]) -> Staged:
+        packing = functools.partial(evaluate, program, pair, are_parameters)
+        return Staged.in_place_of(program, packing)
+
+    match operation := operations.of(eqn):
+        case JitOp():
+            return operation.run_with(staged(operation.body, are_parameters), args)
+        case RematOp() if checkpoints.has_pair(operation):  # That of a call further in.
+            return interpreter.bind(eqn, *args)
+        case RematOp():
+            return checkpoints.run(operation, pair, are_parameters, args)
+        case CustomDerivativeOp():
+            return _custom_derivative(eqn, pair, are_parameters, args)
+        case CallOp():
+            return evaluate(operation.body, pair, are_parameters, *args)
+        case CondOp():
+            bodies = [staged(branch, are_parameters[1:]) for branch in operation.branches]
+            return operation.run_with(bodies, args)
+        case ScanOp():
+            consts, carry, scanned = operation.split(are_parameters)
+            in_body = [*consts, *[False] * len(carry), *scanned]
+
+            def step(_: None, *operands: Any) -> tuple[list[Any], None]:
+                return evaluate(operation.body, pair, in_body, *operands), None
+
+            return operation.run_with(step, args, extra_xs=None)[0]
+        case ShardMapOp():
+
+            def on_device(_: None, *operands: Any) -> tuple[Any, None]:
+                return tuple(evaluate(operation.body, pair, are_parameters, *operands)), None
+
+            outputs, _ = operation.like(on_device, first_in=jax.P(), last_out=None)(None, *args)
+            return list(outputs)
+    return interpreter.bind(eqn, *args)
+
+
+def _custom_derivative(
+    eqn: core.JaxprEqn, pair: Pair, are_parameters: list[bool], args: list[Any]
+) -> list[Any]:
+    """Its rule says what it keeps, so it is a segment, whatever lies in it."""
+    has_refs = any(isinstance(var.aval, jax.ref.AbstractRef) for var in eqn.invars)
+    if has_refs or gates.is_of_a_segment(eqn):  # That has the pair of a call further in.
+        return interpreter.bind(eqn, *args)
+    invars: list[Any] = [core.Var(atom.aval) for atom in eqn.invars]
+    piece = Slice(invars, [eqn.replace(invars=invars)], eqn.outvars)
+    return Segment(piece, pair, are_parameters)(*args)

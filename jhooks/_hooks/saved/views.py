@@ -1,0 +1,54 @@
+"""Tells which values of a program are views of its inputs, and which depend on none."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from jhooks._jax import compat
+from jhooks._jax.programs import lineage
+from jhooks._jax.programs.lineage import Flow, Lineage
+from jhooks._jax.types import Program, Run
+
+_ONE_FOR_ONE = frozenset({*lineage.ONE_FOR_ONE, "all_gather", "get", "jhooks_tap", "jhooks_gate"})
+_OF_FIRST_OPERAND = frozenset(
+    {"reshape", "squeeze", "transpose", "rev", "broadcast_in_dim", "reduce_precision"}
+    | {"pvary", "reshard", "sharding_constraint", "copy", "name"}
+    | {"slice", "dynamic_slice", "split", "unstack"}
+)
+
+
+class _Views(Flow):
+    """To this flow, a view of an input is the `same` as that input."""
+
+    def through_operation(self, eqn: core.JaxprEqn, inputs: list[Lineage]) -> list[Lineage]:
+        if eqn.primitive.name in _ONE_FOR_ONE:
+            return inputs[: len(eqn.outvars)]
+        same = inputs[0].same if makes_view(eqn) else None
+        return [Lineage(lineage.union(x.inputs for x in inputs), same=same)] * len(eqn.outvars)
+
+
+def makes_view(eqn: core.JaxprEqn) -> bool:
+    """Whether its results are views of its first operand."""
+    if eqn.primitive.name == "convert_element_type":
+        return jnp.issubdtype(eqn.params["new_dtype"], jnp.floating)
+    return eqn.primitive.name in _OF_FIRST_OPERAND
+
+
+def of_outputs(program: Program) -> list[Lineage]:
+    """For each output, the inputs that it depends on, and the one that it is a view of."""
+    jaxpr, _ = compat.open_jaxpr(program)
+    return _Views().through_program(program, lineage.of_inputs(len(jaxpr.invars)))
+
+
+def of_parameters(program: Program, are_parameters: Sequence[bool]) -> list[bool]:
+    """Which outputs are views of the inputs that `are_parameters`."""
+    return [x.same is not None and are_parameters[x.same] for x in of_outputs(program)]
+
+
+def is_view(fn: Run, aval: Any) -> bool:
+    """Whether `fn` returns a view of its one argument."""
+    (output,) = of_outputs(jax.make_jaxpr(fn)(aval))
+    return output.same == 0
