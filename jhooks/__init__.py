@@ -73,6 +73,7 @@ from jhooks._tools.nonfinite import (
     detect_anomaly as detect_anomaly,
     find_nonfinite as find_nonfinite,
 )
+from jhooks._tools.profile import profile as profile
 from jhooks._tools.reducers import Histogram as Histogram, histogram as histogram, stats as stats
 from jhooks._tools.summary import summary as summary
 from jhooks._tools.sweep import sweep as sweep

@@ -237,6 +237,19 @@ def test_lora_trains_gpt2_and_leaves_its_weights(example, capsys):
 
 
 @pytest.mark.full
+def test_the_profile_of_gpt2_finds_and_shrinks_its_memory(example, tmp_path, capsys):
+    picture = tmp_path / "profile.png"
+    example("gpt2_profile").main(["--tokens", "32", "--out", str(picture)])
+    *_, found, before, after, change = capsys.readouterr().out.splitlines()
+    assert found == "Most is held by h.mlp and h.attn."
+    saved_before, saved_after = (int(line.split(": ")[1].split()[0]) for line in (before, after))
+    # Six MLPs keep at least four arrays of 32 x 3072 floats each, and then one of half the size.
+    assert saved_before - saved_after >= 6 * 32 * 3072 * (4 * 4 - 2) / 1e6
+    assert 0 < float(change.split()[-1].rstrip("%.")) < 2
+    assert picture.stat().st_size > 10_000
+
+
+@pytest.mark.full
 def test_grad_cam_from_a_folder_with_random_weights(example, tmp_path, capsys):
     grad_cam, rng = example("grad_cam"), np.random.default_rng(0)
     model = grad_cam.ResNet18()

@@ -42,6 +42,7 @@ ALLOWED = {
     "_tools.reducers": {"_jax"},
     "_tools.capture": {*KERNEL, "_hooks.reuse"},
     "_tools.summary": {*KERNEL, "_tools.capture"},
+    "_tools.profile": {*KERNEL, "_tools.capture", "_tools.summary"},
     "_tools.steps": {*KERNEL, "_hooks.parameters"},
     "_tools.nonfinite": {*KERNEL, "_tools.capture", "_tools.steps"},
     "_tools.sweep": {*KERNEL, "_tools.capture", "_hooks.indices", "_hooks.state"},
@@ -98,7 +99,7 @@ def identifiers(tree):
 
 
 def test_no_identifier_in_the_kernel_names_a_tool():
-    tools = "eager|pause|watch|anomal|nonfinite|capture|fold|sweep|summar"
+    tools = "eager|pause|watch|anomal|nonfinite|capture|fold|sweep|summar|profil"
     kernel = {path: tree for path, tree in TREES.items() if path.parts[0] in KERNEL}
     names = [(path, name) for path, tree in kernel.items() for name in identifiers(tree)]
     assert [(path, name) for path, name in names if re.search(tools, name.lower())] == []

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from jhooks._core.gradients import taps
 from jhooks._jax import compat
 from jhooks._jax.programs import lineage
 from jhooks._jax.programs.lineage import Flow, Lineage
 from jhooks._jax.types import Program, Run
 
-_ONE_FOR_ONE = frozenset({*lineage.ONE_FOR_ONE, "all_gather", "get", "jhooks_tap", "jhooks_gate"})
+_ONE_FOR_ONE = frozenset({*lineage.ONE_FOR_ONE, "all_gather", "get", "jhooks_gate"})
 _OF_FIRST_OPERAND = frozenset(
     {"reshape", "squeeze", "transpose", "rev", "broadcast_in_dim", "reduce_precision"}
     | {"pvary", "reshard", "sharding_constraint", "copy", "name"}
@@ -26,6 +27,8 @@ class _Views(Flow):
     def through_operation(self, eqn: core.JaxprEqn, inputs: list[Lineage]) -> list[Lineage]:
         if eqn.primitive.name in _ONE_FOR_ONE:
             return inputs[: len(eqn.outvars)]
+        if taps.is_identity(eqn):  # Its parameter picks its results among its operands.
+            return eqn.params["tap"](*inputs)
         same = inputs[0].same if makes_view(eqn) else None
         return [Lineage(lineage.union(x.inputs for x in inputs), same=same)] * len(eqn.outvars)
 

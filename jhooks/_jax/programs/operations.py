@@ -42,6 +42,11 @@ class CallOp(Operation):
 
 class JitOp(CallOp):
     @property
+    def donates(self) -> Sequence[bool]:
+        """For each operand, whether the user gives it up."""
+        return self.params["donated_invars"]
+
+    @property
     def has_shardings(self) -> bool:
         """Whether the user gave it a sharding, which inlining would lose."""
         shardings = (*self.params["in_shardings"], *self.params["out_shardings"])

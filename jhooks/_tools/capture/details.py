@@ -16,10 +16,12 @@ class Details(NamedTuple):
     """See a summary's `Row`.
 
     Attributes:
+        scope: The number of the named scope around it.
         constants: The module's parameters that are not traced. Its `START` emit has the others.
         aliases: Other modules whose paths select a function's call.
     """
 
+    scope: int
     cls: type | None
     source: str
     constants: tuple[Any, ...] = ()
@@ -34,15 +36,17 @@ def is_worth_listing(match: Match, site: Site) -> bool:
     return part.name in function_names.usual() or isinstance(part.given, Calls)
 
 
-def details_of(match: Match, site: Site) -> Details:
+def details_of(match: Match, site: Site, scope: int) -> Details:
     source = frames.users_line()
     if not isinstance(site, Call):
-        return Details(None, source)
+        return Details(scope, None, source)
     cls = targets.declared_class(type(site.subject))
     if isinstance(site, FunctionCall):
         aliases = [name for alias in site.owner.aliases() for name, _ in alias.names(match.hook)]
-        return Details(cls, source, aliases=tuple(aliases))
-    return Details(cls, source, tuple(x for x in site.stored_parameters() if not _is_traced(x)))
+        return Details(scope, cls, source, aliases=tuple(aliases))
+    return Details(
+        scope, cls, source, tuple(x for x in site.stored_parameters() if not _is_traced(x))
+    )
 
 
 def traced_parameters(site: Site) -> list[Any]:

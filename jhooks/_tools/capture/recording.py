@@ -10,27 +10,35 @@ from typing import Any, NamedTuple
 import jax
 
 from jhooks._core import At, Hook, Kind, Match, Need, Site, diagnostics, new_id, tracing
-from jhooks._core.attachments import Recorder, from_each_hook
+from jhooks._core.attachments import Attachment, Recorder, from_each_hook
 from jhooks._core.functions import function_names
 from jhooks._core.modules import libraries
 from jhooks._core.registration import registry, targets
 from jhooks._core.registration.targets import Method
 from jhooks._core.selectors.parts import Part
-from jhooks._core.sites import stack
+from jhooks._core.sites import numbering, stack
 from jhooks._core.tracing import Inputs
 from jhooks._jax import HookError, describe, traces, trees
 from jhooks._jax.programs import interpreter, jaxprs
 from jhooks._jax.types import Args, Kwargs, Program, PyTree, Run
 from jhooks._tools.capture import carrying, collect, reducing
-from jhooks._tools.capture.details import is_worth_listing
+from jhooks._tools.capture.details import details_of, is_worth_listing
 from jhooks._tools.capture.events import GRADIENTS, Event, name_events
+from jhooks._tools.capture.scopes import NamedScopes
 from jhooks._tools.capture.seeds import with_backward_pass
-from jhooks._tools.capture.traced_calls import Note, traced
+from jhooks._tools.capture.traced_calls import Note, TracedCall, traced
+
+
+def _attach(site: Site, matches: list[Match]) -> list[Attachment]:
+    recorders = from_each_hook(site, matches)
+    scopes = [x.details.scope for x in recorders if isinstance(x, TracedCall) and x.details]
+    return [NamedScopes(scopes), *recorders] if scopes else recorders
+
 
 CAPTURE = Kind(
     "capture",
     ("match", "site"),
-    attach=from_each_hook,
+    attach=_attach,
     attaches_to_points=True,
     needs=Need.SCOPES | Need.NO_TRIALS,
     is_internal=True,
@@ -67,7 +75,7 @@ class Recording:
     sees it, the copy has none. So such a target gets a second hook, on its class, which is used
     if the first meets nothing, or if the marks get in the function's way.
 
-    A recording that `is_listing` is never run. It gives only types, with the details of each site.
+    A recording that `is_listing` gives only types, and has the details and scope of each site.
     In one that `is_lenient`, parts of `at` may select nothing.
     """
 
@@ -102,23 +110,30 @@ class Recording:
         self._selectors = {new_id(): dataclasses.replace(selector) for _ in range(2)}
         self._caches = {i: reducing.JitCache(reduce) for i in self._selectors}
         self._can_pin = True
+        self._scope_numbers = itertools.count()
+        # Under it JAX reuses no trace that has a site, so each call gets a scope of its own.
+        self._counter = numbering.FunctionCounter() if is_listing else None
         self.hooks()  # To refuse a bad target now.
 
     def hooks(self) -> list[Hook]:
         """Built for each run, since an NNX model may have changed. Their ids stay the same."""
 
         def recorder(match: Match, site: Site) -> Recorder:
-            if self.is_listing and not is_worth_listing(match, site):
+            if not self.is_listing:
+                return traced(match, site, self.kinds, self.grad)
+            if not is_worth_listing(match, site):
                 return Recorder()
-            return traced(match, site, self.kinds, self.grad, self.is_listing)
+            details = details_of(match, site, next(self._scope_numbers))
+            return traced(match, site, self.kinds, self.grad, details)
 
         first_selector, _ = self._selectors.values()
         found = [targets.resolve_or_any(self.target, first_selector, self.method)]
         is_known_by_marks = found[0].accepts is None
         if is_known_by_marks:
             found.append(targets.of_class(type(self.target), outermost=True))
+        make_hook = functools.partial(Hook, own_needs=self._needs, counter=self._counter)
         return [
-            Hook(CAPTURE, recorder, where, selector, self.method, own_needs=self._needs, id=i)
+            make_hook(CAPTURE, recorder, where, selector, self.method, id=i)
             for where, (i, selector) in zip(found, self._selectors.items(), strict=False)
         ]
 
@@ -143,7 +158,8 @@ class Recording:
 
     def _trace(self, inputs: Inputs, hooks: Sequence[Hook]) -> tracing.Traced:
         def run(*args: Any, **kwargs: Any) -> PyTree:
-            result = libraries.run(self.fn, args, kwargs)
+            call = functools.partial(libraries.run, self.fn, args, kwargs)
+            result = self._counter.during(call) if self._counter else call()
             if self.grad:
                 self._require_scalar(result)
             return result

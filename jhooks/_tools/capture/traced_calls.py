@@ -21,9 +21,9 @@ from jhooks._jax import HookError, closures, trees, warn
 from jhooks._jax.effects import emit
 from jhooks._jax.types import Args, Kwargs, PyTree
 from jhooks._tools.capture import seeds
-from jhooks._tools.capture.details import Details, details_of, traced_parameters
+from jhooks._tools.capture.details import Details, traced_parameters
 
-START = "start"  # The kind of an emit of parameters, by which a summary knows where a call begins.
+START = "start"  # The kind of an emit of parameters, by which a summary follows them.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -154,7 +154,7 @@ def traced(
     site: Site,
     kinds: Collection[str],
     grad: bool = False,
-    with_details: bool = False,
+    details: Details | None = None,
     send: Send = _to_be_collected,
 ) -> TracedCall:
     """The recorder for a site that the hook of a capture or a watch has matched."""
@@ -182,7 +182,7 @@ def traced(
             **common,
         )
     common["wanted_calls"] = {i: hook.selector.parts[i].call for i in match.parts}
-    common["details"] = details_of(match, site) if with_details else None
+    common["details"] = details
     if isinstance(site, FunctionCall):
         part, scope = site.naming(match)
         return TracedFunction(

@@ -1,25 +1,25 @@
-"""Counts the arithmetic that a program does between pairs of its emits.
+"""Counts the arithmetic that a program does for each site.
 
 XLA's cost analysis is asked about one operation at a time, since for a whole program it counts the
 body of a loop once. Products have formulas here: XLA leaves out the padding of a convolution, which
 PyTorch and published figures count, and on a CPU it makes a ragged product dense.
 """
 
-import collections
 import math
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
 
 from jhooks._jax import compat, meshes
-from jhooks._jax.effects.emit import emit_p, note_of
-from jhooks._jax.programs import jaxprs, operations, slices
+from jhooks._jax.programs import jaxprs, operations
 from jhooks._jax.programs.interpreter import bind
 from jhooks._jax.programs.operations import CallOp, CondOp, ScanOp, ShardMapOp, WhileOp
 from jhooks._jax.types import Program
+from jhooks._tools.capture.scopes import Whereabouts
+from jhooks._tools.summary.attribution import Account, Attribution, name_of
 
 # These move or label arrays, and cannot be lowered away from their mesh.
 _PLACEMENTS = frozenset(
@@ -27,98 +27,91 @@ _PLACEMENTS = frozenset(
 )
 
 
-class Cost(NamedTuple):
-    flops: int = 0
-    equations: int = 0
-
-
-class Span(NamedTuple):
-    """What lies between two emits, with all the iterations of the scans around them."""
-
-    cost: Cost
-    around: tuple[Hashable, ...]  # The keys of the spans that it lies in, outermost first.
-
-
-class SpanEdge(NamedTuple):
-    """What an emit stands for: the start or the end of the span with that key."""
-
-    key: Hashable
-    is_start: bool
+_Measure: TypeAlias = Literal["flops", "backward_flops", "equations"]
+_Amounts: TypeAlias = dict[tuple[_Measure, Account], int]
 
 
 class Costs:
-    """The costs in one program. `mark_of` is given the note of each emit.
+    """The costs in one program, with all the iterations of its scans.
 
     Attributes:
-        total: The cost of all that lies in some span.
-        spans: For each key, its spans in the order of the program.
-        uncounted: The operations inside a span whose cost is not known.
-        has_while_loop: Whether a span has or lies in one, of which one iteration is counted.
+        uncounted: The operations inside a site whose cost is not known.
+        has_while_loop: Whether a site has or lies in one, of which one iteration is counted.
     """
 
-    def __init__(self, program: Program, mark_of: Callable[[Any], SpanEdge | None]) -> None:
-        self.spans = collections.defaultdict[Hashable, list[Span]](list)
+    def __init__(self, program: Program, attribution: Attribution) -> None:
         self.uncounted: set[str] = set()
         self.has_while_loop = False
-        self._mark_of = mark_of
-        self.total = Cost()
-        self._open: dict[Hashable, Cost] = {}  # The total at the start of each span in progress.
+        self._attribution = attribution
+        self._amounts: _Amounts = {}
         self._by_xla: dict[Hashable, int | None] = {}
-        self._add_program(program, times=1)
+        self._convolutions: dict[Hashable, int] = {}
+        self._add_program(program, name="", times=1)
 
-    def _add_program(self, program: Program, times: int) -> None:
+    def of(self, measure: _Measure) -> dict[Account, int]:
+        return {account: x for (own, account), x in self._amounts.items() if own == measure}
+
+    def _add_program(self, program: Program, name: str, times: int) -> None:
         jaxpr, _ = compat.open_jaxpr(program)
-        # XLA would drop what is unused, such as the initialisers that `ToLinen` runs at each call.
-        for eqn in slices.needed_for(jaxpr.eqns, jaxpr.outvars, with_effects=True):
-            self._add_equation(eqn, times)
+        for eqn in jaxpr.eqns:
+            self._add_equation(eqn, name_of(eqn, name), times)
 
-    def _add_equation(self, eqn: core.JaxprEqn, times: int) -> None:
+    def _add_equation(self, eqn: core.JaxprEqn, name: str, times: int) -> None:
         match operation := operations.of(eqn):
             case CallOp():
-                self._add_program(operation.body, times)
+                self._add_program(operation.body, name, times)
             case ScanOp():
-                self._add_program(operation.body, times * operation.length)
+                self._add_program(operation.body, name, times * operation.length)
             case ShardMapOp():
-                self._add_program(operation.body, times * operation.size)
+                self._add_program(operation.body, name, times * operation.size)
             case WhileOp():
-                self._add_while_loop(operation.condition, operation.body, times)
+                before = dict(self._amounts)
+                self._add_program(operation.condition, name, times)
+                self._add_program(operation.body, name, times)
+                self.has_while_loop |= self._amounts != before
             case CondOp():
-                self._add_dearest(operation.branches, times)
+                self._add_dearest(operation.branches, name, times)
             case _ if (solver := operations.solver_of(eqn)) is not None:
-                self._add_program(solver, times)
-            case _ if eqn.primitive is emit_p:
-                self._note(self._mark_of(note_of(eqn)))
-            case _ if self._open and not eqn.primitive.name.startswith("jhooks_"):
-                flops = self.total.flops + times * self._flops(eqn)
-                self.total = Cost(flops, self.total.equations + 1)
+                self._add_program(solver, name, times)
+            case _ if not eqn.primitive.name.startswith("jhooks_"):
+                self._add_operation(eqn, Whereabouts.of(name), times)
 
-    def _add_while_loop(self, condition: Program, body: Program, times: int) -> None:
-        before = self.total
-        self._add_program(condition, times)
-        self._add_program(body, times)
-        self.has_while_loop |= self.total != before
-
-    def _add_dearest(self, branches: tuple[Program, ...], times: int) -> None:
-        before = self.total
-        totals = []
+    def _add_dearest(self, branches: tuple[Program, ...], name: str, times: int) -> None:
+        """Each site is charged for the branch that costs it most."""
+        before = self._amounts
+        dearest = dict(before)
         for branch in branches:
-            self.total = before
-            self._add_program(branch, times)
-            totals.append(self.total)
-        self.total = max(totals)
+            self._amounts = dict(before)
+            self._add_program(branch, name, times)
+            for key, amount in self._amounts.items():
+                dearest[key] = jax.core.max_dim(dearest.get(key, 0), amount)
+        self._amounts = dearest
 
-    def _note(self, mark: SpanEdge | None) -> None:
-        if mark is None:
+    def _add_operation(self, eqn: core.JaxprEqn, where: Whereabouts, times: int) -> None:
+        accounts = self._attribution.accounts(where)
+        # JAX books the sum of a value's gradients to whichever of its readers came first.
+        if not accounts or (where.is_backward and eqn.primitive.name == "add_any"):
             return
-        if mark.is_start:
-            self._open[mark.key] = self.total
-            return
-        start = self._open.get(mark.key, self.total)
-        # A call that raised, and whose caller went on, has no end of its own.
-        while mark.key in self._open:
-            self._open.popitem()
-        cost = Cost(self.total.flops - start.flops, self.total.equations - start.equations)
-        self.spans[mark.key].append(Span(cost, around=tuple(self._open)))
+        is_convolution = eqn.primitive.name == "conv_general_dilated"
+        flops = self._convolution_flops(eqn, where) if is_convolution else self._flops(eqn)
+        measure: _Measure = "backward_flops" if where.is_backward else "flops"
+        for account in accounts:
+            self._add(measure, account, times * flops)
+            self._add("equations", account, 1)
+
+    def _add(self, measure: _Measure, account: Account, amount: int) -> None:
+        self._amounts[measure, account] = self._amounts.get((measure, account), 0) + amount
+
+    def _convolution_flops(self, eqn: core.JaxprEqn, where: Whereabouts) -> int:
+        """Each of its gradients costs what it does, and has arrays of the same three sizes.
+
+        Their own padding and strides would overcount, and do not tell what they are gradients of.
+        """
+        sizes = sorted(str(math.prod(_shape(var))) for var in (*eqn.invars, *eqn.outvars))
+        key = where.scopes, tuple(sizes)
+        if not (where.is_backward and key in self._convolutions):
+            self._convolutions[key] = _convolution(eqn)
+        return self._convolutions[key]
 
     def _flops(self, eqn: core.JaxprEqn) -> int:
         name = eqn.primitive.name
@@ -217,5 +210,4 @@ def _convolution(eqn: core.JaxprEqn) -> int:
 _FORMULAS = {
     "dot_general": _dot,
     "ragged_dot_general": _ragged_dot,
-    "conv_general_dilated": _convolution,
 }

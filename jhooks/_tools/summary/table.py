@@ -5,7 +5,7 @@ import dataclasses
 import html
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from jhooks._core import Key
 from jhooks._jax.types import PyTree
@@ -28,6 +28,8 @@ class Row:
         params: How many parameters the module has, with its children and all its scanned layers.
         bytes: The size of `output`.
         flops: The arithmetic of its forward pass, with its children and all its scanned layers.
+        backward_flops: The same for its backward pass, with what that recomputes.
+        saved: The bytes of the arrays that its backward pass reads, other than `fn`'s arguments.
     """
 
     path: str
@@ -38,6 +40,11 @@ class Row:
     params: int = 0
     bytes: int = 0
     flops: int = 0
+    backward_flops: int = 0
+    saved: int = 0
+
+
+R = TypeVar("R", bound=Row)
 
 
 class Branch(NamedTuple):
@@ -48,8 +55,12 @@ class Branch(NamedTuple):
 
     @property
     def form(self) -> tuple[Any, ...]:
-        """All that is printed of it, but for the numbers in its paths."""
-        cells = _cells(self.row) | {"path": re.sub(r"\d+", "", self.row.path)}
+        """All that a summary prints of it, but for the numbers in its paths."""
+        cells = (
+            _cells(self.row)
+            | _backward_cells(self.row)
+            | {"path": re.sub(r"\d+", "", self.row.path)}
+        )
         return *cells.values(), *(branch.form for branch in self.inside)
 
     @property
@@ -73,20 +84,26 @@ def _repeat(branches: Sequence[Branch], forms: Sequence[Any], start: int) -> tup
     return 1, 1
 
 
-def _printed(branches: Sequence[Branch], count: int = 1) -> Iterator[tuple[Row, int]]:
-    """Each row that is printed, with the number of rows that it stands for."""
+def _printed(copies: Sequence[Sequence[Branch]]) -> Iterator[list[Any]]:
+    """For each line that is printed, the rows that it stands for.
+
+    The `copies` are lists of branches that all have the same forms.
+    """
+    branches = copies[0]
     forms = [branch.form for branch in branches]
     start = 0
     while start < len(branches):
         length, times = _repeat(branches, forms, start)
-        for branch in branches[start : start + length]:
-            if not branch.has_only_a_product:
-                yield from _printed(branch.inside, count * times)
-            yield branch.row, count * times
-        start += length * times
+        end = start + length * times
+        for first in range(start, start + length):
+            alike = [branch for copy in copies for branch in copy[first:end:length]]
+            if not alike[0].has_only_a_product:
+                yield from _printed([branch.inside for branch in alike])
+            yield [branch.row for branch in alike]
+        start = end
 
 
-class Summary(tuple[Row, ...]):
+class Summary(tuple[R, ...], Generic[R]):
     """The sites of a function, in the order in which they finish. It prints as a table.
 
     That has equal layers once, with their count, and no row for a module's only product.
@@ -96,17 +113,28 @@ class Summary(tuple[Row, ...]):
     _footer: Sequence[str] = ()
 
     @classmethod
-    def of(cls, rows: Iterable[Row], branches: Sequence[Branch], footer: Sequence[str]) -> Self:
+    def of(cls, rows: Iterable[R], branches: Sequence[Branch], footer: Sequence[str]) -> Self:
         summary = cls(rows)
         summary._branches = branches
         summary._footer = footer
         return summary
 
+    def _lines(self) -> list[list[R]]:
+        return list(_printed([self._branches]))
+
+    def _cells_of(self, alike: Sequence[R]) -> dict[str, str]:
+        """The columns of the line that stands for these rows."""
+        if any(row.backward_flops or row.saved for row in self):
+            return _cells(alike[0]) | _backward_cells(alike[0])
+        return _cells(alike[0])
+
     def _table(self) -> list[dict[str, str]]:
-        printed = list(_printed(self._branches))
-        if all(count == 1 for _, count in printed):
-            return [_cells(row) for row, _ in printed]
-        return [_cells(row) | {"count": f"x{n}" if n > 1 else ""} for row, n in printed]
+        lines = self._lines()
+        table = list(map(self._cells_of, lines))
+        if any(len(alike) > 1 for alike in lines):
+            for cells, alike in zip(table, lines, strict=True):
+                cells["count"] = f"x{len(alike)}" if len(alike) > 1 else ""
+        return table
 
     def __repr__(self) -> str:
         return "\n".join([display.grid(self._table()), *self._footer])
@@ -130,6 +158,10 @@ def _cells(row: Row) -> dict[str, str]:
         "bytes": with_commas(row.bytes),
         "flops": with_commas(row.flops),
     }
+
+
+def _backward_cells(row: Row) -> dict[str, str]:
+    return {"backward flops": with_commas(row.backward_flops), "saved": with_commas(row.saved)}
 
 
 def with_commas(number: Any) -> str:
