@@ -226,8 +226,9 @@ def _checked_setup(module: nn.Module, lifts: list[Hook], setup: Callable[[], Non
 
 
 def _is_clone(module: nn.Module, original: nn.Module) -> bool:
-    is_same_class = type(module) is type(original)
-    return is_same_class and modules.path_of(module) == modules.path_of(original)
+    # Linen tries the `setup` of a child in a scope of its own, whose path is that of a root.
+    is_alike = type(module) is type(original) and module.name == original.name
+    return is_alike and modules.path_of(module) == modules.path_of(original)
 
 
 class _Interceptors:

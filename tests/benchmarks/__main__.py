@@ -7,7 +7,7 @@ import sys
 import time
 
 WORK = ["training", "remembering", "watching", "patching", "memory", "notebook", "eager"]
-WORK += ["overhead", "unhooked", "scaling"]
+WORK += ["overhead", "unhooked", "scaling", "profiling"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--work", nargs="+", choices=WORK, default=WORK)

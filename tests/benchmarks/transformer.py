@@ -16,7 +16,10 @@ def untapped(model, i, x):
 
 
 def hidden_width(i, wide):
-    """That of the MLP in block `i`, if block number `wide` is to be four times as wide."""
+    """That of the MLP in block `i`, if block number `wide` is to be four times as wide.
+
+    Scanned blocks are all like block 1.
+    """
     return 16 * WIDTH if i == wide else 4 * WIDTH
 
 
@@ -57,7 +60,7 @@ class Linen(nn.Module):
         self.embed, self.head = nn.Embed(VOCABULARY, WIDTH), nn.Dense(VOCABULARY)
         cls = nn.remat(LinenBlock) if self.remat else LinenBlock
         if self.scanned:
-            self.blocks = cls()
+            self.blocks = cls(hidden_width(1, self.wide))
             return
         for i in range(self.depth):
             setattr(self, f"block{i}", cls(hidden_width(i, self.wide)))
@@ -96,7 +99,9 @@ class Nnx(nnx.Module):
         self.head = nnx.Linear(WIDTH, VOCABULARY, rngs=rngs)
         cls = NnxRematBlock if remat else NnxBlock
         if scanned:
-            self.blocks = nnx.vmap(lambda key: cls(nnx.Rngs(key)))(jax.random.split(rngs(), depth))
+            self.blocks = nnx.vmap(lambda key: cls(nnx.Rngs(key), hidden_width(1, wide)))(
+                jax.random.split(rngs(), depth)
+            )
             return
         for i in range(depth):
             setattr(self, f"block{i}", cls(rngs, hidden_width(i, wide)))

@@ -43,6 +43,7 @@ register = st.tuples(
 actions = st.one_of(
     register,
     register.map(tuple),
+    st.tuples(st.just("pack"), st.integers(0, 6)),
     st.tuples(st.just("remove"), st.integers(0, 9)),
     st.tuples(st.just("call"), st.booleans()),  # Whether the input is differentiated.
 )
@@ -149,6 +150,11 @@ def test_order_outputs_and_gradients_match_pytorch(torch, library, transform, tr
                 hooks = [edit(kind, number) if edits else observe(s.log, number) for s in sides]
                 pairs = zip(sides, hooks, strict=True)
                 handles.append([s.register(kind, path, prepend, h, not edits) for s, h in pairs])
+            elif action == "pack":  # It loses nothing, so PyTorch needs none.
+                at = paths[details[0] % len(paths)]
+                jhooks.register_saved_tensors_hooks(
+                    ours.net.model, lambda x: -x, lambda x: -x, at=at
+                )
             elif action == "remove" and handles:
                 for handle in handles[details[0] % len(handles)]:
                     handle.remove()

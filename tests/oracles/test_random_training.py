@@ -184,12 +184,17 @@ def test_a_watch_has_the_steps_and_statistics_of_the_trainer(seed):
     want = train()  # This warms the caches too.
     records, findings = {}, []
     options = {"every": training.every, "start": training.start}
+    if seed % 3 == 1:  # A pair that loses nothing changes no number.
+        jhooks.register_saved_tensors_hooks(model, lambda x: -x, lambda x: -x, at="**")
     with (
         jhooks.watch(
             model, log=lambda values, step: records.update({step: values}), **options
         ) as run,
         jhooks.detect_anomaly(model, on_anomaly=findings.append),
     ):
+        if seed % 3 == 2:  # Its runs are no steps.
+            table = jhooks.profile(step, model, runs=1)(initial, data[0])
+            assert 0 <= table.other_time < table.total_time
         close(train(), want)
 
     batches = dict(enumerate(data.reshape(-1, *shape[2:]), training.start))

@@ -6,6 +6,7 @@ import re
 import jax
 import numpy as np
 import pytest
+from jax.extend import core
 
 import jhooks
 from tests.nets import close
@@ -120,3 +121,35 @@ def test_the_tools_agree_with_the_unrolled_program(seed):
         key = key.partition("#")[0]
         visits = [v for other, own in unrolled.visits.items() if other[1:] == site[1:] for v in own]
     check_state(program, fn, model, args, key, site[-1] == "point", visits)
+
+
+def pullback_bytes(fn, *args):
+    """Without the arguments, which NNX's transforms hand on under new names."""
+    program = jax.make_jaxpr(lambda *args: jax.tree.leaves(jax.vjp(fn, *args)[1]))(*args)
+    given = jax.tree.leaves(args)
+    values = core.jaxpr_as_fun(program)(*given)
+    pairs = zip(program.jaxpr.outvars, values, strict=True)
+    kept = {var: x for var, x in pairs if isinstance(var, core.Var)}
+    scalars = [float(w) for w in given[:-1] if not w.ndim]
+    for var in (*program.jaxpr.invars, *program.jaxpr.constvars):
+        kept.pop(var, None)
+    return sum(x.nbytes for x in kept.values() if x.ndim or float(x) not in scalars)
+
+
+@pytest.mark.all_cases
+@for_each_seed(quick=0, full=24)
+def test_a_profile_has_the_summarys_rows_and_what_the_pullback_holds(seed):
+    model, fn, args = build(draw(seed)._replace(company=None, has_batches=False, is_jitted=True))
+    step = jax.jit(jax.grad(fn, (0, 2)))
+    step(*args)
+
+    table = jhooks.profile(step, model, runs=1)(*args)
+    listed = jhooks.summary(step, model, at="**")(*args)
+    assert [(row.path, row.saved) for row in table] == [(row.path, row.saved) for row in listed]
+    root = table[-1]
+    assert root.saved == pullback_bytes(fn, *args)
+    close(root.forward_time + root.backward_time + table.other_time, table.total_time, 1e-9)
+    for row in table:
+        assert row.forward_time <= root.forward_time * (1 + 1e-9)
+        assert row.backward_time <= root.backward_time * (1 + 1e-9)
+        assert row.saved <= root.saved and row.backward_flops <= root.backward_flops

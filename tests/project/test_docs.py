@@ -518,6 +518,21 @@ def the_gradients_are_unchanged(grads, params, x):
     close(grads, grads_by_hand(params, x))
 
 
+@after("guides/costs", "Keep less for the backward pass")
+def eight_bits_change_the_gradients_a_little(grads, params, batch):
+    errors = jax.tree.map(
+        lambda got, want: jnp.linalg.norm(got - want) / jnp.linalg.norm(want),
+        grads,
+        grads_by_hand(params, batch),
+    )
+    assert 1e-4 < max(jax.tree.leaves(errors)) < 1e-2
+
+
+@after("guides/costs", "Offload to the host")
+def offloading_changes_no_gradient(grads, params, batch):
+    close(grads, grads_by_hand(params, batch), 1e-4)
+
+
 @after("guides/training", "LoRA")
 def the_factors_get_the_gradients_of_a_merged_weight(grads, down, up, params, x):
     def merged(down, up):

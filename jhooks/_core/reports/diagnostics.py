@@ -253,8 +253,8 @@ class Diagnostics:
                 hook,
                 "unmatched",
                 f"{hook.name} never fired at {part}: no run of the outermost module made that "
-                "call. Calls are numbered from 0 in each run, and a loop's body counts once. "
-                "summary() lists them.",
+                "call. Calls are numbered from 0 in each run, or in each step if a tool counts "
+                "those, and a loop's body counts once. summary() lists them.",
             )
         why = hook.target.why_unmatched
         if why and notes.had_a_chance and not notes.has_matched:

@@ -54,6 +54,8 @@ class JitOp(CallOp):
 
     def run_with(self, body: Staged, args: Sequence[Any]) -> PyTree:
         """Runs it with another `body`, which may return more after the original results."""
+        if self.has_shardings and any(map(_is_ref, body.consts)):
+            return self._run_with_constraints(body, args)
         params = self.params
 
         # The new body takes its constants first. Each parameter that has an entry per input or
@@ -72,6 +74,32 @@ class JitOp(CallOp):
             donated_invars=(False,) * extra_inputs + params["donated_invars"],
         )
         return body.tree.unflatten(outs)
+
+    def _run_with_constraints(self, body: Staged, args: Sequence[Any]) -> PyTree:
+        """JAX cannot lower an inner jit that has both shardings and refs."""
+        of_args = self.params["in_shardings"]
+        of_outs = self.params["out_shardings"]
+        unsharded = {
+            "in_shardings": (unspecified_sharding(),) * len(of_args),
+            "out_shardings": (unspecified_sharding(),) * len(of_outs),
+        }
+        plain = JitOp(self.primitive, {**self.params, **unsharded})
+        outs = jax.tree.leaves(plain.run_with(body, _constrained(args, of_args)))
+        return body.tree.unflatten(_constrained(outs, of_outs))
+
+
+def _is_ref(x: Any) -> bool:
+    return isinstance(jax.typeof(x), jax.ref.AbstractRef)
+
+
+def _constrained(arrays: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
+    """The first of `arrays` get those `shardings`. On an explicit mesh, their types decide."""
+    results = list(arrays)
+    for i, sharding in enumerate(shardings):
+        is_explicit = isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes
+        if sharding is not unspecified_sharding() and not is_explicit:
+            results[i] = jax.lax.with_sharding_constraint(results[i], sharding)
+    return results
 
 
 class RematOp(CallOp):

@@ -451,3 +451,17 @@ def test_a_point_in_a_custom_derivative_works_or_is_refused(library):
         with pytest.raises(jhooks.HookError, match="custom derivative's rule in a scan"):
             jax.grad(functools.partial(over_layers, net))(ONE)
     assert plain(handle.state) == {"hidden": [2, 6, 24]}
+
+
+@pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
+def test_an_inner_jit_that_has_shardings(library, explicit):
+    net = Net(library, Spec(lambda m, x: 3 * m.a(x), a=scale(2.0)))
+    sharded = jax.NamedSharding(mesh(explicit), jax.P("d"))
+    inner = jax.jit(net.forward, in_shardings=(None, sharded), out_shardings=sharded)
+    step = warm(lambda x: inner(net.params, x), jax.device_put(np.ones(4, np.float32), sharded))
+    handle = net.on("forward", lambda m, args, y, total: (None, total + y.sum()), at="a", state=0.0)
+    step()
+    output = step()
+    assert output.tolist() == [6] * 4 and output.sharding.is_equivalent_to(sharded, 1)
+    assert handle.state["a"] == 16
+    assert jhooks.find_nonfinite(inner, net.model)(net.params, output / 0).origin == "input"

@@ -231,3 +231,14 @@ def test_it_warns_of_any_other_tracer_that_escapes(library, how):
     with pytest.warns(jhooks.HookWarning, match="cannot hand on an array"):
         with jhooks.remat(net.model):
             jax.jit(forward)(1.0)
+
+
+def test_a_linen_model_that_scans_a_child_of_its_own_class():
+    def layers(m, x):
+        over_layers = {"variable_axes": {"params": 0}, "length": 2}
+        return nn.scan(lambda layer, x, _: (layer(x), None), **over_layers)(m.stack, x, None)[0]
+
+    net = Net("linen", Spec(layers, stack=scale()))
+    step = warm(jax.grad(net.forward, 1), {"stack": {"w": jnp.float32([2, 5])}}, 1.0)
+    with jhooks.remat(net.model):
+        assert step() == 10
