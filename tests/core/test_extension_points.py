@@ -27,6 +27,7 @@ from jhooks._core import (
 )
 from jhooks._core.attachments import from_each_hook
 from jhooks._core.gradients.gradient_steps import GradientStep
+from jhooks._core.lifting import Lift
 from jhooks._core.registration import registry, targets
 from jhooks._core.sites import outermost
 from jhooks._jax.effects import callbacks
@@ -132,6 +133,24 @@ def test_an_attachment_has_its_turn_at_its_stage_in_both_passes(library, stage, 
     net.on("forward", add_one, at="a")
     net.on("full_backward", lambda m, gi, go: (gi[0] + 1,), at="a")
     assert step() == want
+
+
+class Negating(Lift):
+    def transform(self, fn):
+        return lambda *args: jax.tree.map(jnp.negative, jax.jit(fn)(*args))
+
+
+NEGATING = Kind(
+    "negation", ("match",), attach=lambda _, matches: map(Negating, matches), needs=Need.LIFTS
+)
+
+
+def test_lifts_compose_with_each_other_and_lie_inside_the_wrappers(net):
+    step = warm(jax.value_and_grad(net), 1.0)
+    register(NEGATING, lambda match: None, net.model, at="a")
+    jhooks.remat(net.model, at="a")
+    jhooks.register_forward_wrapper(net.model, lambda m, f, args, kwargs: f(*args) + 1, at="a")
+    assert step() == (3 * (-2 + 1), -6)
 
 
 def test_forward_mode_cannot_bypass_its_gradient_step(net):

@@ -33,6 +33,8 @@ CALLS = {
     "register_hook('x', {})": 1,
     "register_value_hook('x', {})": 1,
     "register_forward_wrapper(model, {})": 4,
+    "register_saved_tensors_hooks(model, {}, takes_1)": 1,
+    "register_saved_tensors_hooks(model, takes_1, {})": 1,
     "register_parametrization(model, {}, at='w')": 1,
     "register_multi_grad_hook(['x'], {})": 1,
     "hook_grad(1.0, {})": 1,

@@ -16,7 +16,7 @@ from jhooks._jax import HookError, accepts, describe
 def register_saved_tensors_hooks(
     target: ModuleOrClass,
     pack: Callable[[jax.Array], Any],
-    unpack: Callable[[Any], jax.Array],
+    unpack: Callable[[Any], Any],
     *,
     at: At = None,
     method: Method = "__call__",

@@ -24,7 +24,7 @@ def _parameters_of(call: Call) -> dict[int, Any]:
     return _parameters[call]
 
 
-class _Packing(Lift):
+class _PackingLift(Lift):
     def transform(self, fn: Run) -> Run:
         def run(*args: Any) -> PyTree:
             # The call may be given the parameters of any module around it, as a tied head is.
@@ -41,7 +41,7 @@ class _Packing(Lift):
 # Its function gives `pack` and `unpack`. A call that is selected twice has the latest.
 SAVED_TENSORS = Kind(
     "pair of saved-tensor hooks",
-    attach=lambda site, matches: [_Packing(matches[-1])],
+    attach=lambda site, matches: [_PackingLift(matches[-1])],
     needs=Need.LIFTS,
     is_internal=True,
 )

@@ -1,5 +1,6 @@
 """Evaluates a call's program in segments, between the operations that must stay as they are."""
 
+import collections
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -31,34 +32,19 @@ def evaluate(program: Program, pair: Pair, are_parameters: Sequence[bool], *args
     jaxpr, consts = compat.open_jaxpr(program)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
     parameters = _parameters_in(jaxpr, are_parameters)
-    parts = list(_parts(jaxpr.eqns))
-    last_reader = {
-        var: i
-        for i, part in enumerate(parts)
-        for eqn in (part if isinstance(part, list) else [part])
-        for var in slices.variables(eqn.invars)
-    }
-    last_reader |= dict.fromkeys(slices.variables(jaxpr.outvars), len(parts))
 
     def read(atom: Any) -> Any:
         return atom.val if isinstance(atom, core.Literal) else values[atom]
 
-    def among_parameters(atoms: Sequence[Any]) -> list[bool]:
-        return [isinstance(atom, core.Var) and atom in parameters for atom in atoms]
-
-    for i, part in enumerate(parts):
-        if isinstance(part, list):
-            outvars = [var for eqn in part for var in eqn.outvars if last_reader.get(var, i) > i]
-            piece = Slice.of(part, outvars)
-            segment = Segment(piece, pair, among_parameters(piece.invars))
-            outputs = segment(*map(read, piece.invars))
+    for part in _parts(jaxpr):
+        operands = list(map(read, part.invars))
+        flags = [isinstance(atom, core.Var) and atom in parameters for atom in part.invars]
+        if isinstance(part, Slice):
+            outputs = Segment(part, pair, flags)(*operands)
         else:
-            outvars = part.outvars
             with interpreter.context_of(part):
-                outputs = _alone(
-                    part, pair, among_parameters(part.invars), [*map(read, part.invars)]
-                )
-        values.update(zip(outvars, outputs, strict=True))
+                outputs = _alone(part, pair, flags, operands)
+        values.update(zip(part.outvars, outputs, strict=True))
     return list(map(read, jaxpr.outvars))
 
 
@@ -69,27 +55,38 @@ def _parameters_in(jaxpr: core.Jaxpr, are_parameters: Sequence[bool]) -> set[cor
     return {var for var, flag in zip(variables, flags, strict=True) if flag}
 
 
-def _parts(eqns: Sequence[core.JaxprEqn]) -> Iterator[list[core.JaxprEqn] | core.JaxprEqn]:
-    """The equations of each segment as a list, and each of the others by itself.
+def _parts(jaxpr: core.Jaxpr) -> Iterator[Slice | core.JaxprEqn]:
+    """Each segment, and each equation that stands alone.
 
     One without results, such as an emit, waits for the end of the segment that it lies in. So a
     hook that only observes changes nothing of what is packed.
     """
+    readers = collections.defaultdict[core.Var, set[core.JaxprEqn | None]](set)
+    for eqn in jaxpr.eqns:
+        for var in slices.variables(eqn.invars):
+            readers[var].add(eqn)
+    for var in slices.variables(jaxpr.outvars):
+        readers[var].add(None)
+
+    def finished(segment: list[core.JaxprEqn]) -> Slice:
+        inside = set(segment)
+        results = [var for eqn in segment for var in eqn.outvars]
+        return Slice.of(segment, [var for var in results if not readers[var] <= inside])
+
     segment: list[core.JaxprEqn] = []
     waiting: list[core.JaxprEqn] = []
-    for eqn in [*eqns, None]:
-        if eqn is not None and not _stands_alone(eqn):
+    for eqn in jaxpr.eqns:
+        if not _stands_alone(eqn):
             segment.append(eqn)
-        elif eqn is not None and not eqn.outvars:
+        elif not eqn.outvars:
             waiting.append(eqn)
         else:
-            if segment:
-                yield segment
-            yield from waiting
-            if eqn is not None:
-                yield eqn
+            yield finished(segment)
+            yield from [*waiting, eqn]
             segment = []
             waiting = []
+    yield finished(segment)
+    yield from waiting
 
 
 def _stands_alone(eqn: core.JaxprEqn) -> bool:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from jhooks._hooks.saved import remaking, views
-from jhooks._jax.programs import lineage, operations, rewrite, slices
+from jhooks._jax.programs import lineage, rewrite, slices
 from jhooks._jax.programs.slices import Slice
 from jhooks._jax.programs.staging import Staged
 
@@ -25,19 +25,8 @@ def merged(flags: Iterable[bool], chosen: Iterable[Any], others: Iterable[Any]) 
     return [next(chosen) if flag else x for flag, x in zip(flags, others, strict=True)]
 
 
-def pruned(jaxpr: core.Jaxpr, outvars: Sequence[Any]) -> Slice:
+def _pruned(jaxpr: core.Jaxpr, outvars: Sequence[Any]) -> Slice:
     return Slice(jaxpr.invars, slices.needed_for(jaxpr.eqns, outvars, with_effects=True), outvars)
-
-
-class _Inliner(rewrite.Visitor):
-    """Opens the jits of `jax.numpy` and `jax.nn`, so that each residual has a plain history."""
-
-    def wants(self, eqn: core.JaxprEqn) -> bool:
-        operation = operations.of(eqn)
-        return isinstance(operation, operations.JitOp) and not operation.has_shardings
-
-    def enter(self, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
-        return rewrite.evaluate(operations.CallOp(eqn.primitive, eqn.params).body, self, *args)
 
 
 class Linearized:
@@ -69,14 +58,15 @@ class Linearized:
         traced = Staged(forward, *inputs)
         self._output_types, linear_function = traced.types
         self._linear_tree: Any = jax.tree.structure(linear_function)
-        inlined = functools.partial(rewrite.evaluate, traced.jaxpr, _Inliner(), *traced.consts)
+        # A residual that a jit of `jax.nn` returns would not show how it is made.
+        inlined = functools.partial(rewrite.with_jits_inlined, traced.jaxpr, *traced.consts)
         flat = Staged(inlined, *inputs)
         outputs = flat.jaxpr.outvars[: self._output_count]
         self._remake = remaking.from_fewer(flat.jaxpr, flat.jaxpr.outvars[self._output_count :])
         kept = self._remake.invars
         self._residual_types = [var.aval for var in kept]
         self._consts = flat.consts
-        self._forward = pruned(flat.jaxpr, [*outputs, *kept])
+        self._forward = _pruned(flat.jaxpr, [*outputs, *kept])
         flags = views.of_parameters(self._forward, [*[False] * len(flat.consts), *are_parameters])
         self.are_parameters = flags[self._output_count :]
 

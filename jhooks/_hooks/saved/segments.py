@@ -33,7 +33,7 @@ class Segment:
         self._linearized = functools.cache(functools.partial(Linearized, piece, are_parameters))
 
     def __call__(self, *inputs: Any) -> list[Any]:
-        if not any(map(_may_be_differentiated, inputs)):
+        if not (self._piece.outvars and any(map(_may_be_differentiated, inputs))):
             return self._piece(*inputs)
         who = self._pair.who
         inputs = tuple(

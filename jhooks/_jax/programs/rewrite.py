@@ -83,6 +83,18 @@ def rewritten(program: Program, visitor: Visitor) -> Program:
     return jax.make_jaxpr(functools.partial(evaluate, program, visitor))(*program.in_avals)
 
 
+def with_jits_inlined(program: Program, *args: Any) -> list[Any]:
+    """Evaluates `program`, with the body of each jit in its place, unless that has shardings."""
+
+    def rule(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
+        operation = operations.of(eqn)
+        if isinstance(operation, JitOp) and not operation.has_shardings:
+            return with_jits_inlined(operation.body, *operands)
+        return bind(eqn, *operands)
+
+    return interpret(program, rule, *args)
+
+
 def can_enter(eqn: core.JaxprEqn) -> bool:
     """Whether a visitor's arrays can be taken into the programs of `eqn`."""
     operation = operations.of(eqn)

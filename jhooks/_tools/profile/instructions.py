@@ -14,7 +14,7 @@ _PRODUCTS = frozenset({"dot", "convolution", "ragged-dot"})
 _FREE = frozenset({"parameter", "constant", "broadcast", "bitcast", "tuple", "get-tuple-element"})
 
 
-class _Instruction(NamedTuple):
+class _HloLine(NamedTuple):
     opcode: str
     op_name: str  # Its scopes. One that XLA has added may have none.
     mentions: list[str]  # Its operands, and the computations that it runs.
@@ -24,7 +24,7 @@ class Instructions:
     """Those of one program, of which some are `timed`: the profiler has events for them."""
 
     def __init__(self, text: str, timed: Set[str]) -> None:
-        self._by_name: dict[str, _Instruction] = {}
+        self._by_name: dict[str, _HloLine] = {}
         self._bodies = collections.defaultdict[str, list[str]](list)
         computation = ""
         for line in text.splitlines():
@@ -34,7 +34,7 @@ class Instructions:
                 name, opcode, rest = found.groups()
                 op_name = _NAME.search(rest)
                 mentions = re.findall(r"%([\w.-]+)", rest)
-                self._by_name[name] = _Instruction(opcode, op_name[1] if op_name else "", mentions)
+                self._by_name[name] = _HloLine(opcode, op_name[1] if op_name else "", mentions)
                 self._bodies[computation].append(name)
         # What first reads each instruction, or else runs its computation.
         self._next: dict[str, str] = {}

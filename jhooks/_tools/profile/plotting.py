@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from jhooks._jax import HookError
+from jhooks._tools.capture.results import display
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -17,12 +17,7 @@ class Bar(NamedTuple):
 
 
 def plot(bars: Sequence[Bar], other_time: float) -> "Figure":
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise HookError("plot() needs Matplotlib. Run: pip install matplotlib") from error
-
-    figure = Figure(figsize=(9, 1.3 + 0.22 * (len(bars) + 1)), layout="constrained")
+    figure = display.figure(9, 1.3 + 0.22 * (len(bars) + 1))
     time, memory = figure.subplots(1, 2, sharey=True)
     lines = range(len(bars))
     forward = [1000 * bar.forward_time for bar in bars]

@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend import core
 
 from jhooks._jax import compat
-from jhooks._jax.programs import interpreter, operations, slices
+from jhooks._jax.programs import interpreter, rewrite, slices
 from jhooks._jax.types import Program, PyTree
 
 CLEAN = -1  # The number of the clean run.
@@ -39,21 +39,10 @@ def growing_vmap(fn: Callable[[list[Any]], PyTree], groups: Sequence[np.ndarray]
         all_numbers = jnp.asarray(np.concatenate(groups))
         outs = jax.vmap(run)(*[all_numbers] * len(groups))
     else:
-        inlined = jax.make_jaxpr(functools.partial(_inline_jits, program))(*numbers)
+        # Runs can join only between equations.
+        inlined = jax.make_jaxpr(functools.partial(rewrite.with_jits_inlined, program))(*numbers)
         outs = _grow(inlined, groups)
     return jax.tree.unflatten(jax.tree.structure(shapes), outs)
-
-
-def _inline_jits(program: Program, *args: Any) -> list[Any]:
-    """Runs can join only between equations, so this evaluates `program` with its jits inlined."""
-
-    def rule(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
-        operation = operations.of(eqn)
-        if isinstance(operation, operations.JitOp) and not operation.has_shardings:
-            return _inline_jits(operation.body, *args)
-        return interpreter.bind(eqn, *args)
-
-    return interpreter.interpret(program, rule, *args)
 
 
 def _first_and_last_uses(jaxpr: core.Jaxpr) -> tuple[dict[core.Var, int], dict[core.Var, int]]:

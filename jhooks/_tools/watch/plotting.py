@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jhooks._jax import HookError
+from jhooks._tools.capture.results import display
 from jhooks._tools.watch.history import History
 
 if TYPE_CHECKING:
@@ -28,10 +29,6 @@ def _rows(history: History, kind: str, statistic: str) -> dict[str, np.ndarray]:
 
 
 def plot(history: History, steps: np.ndarray, kinds: Sequence[str], statistic: str) -> "Figure":
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise HookError("plot() needs Matplotlib. Run: pip install matplotlib") from error
     if not len(steps):
         raise HookError(
             history.advice or "There is nothing to plot, because no step has been recorded yet."
@@ -46,8 +43,7 @@ def plot(history: History, steps: np.ndarray, kinds: Sequence[str], statistic: s
     label_count = min(max(map(len, panels.values())), _MAX_LABELS)
     columns = min(len(panels), 2)
     rows = math.ceil(len(panels) / columns)
-    size = 5.5 * columns, (1.6 + 0.16 * label_count) * rows
-    figure = Figure(figsize=size, layout="constrained")
+    figure = display.figure(5.5 * columns, (1.6 + 0.16 * label_count) * rows)
     for i, (kind, series) in enumerate(panels.items()):
         axes = figure.add_subplot(rows, columns, i + 1)
         axes.set(title=f"{kind}: {statistic}" if statistic else kind, xlabel="step")

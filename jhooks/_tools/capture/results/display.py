@@ -4,15 +4,18 @@ import io
 import itertools
 from collections.abc import Collection, Iterator, Mapping
 from html import escape
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import numpy as np
 
-from jhooks._jax import trees
+from jhooks._jax import HookError, trees
 from jhooks._jax.types import PyTree
 from jhooks._tools.capture.results import fillers
 from jhooks._tools.capture.results.fillers import Runs
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 ROOT = "(root)"  # Shown for the outermost module, whose path is empty.
 _TEXT_COLUMNS = ("kind", "path", "type", "output", "result")  # The other columns hold numbers.
@@ -193,3 +196,12 @@ def html(values: Mapping[str, PyTree], notes: list[str]) -> str:
         rendered = treescope.render_to_html(dict(values), compressed=False)
     paragraphs = "".join(f"<p>{escape(note)}</p>" for note in notes)
     return rendered + paragraphs
+
+
+def figure(width: float, height: float) -> "Figure":
+    """An empty figure of that size in inches."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise HookError("plot() needs Matplotlib. Run: pip install matplotlib") from error
+    return Figure(figsize=(width, height), layout="constrained")
