@@ -53,7 +53,9 @@ def lifted(site: Call, method: Run, attachments: Sequence[Attachment]) -> Run:
 
     def run(*args: Any, **kwargs: Any) -> PyTree:
         dead_before = _dead_tracers((args, kwargs))
-        output = transformed(*args, **kwargs)
+        # The tracers of the result are kept until they are replaced, and are never used again.
+        with jax.check_tracer_leaks(False):
+            output = transformed(*args, **kwargs)
         if _dead_tracers((args, kwargs, output)) - dead_before:
             diagnostics.warn_once(
                 match.hook,

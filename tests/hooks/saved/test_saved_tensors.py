@@ -176,6 +176,12 @@ def test_a_pullback_unpacks_after_the_hooks_are_removed(net):
     assert plain(pullback(1.0)) == plain(pullback(1.0)) == ({"a": {"w": 30}, "b": {"w": 20}}, 6)
 
 
+def test_they_and_remat_pass_jaxs_check_for_leaks(net):
+    step = warm(gradient(net), net.params, 5.0)
+    with register(net.model, *DOUBLING), jhooks.remat(net.model, at="b"), jax.checking_leaks():
+        assert plain(step()) == (30, ({"a": {"w": 30}, "b": {"w": 20}}, 6))
+
+
 def test_outside_jit_both_get_real_arrays(net):
     def pack(x):
         return np.asarray(x).tobytes()
