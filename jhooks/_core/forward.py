@@ -1,5 +1,6 @@
 """PyTorch's forward pre-hooks and forward hooks, as attachments to a call."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,7 @@ from jhooks._core.dispatch import dispatch
 from jhooks._core.registration import registry
 from jhooks._core.registration.kinds import Kind
 from jhooks._core.registration.matches import Match
-from jhooks._core.running import run
+from jhooks._core.running import add_note, run
 from jhooks._core.sites.site import Call
 from jhooks._jax import HookError, warn
 from jhooks._jax.types import Args, Kwargs, PyTree
@@ -18,14 +19,16 @@ class PreHook(Attachment):
     def __init__(self, site: Call, match: Match) -> None:
         self._site = site
         self._match = match
+        self._has_changed_count = False
 
     def before(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         result = _run(self._site, self._match, args, kwargs)
         if result is None:
             return args, kwargs
         if not self._match.hook.with_kwargs:
-            args = result if isinstance(result, tuple) else (result,)
-            return args, kwargs
+            returned = result if isinstance(result, tuple) else (result,)
+            self._has_changed_count = len(returned) != len(args)
+            return returned, kwargs
         match result:
             case tuple([tuple() | list() as new_args, dict() as new_kwargs]):
                 return tuple(new_args), new_kwargs
@@ -33,6 +36,15 @@ class PreHook(Attachment):
             f"{self._match} must return None or a tuple of (new_args, new_kwargs), because it has "
             f"with_kwargs=True, but returned {type(result).__name__}."
         )
+
+    def on_error(self, args: Args, kwargs: Kwargs) -> None:
+        error = sys.exception()
+        if self._has_changed_count and isinstance(error, TypeError):
+            add_note(
+                error,
+                f"{self._match} has changed the number of arguments. To replace only the first, "
+                "return (new, *args[1:]).",
+            )
 
 
 class ForwardHooks(Attachment):

@@ -107,6 +107,11 @@ def trace(
     try:
         return _trace(fn, inputs, who, hooks)
     except (TypeError, ValueError) as error:
+        if "`compiler_options`" in str(error):
+            raise HookError(
+                f"{who} cannot trace a jit that has `compiler_options`, which JAX allows only on "
+                "the outermost one. Pass the function without them, and set them in XLA_FLAGS."
+            ) from error
         if unpinned is None or not libraries.is_caused_by_pins(error):
             raise
     return _trace(fn, inputs, who, unpinned)

@@ -316,3 +316,11 @@ def test_an_error_leaves_everything_usable(library, error, where, inside_capture
     assert nnx.Linear.__call__ is unpatched
     close(numbers(run.state), before)
     close(numbers(run.step(run.state, X, 2)), numbers(reference.step(reference.state, X, 2)))
+
+
+def test_a_pre_hook_that_drops_an_argument_is_named(library):
+    net = Net(library, Spec(lambda m, x: m.a(x, 2.0), a=Spec(lambda m, x, mask: x * mask)))
+    forward = warm(net, 1.0)
+    with net.on("forward_pre", lambda module, args: args[0] + 1, at="a"):
+        with pytest.raises(TypeError, match="(?s)mask.*on 'a' has changed the number of arguments"):
+            forward()

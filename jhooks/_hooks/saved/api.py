@@ -29,8 +29,9 @@ def register_saved_tensors_hooks(
 
     Args:
         target: As for `register_forward_hook`, and so are `at` and `method`.
-        pack: Takes a floating-point array, and returns any pytree. Its leaves that are no arrays,
-            such as a dtype, are static. It is not given parameters, nor their casts and slices.
+        pack: Takes a floating-point array, and returns a pytree of all that `unpack` needs. Leaves
+            that are no arrays, such as a dtype, are static. It is not given parameters, nor their
+            casts and slices.
         unpack: Takes that pytree, and returns an array of the original shape and dtype.
 
     Example:

@@ -8,7 +8,7 @@ import jax
 from jhooks._core import Call, Kind, Need
 from jhooks._core.lifting import Lift
 from jhooks._core.sites import stack
-from jhooks._hooks.saved import cutting
+from jhooks._hooks.saved import evaluating
 from jhooks._hooks.saved.pairs import Pair
 from jhooks._jax.programs.staging import Staged
 from jhooks._jax.types import PyTree, Run
@@ -32,7 +32,7 @@ class _PackingLift(Lift):
             staged = Staged(fn, *args)
             inputs = [*staged.consts, *jax.tree.leaves(args)]
             are_parameters = [any(id(x) in each for each in known) for x in inputs]
-            outputs = cutting.evaluate(staged.closed, Pair(self.match), are_parameters, *inputs)
+            outputs = evaluating.evaluate(staged.closed, Pair(self.match), are_parameters, *inputs)
             return staged.tree.unflatten(outputs)
 
         return run

@@ -75,24 +75,26 @@ def _restorable(pair: Pair, values: Sequence[Any], are_parameters: Sequence[bool
     """`values`, of which the recomputation gets the round trip, if any one is differentiated."""
     numbers = [i for i, x in enumerate(values) if isinstance(x, jax.Array)]
 
-    def round_trip(x: Any) -> Any:
+    def round_trip(pair: Pair, x: Any) -> Any:
         packed = pair.pack(x)
         arrays = [checkpoint_name(array, _PACKED) for array in packed.arrays]
         return _choice_p.bind(x, pair.unpack(dataclasses.replace(packed, arrays=arrays)))
 
     def rule(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
-        (arrays,) = primals
-        (of_arrays,) = tangents
+        arrays, closed_over = primals
+        of_arrays, _ = tangents
+        given = pair.given(closed_over)
         outputs = [
-            round_trip(x) if is_packable(jax.typeof(x)) and not are_parameters[i] else x
+            round_trip(given, x) if is_packable(jax.typeof(x)) and not are_parameters[i] else x
             for i, x in zip(numbers, arrays, strict=True)
         ]
         return outputs, of_arrays
 
     # The pair is in a derivative's rule so that it does not run without a gradient.
-    identity = jax.custom_jvp(lambda arrays: arrays)
+    identity = jax.custom_jvp(lambda arrays, closed_over: arrays)
     identity.defjvp(rule, symbolic_zeros=True)
-    changed = dict(zip(numbers, identity([values[i] for i in numbers]), strict=True))
+    results = identity([values[i] for i in numbers], jax.lax.stop_gradient(pair.closed_over))
+    changed = dict(zip(numbers, results, strict=True))
     return [changed.get(i, x) for i, x in enumerate(values)]
 
 

@@ -1,61 +1,18 @@
-"""Evaluates a call's program in segments, between the operations that must stay as they are."""
+"""Cuts a program into segments, between the operations that must stay as they are."""
 
 import collections
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
+import jax.numpy as jnp
 from jax.extend import core
 
-from jhooks._hooks.saved import checkpoints, gates, views
-from jhooks._hooks.saved.pairs import Pair
-from jhooks._hooks.saved.segments import Segment
-from jhooks._jax import compat
-from jhooks._jax.programs import interpreter, jaxprs, operations, slices
-from jhooks._jax.programs.operations import (
-    CallOp,
-    CondOp,
-    CustomDerivativeOp,
-    JitOp,
-    RematOp,
-    ScanOp,
-    ShardMapOp,
-)
+from jhooks._jax.programs import jaxprs, operations, slices
+from jhooks._jax.programs.operations import RematOp, ScanOp
 from jhooks._jax.programs.slices import Slice
-from jhooks._jax.programs.staging import Staged
-from jhooks._jax.types import Program
 
 
-def evaluate(program: Program, pair: Pair, are_parameters: Sequence[bool], *args: Any) -> list[Any]:
-    """Evaluates `program`, such that `pair` packs what that keeps for the backward pass."""
-    jaxpr, consts = compat.open_jaxpr(program)
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
-    parameters = _parameters_in(jaxpr, are_parameters)
-
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, core.Literal) else values[atom]
-
-    for part in _parts(jaxpr):
-        operands = list(map(read, part.invars))
-        flags = [isinstance(atom, core.Var) and atom in parameters for atom in part.invars]
-        if isinstance(part, Slice):
-            outputs = Segment(part, pair, flags)(*operands)
-        else:
-            with interpreter.context_of(part):
-                outputs = _alone(part, pair, flags, operands)
-        values.update(zip(part.outvars, outputs, strict=True))
-    return list(map(read, jaxpr.outvars))
-
-
-def _parameters_in(jaxpr: core.Jaxpr, are_parameters: Sequence[bool]) -> set[core.Var]:
-    """The variables that are parameters, or views of those."""
-    variables = [*jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)]
-    flags = views.of_parameters(Slice(jaxpr.invars, jaxpr.eqns, variables), are_parameters)
-    return {var for var, flag in zip(variables, flags, strict=True) if flag}
-
-
-def _parts(jaxpr: core.Jaxpr) -> Iterator[Slice | core.JaxprEqn]:
+def parts(jaxpr: core.Jaxpr) -> Iterator[Slice | core.JaxprEqn]:
     """Each segment, and each equation that stands alone.
 
     One without results, such as an emit, waits for the end of the segment that it lies in. So a
@@ -68,10 +25,10 @@ def _parts(jaxpr: core.Jaxpr) -> Iterator[Slice | core.JaxprEqn]:
     for var in slices.variables(jaxpr.outvars):
         readers[var].add(None)
 
-    def finished(segment: list[core.JaxprEqn]) -> Slice:
+    def finished(segment: list[core.JaxprEqn]) -> list[Slice]:
         inside = set(segment)
         results = [var for eqn in segment for var in eqn.outvars]
-        return Slice.of(segment, [var for var in results if not readers[var] <= inside])
+        return _independent(segment, [var for var in results if not readers[var] <= inside])
 
     segment: list[core.JaxprEqn] = []
     waiting: list[core.JaxprEqn] = []
@@ -81,11 +38,11 @@ def _parts(jaxpr: core.Jaxpr) -> Iterator[Slice | core.JaxprEqn]:
         elif not eqn.outvars:
             waiting.append(eqn)
         else:
-            yield finished(segment)
+            yield from finished(segment)
             yield from [*waiting, eqn]
             segment = []
             waiting = []
-    yield finished(segment)
+    yield from finished(segment)
     yield from waiting
 
 
@@ -98,54 +55,29 @@ def _stands_alone(eqn: core.JaxprEqn) -> bool:
     return any(map(_stands_alone, jaxprs.inside(eqn.params)))
 
 
-def _alone(
-    eqn: core.JaxprEqn, pair: Pair, are_parameters: list[bool], args: list[Any]
-) -> list[Any]:
-    """Runs an equation that stands alone, with its programs cut into segments too."""
+def _independent(eqns: Sequence[core.JaxprEqn], outvars: Sequence[core.Var]) -> list[Slice]:
+    """A segment for each group of `outvars` that shares no differentiable operation with another.
 
-    def staged(program: Program, are_parameters: Sequence[bool]) -> Staged:
-        packing = functools.partial(evaluate, program, pair, are_parameters)
-        return Staged.in_place_of(program, packing)
+    JAX can then drop the derivative of one that leads nowhere, such as a metric's. Else its arrays
+    would be kept, and JAX 0.10 could not transpose a scan whose stacked output it reads.
+    """
+    inputs: Sequence[Any] = Slice.of(eqns, outvars).invars
+    floats = [var for var in inputs if jnp.issubdtype(var.aval.dtype, jnp.inexact)]
+    later: dict[core.Var, core.Var] = {}  # From each variable to a later one of its group.
 
-    match operation := operations.of(eqn):
-        case JitOp():
-            return operation.run_with(staged(operation.body, are_parameters), args)
-        case RematOp() if checkpoints.has_pair(operation):  # That of a call further in.
-            return interpreter.bind(eqn, *args)
-        case RematOp():
-            return checkpoints.run(operation, pair, are_parameters, args)
-        case CustomDerivativeOp():
-            return _custom_derivative(eqn, pair, are_parameters, args)
-        case CallOp():
-            return evaluate(operation.body, pair, are_parameters, *args)
-        case CondOp():
-            bodies = [staged(branch, are_parameters[1:]) for branch in operation.branches]
-            return operation.run_with(bodies, args)
-        case ScanOp():
-            consts, carry, scanned = operation.split(are_parameters)
-            in_body = [*consts, *[False] * len(carry), *scanned]
+    def last(var: core.Var) -> core.Var:
+        passed = []
+        while later[var] is not var:
+            passed.append(var)
+            var = later[var]
+        later.update(dict.fromkeys(passed, var))
+        return var
 
-            def step(_: None, *operands: Any) -> tuple[list[Any], None]:
-                return evaluate(operation.body, pair, in_body, *operands), None
+    for eqn in slices.following(slices.needed_for(eqns, outvars), floats):
+        joined = [last(var) for var in slices.variables(eqn.invars) if var in later]
+        later.update(dict.fromkeys([*joined, *eqn.outvars], eqn.outvars[0]))
 
-            return operation.run_with(step, args, extra_xs=None)[0]
-        case ShardMapOp():
-
-            def on_device(_: None, *operands: Any) -> tuple[Any, None]:
-                return tuple(evaluate(operation.body, pair, are_parameters, *operands)), None
-
-            outputs, _ = operation.like(on_device, first_in=jax.P(), last_out=None)(None, *args)
-            return list(outputs)
-    return interpreter.bind(eqn, *args)
-
-
-def _custom_derivative(
-    eqn: core.JaxprEqn, pair: Pair, are_parameters: list[bool], args: list[Any]
-) -> list[Any]:
-    """Its rule says what it keeps, so it is a segment, whatever lies in it."""
-    has_refs = any(isinstance(var.aval, jax.ref.AbstractRef) for var in eqn.invars)
-    if has_refs or gates.is_of_a_segment(eqn):  # That has the pair of a call further in.
-        return interpreter.bind(eqn, *args)
-    invars: list[Any] = [core.Var(atom.aval) for atom in eqn.invars]
-    piece = Slice(invars, [eqn.replace(invars=invars)], eqn.outvars)
-    return Segment(piece, pair, are_parameters)(*args)
+    groups = collections.defaultdict[core.Var | None, list[core.Var]](list)
+    for var in outvars:
+        groups[last(var) if var in later else None].append(var)
+    return [Slice.of(slices.needed_for(eqns, group), group) for group in groups.values()]

@@ -73,7 +73,7 @@ class Linearized:
         # Each set has a bit for every tangent that the output is computed from.
         linear = Staged(self._linear, self._residual_types, self._tangents)
         first_tangent = len(linear.jaxpr.invars) - len(self._tangents)
-        sets = [x.inputs >> first_tangent for x in views.of_outputs(linear.jaxpr)]
+        sets = [x >> first_tangent for x in views.dependencies(linear.jaxpr)]
         self._tangent_sets = merged(self._is_inexact, sets, [0] * self._output_count)
         self.moving = list(map(bool, self._tangent_sets))
 

@@ -1,6 +1,8 @@
 """Runs the user's `pack` and `unpack`, and checks what they return."""
 
+import copy
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,6 +12,7 @@ from jhooks._core import Kind, Match, run_plainly
 from jhooks._hooks.saved import gates, views
 from jhooks._jax import HookError, closures, traces, trees
 from jhooks._jax.effects import loops
+from jhooks._jax.programs.staging import Staged
 from jhooks._jax.types import Run
 
 _PACK = Kind("pack hook")
@@ -31,13 +34,26 @@ def is_packable(aval: Any) -> bool:
 
 
 class Pair:
-    """The two functions of one registration, at one site."""
+    """The two functions of one registration, at one site.
+
+    Attributes:
+        closed_over: The tracers that they use. JAX runs a derivative's rule apart from the trace
+            that has those, so they must be among the arguments of that rule.
+    """
 
     def __init__(self, match: Match) -> None:
         pack, unpack = match.hook.fn()
         self.who = str(match)
         self._pack = _with_function(match, _PACK, pack)
         self._unpack = _with_function(match, _UNPACK, unpack)
+        self.closed_over = list(filter(trees.is_array, closures.live_tracers((pack, unpack))))
+        self._stand_ins: dict[int, Any] = {}
+
+    def given(self, values: Sequence[Any]) -> "Pair":
+        """The pair, with these `values` for what it has `closed_over`."""
+        pair = copy.copy(self)
+        pair._stand_ins = dict(zip(map(id, self.closed_over), values, strict=True))
+        return pair
 
     def pack(self, x: Any) -> PackedArray:
         packed = self._packed(self._checking_derivative(x))
@@ -45,13 +61,13 @@ class Pair:
         return dataclasses.replace(packed, arrays=jax.lax.optimization_barrier(packed.arrays))
 
     def _packed(self, x: Any) -> PackedArray:
-        arrays, skeleton = trees.split(_run(self._pack, x))
+        arrays, skeleton = trees.split(self._run(self._pack, x))
         if problem := closures.blind_spot(skeleton.rest, "its result"):
             raise HookError(f"{self._pack} {problem}")
         return PackedArray(arrays, skeleton, jax.typeof(x))
 
     def unpack(self, packed: PackedArray) -> jax.Array:
-        x = _run(self._unpack, packed.skeleton.fill(packed.arrays))
+        x = self._run(self._unpack, packed.skeleton.fill(packed.arrays))
         wanted = packed.aval
         if not trees.is_array(x):
             problem = type(x).__name__
@@ -89,17 +105,34 @@ class Pair:
 
         return gates.gate(x, check)
 
+    def _run(self, match: Match, value: Any) -> Any:
+        new_equations = traces.equations_from_here()
+        if self._stand_ins:
+            result = _with_stand_ins(match, value, self._stand_ins)
+        else:
+            result = run_plainly(match, value)
+        # The loops around a call were given their indices before it was differentiated.
+        if loops.is_asked_in(new_equations()):
+            raise HookError(
+                f"{match} cannot be told the iteration of a loop, which scan_index(), loop_index() "
+                "and site_key() need. For random numbers, close over a key."
+            )
+        return result
 
-def _run(match: Match, value: Any) -> Any:
-    """The loops around a call were given their indices before it was differentiated."""
-    new_equations = traces.equations_from_here()
-    result = run_plainly(match, value)
-    if loops.is_asked_in(new_equations()):
-        raise HookError(
-            f"{match} cannot be told the iteration of a loop, which scan_index(), loop_index() "
-            "and site_key() need. For random numbers, fold something of the array into a key."
-        )
-    return result
+
+def _with_stand_ins(match: Match, value: Any, stand_ins: dict[int, Any]) -> Any:
+    """Runs the hook with other arrays for the tracers that have those ids."""
+    arrays, skeleton = trees.split(value)
+    skeletons = []
+
+    def on_arrays(*arrays: Any) -> list[Any]:
+        results, rest = trees.split(run_plainly(match, skeleton.fill(arrays)))
+        skeletons.append(rest)
+        return results
+
+    staged = Staged(on_arrays, *arrays)
+    consts = [stand_ins.get(id(x), x) for x in staged.consts]
+    return skeletons[0].fill(staged(*arrays, consts=consts))
 
 
 def _with_function(match: Match, kind: Kind, fn: Run) -> Match:

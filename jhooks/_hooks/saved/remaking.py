@@ -30,7 +30,7 @@ def _is_cheap(eqn: core.JaxprEqn) -> bool:
 def from_fewer(jaxpr: core.Jaxpr, residuals: Sequence[Any]) -> Slice:
     """A function from some of the `residuals`, which are its `invars`, to all of them.
 
-    It makes those that cheap operations give from constants and at most one other residual.
+    It makes those that depend on no input, and those that cheap operations give from one other.
     """
     wanted = set(slices.variables(residuals))
     # For each variable that the backward pass can have, the residuals that it would come from.
@@ -38,9 +38,9 @@ def from_fewer(jaxpr: core.Jaxpr, residuals: Sequence[Any]) -> Slice:
     remade = []
     for eqn in jaxpr.eqns:
         operands = slices.variables(eqn.invars)
-        if _is_cheap(eqn) and all(var in sources for var in operands):
+        if all(var in sources for var in operands) and not eqn.effects:
             joined = {source for var in operands for source in sources[var]}
-            if len(joined) <= 1:
+            if not joined or (len(joined) == 1 and _is_cheap(eqn)):
                 sources.update(dict.fromkeys(eqn.outvars, joined))
                 remade.append(eqn)
                 continue

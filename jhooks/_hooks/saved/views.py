@@ -29,7 +29,9 @@ class _Views(Flow):
             return inputs[: len(eqn.outvars)]
         if taps.is_identity(eqn):  # Its parameter picks its results among its operands.
             return eqn.params["tap"](*inputs)
-        same = inputs[0].same if makes_view(eqn) else None
+        # As an LSTM joins the kernels of its gates.
+        joins_views = eqn.primitive.name == "concatenate" and None not in [x.same for x in inputs]
+        same = inputs[0].same if makes_view(eqn) or joins_views else None
         return [Lineage(lineage.union(x.inputs for x in inputs), same=same)] * len(eqn.outvars)
 
 
@@ -40,18 +42,19 @@ def makes_view(eqn: core.JaxprEqn) -> bool:
     return eqn.primitive.name in _OF_FIRST_OPERAND
 
 
-def of_outputs(program: Program) -> list[Lineage]:
-    """For each output, the inputs that it depends on, and the one that it is a view of."""
+def dependencies(program: Program) -> list[int]:
+    """For each output, the set of the inputs that it depends on, with a bit for each."""
     jaxpr, _ = compat.open_jaxpr(program)
-    return _Views().through_program(program, lineage.of_inputs(len(jaxpr.invars)))
+    outputs = _Views().through_program(program, lineage.of_inputs(len(jaxpr.invars)))
+    return [x.inputs for x in outputs]
 
 
 def of_parameters(program: Program, are_parameters: Sequence[bool]) -> list[bool]:
     """Which outputs are views of the inputs that `are_parameters`."""
-    return [x.same is not None and are_parameters[x.same] for x in of_outputs(program)]
+    inputs = [Lineage(same=i if flag else None) for i, flag in enumerate(are_parameters)]
+    return [x.same is not None for x in _Views().through_program(program, inputs)]
 
 
 def is_view(fn: Run, aval: Any) -> bool:
     """Whether `fn` returns a view of its one argument."""
-    (output,) = of_outputs(jax.make_jaxpr(fn)(aval))
-    return output.same == 0
+    return all(of_parameters(jax.make_jaxpr(fn)(aval), [True]))

@@ -95,6 +95,8 @@ class Recording:
     ) -> None:
         if not callable(fn):
             raise HookError(f"Expected the function to run first, but got {type(fn).__name__}.")
+        if isinstance(fn, jax.stages.Compiled):
+            raise HookError("A compiled function cannot be traced again. Pass the jitted function.")
         self.fn = fn
         self.target = target
         self.kinds = kinds

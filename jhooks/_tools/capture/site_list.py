@@ -102,6 +102,7 @@ def _named_by_method(sites: list[Listed]) -> list[At]:
     return at
 
 
+@jax.check_tracer_leaks(False)  # The sites are kept, though their tracers are never used again.
 def _list(
     fn: Run, target: object, args: Args, kwargs: Kwargs, at: At, is_lenient: bool = True
 ) -> Listing:

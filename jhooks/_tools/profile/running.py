@@ -53,6 +53,12 @@ class Runnable:
                 "alone can give, use jhooks.summary."
             )
 
+        if not jaxpr.outvars:
+            raise HookError(
+                "The profiled function returns no array, so XLA would drop all its work. Have it "
+                "return its results."
+            )
+
         def run(*arrays: Any) -> list[Any]:
             return jax.core.eval_jaxpr(jaxpr, (), *arrays)
 

@@ -21,10 +21,10 @@ def summary(
 
     They are the calls of its modules' methods, its points, and its calls of `jax.nn`'s functions,
     `einsum` and `dot_general`. Each row has a `.path`, which as `at` selects that call alone,
-    and `.kind`, `.output`, `.type`, `.source`, `.params`, `.bytes` and `.flops`. If `fn` takes a
-    gradient, `.backward_flops` and `.saved` are the call's arithmetic in the backward pass, and the
-    bytes that it keeps for that. Arrays may be given as `jax.ShapeDtypeStruct`s, so the model
-    need not fit into memory.
+    and `.kind`, `.output`, `.type`, `.source`, `.depth`, `.params`, `.bytes` and `.flops`. If `fn`
+    takes a gradient, `.backward_flops` and `.saved` are the call's arithmetic in the backward pass,
+    and the bytes that it keeps for that. Arrays may be given as `jax.ShapeDtypeStruct`s, so the
+    model need not fit into memory.
 
     Args:
         fn: The function to trace.

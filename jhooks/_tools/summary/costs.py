@@ -103,15 +103,21 @@ class Costs:
         self._amounts[measure, account] = self._amounts.get((measure, account), 0) + amount
 
     def _convolution_flops(self, eqn: core.JaxprEqn, where: Whereabouts) -> int:
-        """Each of its gradients costs what it does, and has arrays of the same three sizes.
+        """A gradient has as many multiplications for each pair of features as the convolution.
 
-        Their own padding and strides would overcount, and do not tell what they are gradients of.
+        Its own padding and strides would overcount. It is known by the extents of its three arrays.
         """
-        sizes = sorted(str(math.prod(_shape(var))) for var in (*eqn.invars, *eqn.outvars))
-        key = where.scopes, tuple(sizes)
+        numbers = eqn.params["dimension_numbers"]
+        arrays = zip((*eqn.invars, *eqn.outvars), numbers, strict=True)
+        extents = [[_shape(var)[axis] for axis in spec[2:]] for var, spec in arrays]
+        key = where.scopes, tuple(sorted(map(str, extents)))
         if not (where.is_backward and key in self._convolutions):
-            self._convolutions[key] = _convolution(eqn)
-        return self._convolutions[key]
+            of_input, of_kernel, of_output = map(math.prod, extents)
+            # The whole kernel is applied at each position of the output, or else of the input.
+            self._convolutions[key] = of_kernel * (of_input if _is_transposed(eqn) else of_output)
+        batch, features = (_shape(eqn.outvars[0])[axis] for axis in numbers.out_spec[:2])
+        inputs_per_feature = _shape(eqn.invars[1])[numbers.rhs_spec[1]]
+        return 2 * batch * features * inputs_per_feature * self._convolutions[key]
 
     def _flops(self, eqn: core.JaxprEqn) -> int:
         name = eqn.primitive.name
@@ -195,16 +201,6 @@ def _is_transposed(eqn: core.JaxprEqn) -> bool:
         for size, step in zip(sizes, eqn.params["rhs_dilation"], strict=True)
     ]
     return list(eqn.params["padding"]) == full and max(eqn.params["window_strides"], default=1) == 1
-
-
-def _convolution(eqn: core.JaxprEqn) -> int:
-    """The whole kernel is applied at each position of the output, or if transposed of the input."""
-    numbers = eqn.params["dimension_numbers"]
-    is_transposed = _is_transposed(eqn)
-    shape = _shape(eqn.invars[0] if is_transposed else eqn.outvars[0])
-    _, features, *_ = numbers.lhs_spec if is_transposed else numbers.out_spec
-    positions = [size for i, size in enumerate(shape) if i != features]
-    return 2 * math.prod(positions) * math.prod(_shape(eqn.invars[1]))
 
 
 _FORMULAS = {

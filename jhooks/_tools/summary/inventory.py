@@ -99,7 +99,7 @@ class Inventory:
             for number, row in enumerate(self.rows)
             if (equations[number] or not self._is_operator(number))  # As `jnp.asarray(x)` has none.
             and (selected is None or row.path in selected)
-            and (request.depth is None or self._depth(number) <= request.depth)
+            and (request.depth is None or row.depth <= request.depth)
         ]
 
     def _rows(self) -> list[Row]:
@@ -122,6 +122,7 @@ class Inventory:
                 flops=flops[number],
                 backward_flops=backward_flops[number],
                 saved=saved[number],
+                depth=self._depth(number),
             )
             rows.append(row)
         return rows

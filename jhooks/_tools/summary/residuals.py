@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend import core
@@ -34,13 +34,20 @@ class _Buffer:
     is_primal: bool = False
 
 
+class _Zeros(NamedTuple):
+    shape: tuple[int, ...]
+    accounts: set[Account]
+
+
 def saved_bytes(whole: Program, used: Program, attribution: Attribution) -> dict[Account, int]:
     """`used` is the `whole` program without its dead code."""
-    kept = _ResidualFinder(used, attribution).kept
+    finder = _ResidualFinder(used, attribution)
+    kept = finder.kept
     # The derivative of a `where` or a ReLU keeps an array of zeros, which its transpose ignores.
-    for zeros, where in _ResidualFinder(whole, attribution).unread_zeros.items():
-        for account in attribution.accounts(where) & kept.keys():
-            kept[account].add(zeros)
+    for zeros, made in _ResidualFinder(whole, attribution).unread_zeros.items():
+        for account in made.accounts:
+            if made.shape in finder.selected_shapes[account]:
+                kept[account].add(zeros)
     return {account: sum(x.bytes for x in buffers) for account, buffers in kept.items()}
 
 
@@ -50,14 +57,28 @@ def _makes_zeros(eqn: core.JaxprEqn) -> bool:
     return isinstance(eqn.invars[0], core.Literal) and not np.any(eqn.invars[0].val)
 
 
+def _shape(eqn: core.JaxprEqn) -> tuple[int, ...]:
+    result: Any = eqn.outvars[0].aval
+    return result.shape
+
+
 def _bytes(aval: Any) -> int:
     return math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
 
 
 class _ResidualFinder:
+    """Follows the arrays of one program.
+
+    Attributes:
+        kept: What the backward pass of each account reads.
+        selected_shapes: Those among which it selects.
+        unread_zeros: The arrays of zeros that the forward pass makes, and that nothing reads.
+    """
+
     def __init__(self, program: Program, attribution: Attribution) -> None:
         self.kept = collections.defaultdict[Account, set[_Buffer]](set)
-        self.unread_zeros: dict[_Buffer, Whereabouts] = {}
+        self.unread_zeros: dict[_Buffer, _Zeros] = {}
+        self.selected_shapes = collections.defaultdict[Account, set[Any]](set)
         self._attribution = attribution
         jaxpr, _ = compat.open_jaxpr(program)
         self._through(jaxpr, [_Buffer(0) for _ in jaxpr.invars], name="", shards=1)
@@ -92,6 +113,8 @@ class _ResidualFinder:
                 return self._through(operation.body, inputs, name, shards * operation.size)
             case ScanOp():
                 consts, carry, stacks = operation.split(inputs)
+                for x in consts:  # What JAX has hoisted out of the scan has lost its names.
+                    x.is_primal |= where.is_differentiated
                 if not where.is_differentiated:
                     # Any gradient is taken inside one iteration, as for a microbatch.
                     stacks = [_Buffer(x.bytes // max(operation.length, 1)) for x in stacks]
@@ -109,8 +132,11 @@ class _ResidualFinder:
         self._note_reads(inputs, where)
         if eqn.primitive.name == "stop_gradient":  # A frozen parameter is still an argument.
             return inputs
+        if eqn.primitive is primitives.select_n_p and where.is_backward:
+            for account in self._attribution.accounts(where):
+                self.selected_shapes[account].add(_shape(eqn))
         if _makes_zeros(eqn) and not where.is_backward:
-            self.unread_zeros[new[0]] = where
+            self.unread_zeros[new[0]] = _Zeros(_shape(eqn), self._attribution.accounts(where))
         return new
 
     def _note_reads(self, inputs: Sequence[_Buffer], where: Whereabouts) -> None:

@@ -30,6 +30,7 @@ class Row:
         flops: The arithmetic of its forward pass, with its children and all its scanned layers.
         backward_flops: The same for its backward pass, with what that recomputes.
         saved: The bytes of the arrays that its backward pass reads, other than `fn`'s arguments.
+        depth: How many modules lie around it. It is 1 for the model's children.
     """
 
     path: str
@@ -42,6 +43,7 @@ class Row:
     flops: int = 0
     backward_flops: int = 0
     saved: int = 0
+    depth: int = 0
 
 
 R = TypeVar("R", bound=Row)

@@ -115,6 +115,13 @@ def test_what_is_cheap_to_make_again_is_not_kept(library, function):
     assert spy.shapes == ([] if function is jax.nn.relu else [X.shape])  # That keeps booleans.
 
 
+def test_a_table_that_depends_on_no_input_is_not_rounded(library):
+    net = Net(library, Spec(lambda m, x: x * jnp.cos(jnp.arange(3.0)) / jnp.sqrt(8.0)))
+    step = warm(jax.grad(lambda x: net(x).sum()), X[0])
+    with register(net.model, *BFLOAT16):
+        close(step(), np.cos(np.arange(3)) / np.sqrt(8))
+
+
 def test_pack_gets_no_parameter_however_it_is_cast_or_handed_on(library):
     def parent(m, x):
         return m.a(x, m.p("w").T)

@@ -1,5 +1,7 @@
 """Saved-tensor hooks under each transform, and beside other hooks."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -224,6 +226,43 @@ def test_pack_is_refused_the_index_of_its_layer(library, ask):
     with register(model, lambda x: x + ask(), lambda x: x, at="layers.fc"):
         with pytest.raises(jhooks.HookError, match="Pack hook.*iteration of a loop"):
             step()
+
+
+@pytest.mark.parametrize("remat", [False, True], ids=["kept", "remat"])
+def test_the_pair_may_close_over_values_of_the_step(library, remat):
+    model, loss = stack(library, remat)
+
+    @jax.jit
+    def step(shift, factor):
+        with register(model, lambda x: x + shift, lambda x: x * factor):
+            return jax.grad(loss)(KERNELS, X)
+
+    for shift, factor in [(0.0, 1.0), (0.25, 0.5)]:
+        pair = functools.partial(jnp.add, shift), functools.partial(jnp.multiply, factor)
+        close(step(shift, factor), by_hand(pair, recomputes=remat))
+
+
+def test_the_pair_may_close_over_a_value_of_a_jit_that_ends_before_the_gradient(library):
+    model, loss = stack(library)
+
+    @jax.jit
+    def hooked_loss(kernels, shift):
+        with register(model, lambda x: x * shift, lambda x: x):
+            return loss(kernels, X)
+
+    close(jax.grad(hooked_loss)(KERNELS, 2.0), by_hand(DOUBLING))
+
+
+def test_a_scans_stacked_output_may_get_no_gradient(library):
+    def body(m, x):
+        x, stacked = jax.lax.scan(lambda x, _: (jnp.sin(x), x * x), x, length=2)
+        return 2 * x.sum(), stacked.mean()
+
+    net = Net(library, Spec(body))
+    step = warm(jax.grad(net, has_aux=True), X)
+    want = step()
+    with register(net.model, *IDENTITY):
+        close(step(), want)
 
 
 @pytest.mark.needs("watch")

@@ -328,3 +328,10 @@ def test_bad_input_is_refused(library):
         measure(net.params, jax.ShapeDtypeStruct((2,), np.float32))
     with pytest.raises(jhooks.HookError, match="outside jit"):
         jax.jit(measure)(net.params, X)
+    with pytest.raises(jhooks.HookError, match="returns no array"):
+        jhooks.profile(lambda x: [net(x)].clear(), net.model)(X)
+    with pytest.raises(jhooks.HookError, match="Pass the jitted function"):
+        jhooks.profile(net.jitted.lower(net.params, X).compile(), net.model)
+    with_options = jax.jit(net.forward, compiler_options={"xla_embed_ir_in_executable": True})
+    with pytest.raises(jhooks.HookError, match="compiler_options.*XLA_FLAGS"):
+        jhooks.profile(with_options, net.model)(net.params, X)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import linen as nn
 from jax.extend import core
 
 import jhooks
@@ -78,6 +79,10 @@ def test_a_cnn_has_pytorchs_backward_flops(library, torch):
     rows = by_path(gradient(net), net.model, net.params, x)
     assert rows[""].backward_flops == torch_backward_flops(torch, in_torch(torch, spec), x)
     assert all(rows[name].backward_flops == 2 * rows[name].flops for name in [*layers, "up"][1:])
+
+    of_one_example = jax.grad(lambda params, x: jnp.square(net.forward(params, x)).sum())
+    mapped = by_path(jax.vmap(of_one_example, (None, 0)), net.model, net.params, x[:, None])
+    assert all(mapped[name].backward_flops == rows[name].backward_flops for name in rows)
 
 
 def transformer(xp, softmax, gelu):
@@ -172,11 +177,31 @@ def test_saved_is_what_the_pullback_holds(library, body):
     assert rows[""].saved == pullback_bytes(net.forward, net.params, X) > 0
 
 
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_an_lstm_keeps_what_its_pullback_holds(is_packed):
+    model, x = nn.RNN(nn.OptimizedLSTMCell(5)), np.ones((3, 6, 8), np.float32)
+    params, shapes = model.init(jax.random.key(0), x), []
+
+    def pack(x):
+        shapes.append(x.shape)
+        return x
+
+    def loss(params, x):
+        return model.apply(params, x).sum()
+
+    if is_packed:
+        jhooks.register_saved_tensors_hooks(model, pack, lambda x: x)
+    rows = by_path(jax.grad(loss, (0, 1)), model, params, x)
+    assert rows[""].saved == pullback_bytes(loss, params, x)
+    assert {shape[0] for shape in shapes} == ({3} if is_packed else set())  # No joined kernel.
+
+
 def test_an_array_that_two_calls_keep_counts_once_in_their_parent(library):
     both = Spec(lambda m, x: m.a(x) + m.b(x), a=dense(1), b=dense(2))
     net = Net(library, chain(first=dense(0), both=both))
     rows = by_path(gradient(net), net.model, net.params, X)
     assert [rows[path].saved for path in ("both.a", "both.b", "both", "")] == [X.nbytes] * 4
+    assert [rows[path].depth for path in ("both.a", "both", "")] == [2, 1, 0]
     assert rows["first"].saved == 0  # Its input is an argument.
 
 
