@@ -1,5 +1,9 @@
 """How much of a step `profile` accounts for, whether it follows the work, and what it costs."""
 
+import collections
+import re
+import statistics
+
 import jax
 from timing import Race
 from training import TOKENS, plain
@@ -15,9 +19,19 @@ def measure(model, rounds, at):
     return jhooks.profile(step, model.target, at=at, runs=rounds)(model.params, TOKENS)
 
 
-def mlp_time(model, block, rounds):
-    table = measure(model, rounds, at=[f"{block}.up", f"{block}:gelu", f"{block}.down"])
-    return sum(row.forward_time + row.backward_time for row in table)
+def mlp_times(model, rounds):
+    """That of each block's MLP, by the path of the block."""
+    times = collections.Counter()
+    for row in measure(model, rounds, at=["block*.up", "block*:gelu", "block*.down"]):
+        times[re.match(r"\w+", row.path)[0]] += row.forward_time + row.backward_time
+    return times
+
+
+def widening(narrow, wide, rounds):
+    times = mlp_times(wide, rounds)
+    if "blocks" in times:  # All the layers of a scan are wide.
+        return times["blocks"] / mlp_times(narrow, rounds)["blocks"]
+    return times.pop("block1") / statistics.mean(times.values())
 
 
 def compiled_by_profile(step, model):
@@ -29,15 +43,15 @@ def compiled_by_profile(step, model):
 
 def run(model, rounds):
     figures = {}
-    for form, block in (("unrolled", "block1"), ("scanned", "blocks")):
+    for form in ("unrolled", "scanned"):
         options = {"library": model.library, "depth": model.depth, "scanned": form == "scanned"}
         narrow, wide = Model(**options), Model(**options, wide=1)
         table = measure(narrow, rounds, at="**")
         figures[f"Share of a gradient's time in some row, {form}"] = (
             1 - table.other_time / table.total_time
         )
-        ratio = mlp_time(wide, block, rounds) / mlp_time(narrow, block, rounds)
-        figures[f"Time of an MLP that is four times as wide / before, {form}"] = ratio
+        ratio = widening(narrow, wide, rounds)
+        figures[f"An MLP four times as wide / a usual one, {form}"] = ratio
 
         step = jax.jit(plain(narrow))
         compiled = step.lower(narrow.params, TOKENS).compile()

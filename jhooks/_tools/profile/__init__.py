@@ -1,6 +1,6 @@
 """Measures the time that a step spends in each module.
 
-A summary's trace has a named scope around each call, and nothing else that compiles to any work.
+A summary's trace has a named scope around each call, and once its emits are dropped nothing else.
 `running.py` compiles that program and runs it under JAX's profiler. `timeline.py` gives each
 instruction its time, and `instructions.py` reads its scopes from the compiled text.
 

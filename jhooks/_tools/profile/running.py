@@ -11,10 +11,24 @@ from jax.extend import core
 
 from jhooks._jax import HookError, compat
 from jhooks._jax.effects import callbacks, passing
-from jhooks._jax.programs import jaxprs, operations
+from jhooks._jax.effects.emit import note_of
+from jhooks._jax.programs import jaxprs, operations, rewrite
 from jhooks._jax.types import Program
 from jhooks._tools.profile import timeline
 from jhooks._tools.profile.timeline import Interval
+
+
+@jax.tree_util.register_static
+class _Unlister(rewrite.Visitor):
+    """Drops the emits of a listing. They compile to nothing, but their effect slows each call."""
+
+    def wants(self, eqn: core.JaxprEqn) -> bool:
+        if note_of(eqn) is not None:
+            return True
+        return rewrite.can_enter(eqn) and any(map(self.wants, jaxprs.inside(eqn.params)))
+
+    def visit(self, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
+        return []
 
 
 def _donated(jaxpr: core.Jaxpr) -> list[int]:
@@ -60,7 +74,7 @@ class Runnable:
             )
 
         def run(*arrays: Any) -> list[Any]:
-            return jax.core.eval_jaxpr(jaxpr, (), *arrays)
+            return rewrite.evaluate(jaxpr, _Unlister(), *arrays)
 
         self._name = run.__name__ = _name(jaxpr)
         self._arrays = arrays
