@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jhooks._core import Kind, Match, run_plainly
+from jhooks._core.gradients import refs
 from jhooks._hooks.saved import gates, views
 from jhooks._jax import HookError, closures, traces, trees
 from jhooks._jax.effects import loops
@@ -48,6 +49,8 @@ class Pair:
         self._unpack = _with_function(match, _UNPACK, unpack)
         self.closed_over = list(filter(trees.is_array, closures.live_tracers((pack, unpack))))
         self._stand_ins: dict[int, Any] = {}
+        if refs.any_in(closures.reachable((pack, unpack))):  # As for a backward hook.
+            refs.intercept()
 
     def given(self, values: Sequence[Any]) -> "Pair":
         """The pair, with these `values` for what it has `closed_over`."""
@@ -96,7 +99,7 @@ class Pair:
         aval = jax.typeof(x)
 
         def check(tangent: Any) -> Any:
-            if not views.is_view(lambda x: self.unpack(self._packed(x)), aval):
+            if not views.is_differentiable_view(lambda x: self.unpack(self._packed(x)), aval):
                 raise HookError(
                     f"{self.who} does more than cast, reshape or move an array, so a second "
                     "derivative through it would be wrong. Disable it for that derivative."

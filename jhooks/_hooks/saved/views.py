@@ -9,7 +9,7 @@ from jax.extend import core
 
 from jhooks._core.gradients import taps
 from jhooks._jax import compat
-from jhooks._jax.programs import lineage
+from jhooks._jax.programs import jaxprs, lineage
 from jhooks._jax.programs.lineage import Flow, Lineage
 from jhooks._jax.types import Program, Run
 
@@ -55,6 +55,9 @@ def of_parameters(program: Program, are_parameters: Sequence[bool]) -> list[bool
     return [x.same is not None for x in _Views().through_program(program, inputs)]
 
 
-def is_view(fn: Run, aval: Any) -> bool:
-    """Whether `fn` returns a view of its one argument."""
-    return all(of_parameters(jax.make_jaxpr(fn)(aval), [True]))
+def is_differentiable_view(fn: Run, aval: Any) -> bool:
+    """Whether `fn` returns a view of its one argument, with the same view of its tangent."""
+    program = jax.make_jaxpr(fn)(aval)
+    names = {eqn.primitive.name for eqn, _ in jaxprs.walk(program.eqns)}
+    has_own_rule = not names.isdisjoint({"stop_gradient", "custom_jvp_call", "custom_vjp_call"})
+    return all(of_parameters(program, [True])) and not has_own_rule

@@ -201,8 +201,9 @@ def test_a_second_derivative_is_right_or_refused(library, outer, remat):
     want, spy = step(), Spy()
     with register(model, spy.pack, spy.unpack):
         close(step(), want)
-    with register(model, *INT8), pytest.raises(jhooks.HookError, match="second derivative"):
-        step()
+    for pair in (INT8, (jax.lax.stop_gradient, lambda x: x)):
+        with register(model, *pair), pytest.raises(jhooks.HookError, match="second derivative"):
+            step()
 
 
 @pytest.mark.parametrize("transform", [jax.jit, lambda f: f], ids=["jit", "plain"])
@@ -240,6 +241,40 @@ def test_the_pair_may_close_over_values_of_the_step(library, remat):
     for shift, factor in [(0.0, 1.0), (0.25, 0.5)]:
         pair = functools.partial(jnp.add, shift), functools.partial(jnp.multiply, factor)
         close(step(shift, factor), by_hand(pair, recomputes=remat))
+
+
+@pytest.mark.parametrize("remat", [False, True], ids=["kept", "remat"])
+def test_the_pair_may_read_a_key_or_a_ref(library, remat):
+    model, loss = stack(library, remat)
+    factor = jax.new_ref(jnp.float32(1))
+
+    def noisy(key, x):
+        return x + jax.random.uniform(key, x.shape) / 8
+
+    @jax.jit
+    def step(key):
+        with register(model, functools.partial(noisy, key), lambda x: x * factor[...]):
+            return jax.grad(loss)(KERNELS, X)
+
+    for seed in (1, 2):
+        key, factor[...] = jax.random.key(seed), jnp.float32(seed)
+        pair = functools.partial(noisy, key), functools.partial(jnp.multiply, seed)
+        close(step(key), by_hand(pair, recomputes=remat))
+
+
+def test_a_pair_in_a_scan_runs_once_for_each_layer(library):
+    model, loss = stack(library)
+    step = warm(jax.grad(loss), KERNELS, X)
+    packs, unpacks = jax.new_ref(jnp.int32(0)), jax.new_ref(jnp.int32(0))
+
+    def counted(count, x):
+        count[...] += 1
+        return x
+
+    pair = functools.partial(counted, packs), functools.partial(counted, unpacks)
+    with register(model, *pair, at="layers.fc"):
+        close([step(), step()], [by_hand(IDENTITY)] * 2)
+    assert (packs[...], unpacks[...]) == (2 * LAYERS, 2 * LAYERS)
 
 
 def test_the_pair_may_close_over_a_value_of_a_jit_that_ends_before_the_gradient(library):
