@@ -12,7 +12,7 @@ from jhooks._core import Kind, Match, run_plainly
 from jhooks._core.gradients import refs
 from jhooks._hooks.saved import gates, views
 from jhooks._jax import HookError, closures, traces, trees
-from jhooks._jax.effects import loops
+from jhooks._jax.effects import loops, ref_writes
 from jhooks._jax.programs.staging import Staged
 from jhooks._jax.types import Run
 
@@ -64,7 +64,13 @@ class Pair:
         return dataclasses.replace(packed, arrays=jax.lax.optimization_barrier(packed.arrays))
 
     def _packed(self, x: Any) -> PackedArray:
+        has_written_ref = ref_writes.detector()
         arrays, skeleton = trees.split(self._run(self._pack, x))
+        if has_written_ref():
+            raise HookError(
+                f"{self._pack} writes a ref, and JAX would move that write out of any scan around "
+                "it. Write the ref in `unpack`, or use a forward hook with `state=`."
+            )
         if problem := closures.blind_spot(skeleton.rest, "its result"):
             raise HookError(f"{self._pack} {problem}")
         return PackedArray(arrays, skeleton, jax.typeof(x))

@@ -262,19 +262,20 @@ def test_the_pair_may_read_a_key_or_a_ref(library, remat):
         close(step(key), by_hand(pair, recomputes=remat))
 
 
-def test_a_pair_in_a_scan_runs_once_for_each_layer(library):
+def test_unpack_may_write_a_ref_and_pack_may_not(library):
     model, loss = stack(library)
-    step = warm(jax.grad(loss), KERNELS, X)
-    packs, unpacks = jax.new_ref(jnp.int32(0)), jax.new_ref(jnp.int32(0))
+    step, count = warm(jax.grad(loss), KERNELS, X), jax.new_ref(jnp.int32(0))
 
-    def counted(count, x):
+    def counted(x):
         count[...] += 1
         return x
 
-    pair = functools.partial(counted, packs), functools.partial(counted, unpacks)
-    with register(model, *pair, at="layers.fc"):
+    with register(model, lambda x: x, counted, at="layers.fc"):
         close([step(), step()], [by_hand(IDENTITY)] * 2)
-    assert (packs[...], unpacks[...]) == (2 * LAYERS, 2 * LAYERS)
+    assert count[...] == 2 * LAYERS
+    with register(model, counted, lambda x: x, at="layers.fc"):
+        with pytest.raises(jhooks.HookError, match="Pack hook counted.*writes a ref"):
+            step()
 
 
 def test_the_pair_may_close_over_a_value_of_a_jit_that_ends_before_the_gradient(library):
