@@ -14,23 +14,23 @@ from jhooks._tools.profile.running import Runnable
 from jhooks._tools.summary.inventory import Inventory, Request
 
 
-def measure(model, rounds, at):
+def measure(model, at):
     step = jax.jit(plain(model))
-    return jhooks.profile(step, model.target, at=at, runs=rounds)(model.params, TOKENS)
+    return jhooks.profile(step, model.target, at=at)(model.params, TOKENS)
 
 
-def mlp_times(model, rounds):
+def mlp_times(model):
     """That of each block's MLP, by the path of the block."""
     times = collections.Counter()
-    for row in measure(model, rounds, at=["block*.up", "block*:gelu", "block*.down"]):
+    for row in measure(model, at=["block*.up", "block*:gelu", "block*.down"]):
         times[re.match(r"\w+", row.path)[0]] += row.forward_time + row.backward_time
     return times
 
 
-def widening(narrow, wide, rounds):
-    times = mlp_times(wide, rounds)
+def widening(narrow, wide):
+    times = mlp_times(wide)
     if "blocks" in times:  # All the layers of a scan are wide.
-        return times["blocks"] / mlp_times(narrow, rounds)["blocks"]
+        return times["blocks"] / mlp_times(narrow)["blocks"]
     return times.pop("block1") / statistics.mean(times.values())
 
 
@@ -46,11 +46,11 @@ def run(model, rounds):
     for form in ("unrolled", "scanned"):
         options = {"library": model.library, "depth": model.depth, "scanned": form == "scanned"}
         narrow, wide = Model(**options), Model(**options, wide=1)
-        table = measure(narrow, rounds, at="**")
+        table = measure(narrow, at="**")
         figures[f"Share of a gradient's time in some row, {form}"] = (
             1 - table.other_time / table.total_time
         )
-        ratio = widening(narrow, wide, rounds)
+        ratio = statistics.median(widening(narrow, wide) for _ in range(rounds // 2))
         figures[f"An MLP four times as wide / a usual one, {form}"] = ratio
 
         step = jax.jit(plain(narrow))
