@@ -175,6 +175,14 @@ DERIVATIVES = {
 }
 
 
+def pack_around(model, plan, path):
+    """Registers saved-tensor hooks that lose nothing, and so must move no finding."""
+    for name in path:
+        plan = plan.children[int(name.removeprefix("m"))]
+    pair = jnp.negative, jnp.negative
+    jhooks.register_saved_tensors_hooks(model, *pair, at=".".join(path), method=plan.method)
+
+
 @for_each_seed(quick=3, full=20)
 def test_both_finders_name_the_planted_place(library, seed):
     rng = random.Random(seed)
@@ -214,6 +222,9 @@ def test_both_finders_name_the_planted_place(library, seed):
     broken = healthy[0], jnp.int32(countdown), healthy[2]
     assert jnp.isfinite(size_of(lambda args: step(*args))(healthy))
     assert not jnp.isfinite(size_of(lambda args: step(*args))(broken))
+
+    if derive in (jax.grad, jax.jacrev) and rng.random() < 0.5:
+        pack_around(model, plan, path[: rng.randint(0, len(path))])
 
     found = []
     with jhooks.detect_anomaly(model, on_anomaly=found.append):
