@@ -2,6 +2,7 @@
 
 import collections
 import statistics
+import warnings
 from collections.abc import Hashable, Iterable, Sequence, Set
 from typing import Any, NamedTuple
 
@@ -23,12 +24,15 @@ class Interval(NamedTuple):
 
 def intervals(planes: Iterable[Any], function: str) -> list[Interval]:
     """Those of the jitted `function`, in the planes of a `jax.profiler.ProfileData`."""
-    events = [
-        (plane.name, event, dict(event.stats))
-        for plane in planes
-        for line in plane.lines
-        for event in line.events
-    ]
+    with warnings.catch_warnings():
+        # jaxlib warns as it makes the type of `stats`, and aborts the process if that is an error.
+        warnings.filterwarnings("ignore", "builtin type .* has no __module__", DeprecationWarning)
+        events = [
+            (plane.name, event, dict(event.stats))
+            for plane in planes
+            for line in plane.lines
+            for event in line.events
+        ]
     # A CPU may hand an instruction to other threads. Its own event then ends early, and is the
     # producer ("_p") of another, whose consumer ("_c") marks the real end.
     ends = {stats["_c"]: event.start_ns for _, event, stats in events if "_c" in stats}

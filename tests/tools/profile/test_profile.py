@@ -13,7 +13,7 @@ from flax import nnx
 
 import jhooks
 from tests.models import Training, X, numbers
-from tests.nets import Log, Net, Spec, chain, close, dense, mesh, plain, scale, warm
+from tests.nets import Log, Net, Spec, chain, close, dense, mesh, plain, run_python, scale, warm
 
 CALLS = "**.__call__()"  # The models here have a further method, which reads a parameter.
 WIDE = np.ones((64, 64), np.float32)
@@ -335,3 +335,16 @@ def test_bad_input_is_refused(library):
     with_options = jax.jit(net.forward, compiler_options={"xla_embed_ir_in_executable": True})
     with pytest.raises(jhooks.HookError, match="compiler_options.*XLA_FLAGS"):
         jhooks.profile(with_options, net.model)(net.params, X)
+
+
+@pytest.mark.full
+def test_it_works_where_warnings_are_errors():
+    script = """
+        import warnings, jax, jhooks
+        from flax import nnx
+        model = nnx.Sequential(jax.numpy.tanh)
+        step = jax.jit(lambda x: model(x))
+        warnings.simplefilter("error")
+        print(len(jhooks.profile(step, model)(jax.numpy.ones(9))))
+    """
+    assert run_python(script).stdout.strip() == "1"
