@@ -52,6 +52,7 @@ def test_a_wrapper_that_someone_else_puts_back_does_not_double_later_hooks():
 
 
 @pytest.mark.parametrize("kind", ["forward_pre", "forward"])
+@pytest.mark.full
 def test_hooks_leave_room_on_the_stack_for_a_deep_nnx_model(kind):
     class Outer(nnx.Module):
         def __init__(self, inner):

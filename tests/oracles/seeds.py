@@ -13,9 +13,12 @@ def seeds(usual):
     return range(*map(int, REQUESTED.split(":"))) if REQUESTED else range(usual)
 
 
-def for_each_seed(*, quick, full):
-    """Parametrizes a test by `seed`, with so many seeds in each tier."""
-    in_quick_tier = seeds(quick)
+def for_each_seed(*, quick, full, slow=()):
+    """Parametrizes a test by `seed`, with so many seeds in each tier.
+
+    The quick tier leaves out those that are `slow`.
+    """
+    in_quick_tier = set(seeds(quick)) - set(slow)
     cases = [
         pytest.param(seed, marks=[] if seed in in_quick_tier else pytest.mark.full)
         for seed in seeds(full)

@@ -183,7 +183,7 @@ def pack_around(model, plan, path):
     jhooks.register_saved_tensors_hooks(model, *pair, at=".".join(path), method=plan.method)
 
 
-@for_each_seed(quick=3, full=20)
+@for_each_seed(quick=3, full=20, slow=[0])
 def test_both_finders_name_the_planted_place(library, seed):
     rng = random.Random(seed)
     fault = list(DERIVATIVES)[seed % len(DERIVATIVES)]

@@ -75,6 +75,7 @@ def test_gradients_are_pytorchs_under_the_same_hooks(library, torch, pair):
 
 @pytest.mark.parametrize("at", ["", "*", "**"])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.full
 def test_training_with_identities_is_as_without_them(library, at, dtype):
     def train(pair):
         training = Training(library, dtype=dtype)
@@ -295,6 +296,7 @@ def test_bad_functions_are_refused(net):
             jax.jit(gradient(net))(net.params, 1.0)
 
 
+@pytest.mark.full
 def test_an_nnx_training_step_that_updates_in_place():
     def train(pair):
         training = Training("nnx")

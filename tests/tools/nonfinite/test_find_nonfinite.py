@@ -87,6 +87,7 @@ def test_masks_and_branches_not_taken_are_no_findings(library):
     assert find_nonfinite(run)(jnp.ones(2), jnp.array([0, -jnp.inf])) is None
 
 
+@pytest.mark.full
 def test_a_whole_training_step_is_checked_and_left_as_it_was(library):
     run = Training(library)
     before, find = numbers(run.state), find_nonfinite(run.step, run.model)

@@ -178,6 +178,7 @@ def test_saved_is_what_the_pullback_holds(library, body):
 
 
 @pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.full
 def test_an_lstm_keeps_what_its_pullback_holds(is_packed):
     model, x = nn.RNN(nn.OptimizedLSTMCell(5)), np.ones((3, 6, 8), np.float32)
     params, shapes = model.init(jax.random.key(0), x), []

@@ -164,6 +164,7 @@ def test_microbatches_are_pooled_into_one_step(stack, form):
     same(records[0], want), same(records[3], want)
 
 
+@pytest.mark.full
 def test_microbatches_of_a_python_loop_have_their_numbers(stack):
     loss = jax.jit(stack.loss)
     step = warm(jax.grad(lambda p: sum(loss(p, x) for x in X.reshape(2, 4, 3))), stack.params)
@@ -369,6 +370,7 @@ def test_a_model_in_a_custom_derivative_is_recorded_once(library):
         assert watched(step, at="a", reduce=jnp.sum) == {0: {"output/a": 2, "grad_output/a": 3}}
 
 
+@pytest.mark.full
 def test_a_neural_ode_has_the_outputs_of_every_evaluation_of_its_field(library):
     solve = Spec(
         lambda m, x: m.head(odeint(lambda y, t: field(y), x, jnp.arange(2.0))[1]), head=scale()

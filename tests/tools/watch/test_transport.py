@@ -12,6 +12,7 @@ from tests.nets import ONE, Net, chain, dense, mesh, run_python, warm
 from tests.tools.watch.helpers import outputs, watch_a
 
 
+@pytest.mark.full
 def test_a_flush_returns_wherever_an_interrupt_has_come():
     script = """
         import sys
@@ -79,6 +80,7 @@ def test_a_step_that_offloads_lowers_with_no_callback(library, tool, platform):
 
 
 @TOOLS
+@pytest.mark.full
 def test_a_step_returns_before_it_has_run(net, tool):
     def slow(w):
         return net(jax.lax.fori_loop(0, 20, lambda _, w: w @ w, w)).sum()
