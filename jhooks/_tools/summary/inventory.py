@@ -1,7 +1,6 @@
 """Makes a row of each site that a function reaches, and a table of those that were asked for."""
 
 import dataclasses
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -118,7 +117,7 @@ class Inventory:
                 type=call.details.cls,
                 source=call.details.source,
                 params=weights.count([self._parameters[number]]),
-                bytes=sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays),
+                bytes=sum(map(residuals.bytes_of, arrays)),
                 flops=flops[number],
                 backward_flops=backward_flops[number],
                 saved=saved[number],

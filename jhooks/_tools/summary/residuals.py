@@ -44,7 +44,8 @@ def saved_bytes(whole: Program, used: Program, attribution: Attribution) -> dict
     finder = _ResidualFinder(used, attribution)
     kept = finder.kept
     # The derivative of a `where` or a ReLU keeps an array of zeros, which its transpose ignores.
-    for zeros, made in _ResidualFinder(whole, attribution).unread_zeros.items():
+    unread = _ResidualFinder(whole, attribution).unread_zeros if finder.selected_shapes else {}
+    for zeros, made in unread.items():
         for account in made.accounts:
             if made.shape in finder.selected_shapes[account]:
                 kept[account].add(zeros)
@@ -62,7 +63,7 @@ def _shape(eqn: core.JaxprEqn) -> tuple[int, ...]:
     return result.shape
 
 
-def _bytes(aval: Any) -> int:
+def bytes_of(aval: Any) -> int:
     return math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
 
 
@@ -103,7 +104,7 @@ class _ResidualFinder:
         where = Whereabouts.of(name)
         is_primal = where.is_differentiated or bool(where.scopes)
         new = [
-            _Buffer(shards * _bytes(var.aval), where.backward_pass, is_primal)
+            _Buffer(shards * bytes_of(var.aval), where.backward_pass, is_primal)
             for var in eqn.outvars
         ]
         match operation := operations.of(eqn):

@@ -2,6 +2,7 @@
 
 import builtins
 import dataclasses
+import functools
 import html
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -124,9 +125,13 @@ class Summary(tuple[R, ...], Generic[R]):
     def _lines(self) -> list[list[R]]:
         return list(_printed([self._branches]))
 
+    @functools.cached_property
+    def _has_backward_pass(self) -> bool:
+        return any(row.backward_flops or row.saved for row in self)
+
     def _cells_of(self, alike: Sequence[R]) -> dict[str, str]:
         """The columns of the line that stands for these rows."""
-        if any(row.backward_flops or row.saved for row in self):
+        if self._has_backward_pass:
             return _cells(alike[0]) | _backward_cells(alike[0])
         return _cells(alike[0])
 
