@@ -23,6 +23,14 @@ from jhooks._jax.types import Args, Kwargs, Program, PyTree, Run
 T = TypeVar("T")
 
 
+def require_traceable(fn: object) -> None:
+    """Refuses what a user has given a tool as its function, unless that can be traced."""
+    if not callable(fn):
+        raise HookError(f"Expected the function to run first, but got {type(fn).__name__}.")
+    if isinstance(fn, jax.stages.Compiled):
+        raise HookError("A compiled function cannot be traced again. Pass the jitted function.")
+
+
 class Inputs:
     """What one call of a tool is given.
 

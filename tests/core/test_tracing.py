@@ -220,3 +220,23 @@ def test_a_tool_that_only_looks_leaves_a_variable_that_the_program_writes(option
     with contextlib.suppress(flax.errors.ImmutableVariableError):  # Newer Flax, with hijax.
         look(use_running_average=False)
     assert model.mean[...] == 0
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        jhooks.capture,
+        jhooks.summary,
+        jhooks.profile,
+        jhooks.find_nonfinite,
+        jhooks.eager,
+        functools.partial(jhooks.sweep, edit=lambda out, _: -out, at="a"),
+    ],
+    ids=["capture", "summary", "profile", "find_nonfinite", "eager", "sweep"],
+)
+def test_every_tool_refuses_what_cannot_be_traced(net, make):
+    compiled = net.jitted.lower(net.params, ONE).compile()
+    with pytest.raises(jhooks.HookError, match="Pass the jitted function"):
+        make(compiled, net.model)
+    with pytest.raises(jhooks.HookError, match="function to run first"):
+        make(1, net.model)

@@ -93,10 +93,7 @@ class Recording:
         is_listing: bool = False,
         is_lenient: bool = False,
     ) -> None:
-        if not callable(fn):
-            raise HookError(f"Expected the function to run first, but got {type(fn).__name__}.")
-        if isinstance(fn, jax.stages.Compiled):
-            raise HookError("A compiled function cannot be traced again. Pass the jitted function.")
+        tracing.require_traceable(fn)
         self.fn = fn
         self.target = target
         self.kinds = kinds

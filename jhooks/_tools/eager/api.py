@@ -14,6 +14,7 @@ from jhooks._core.functions.function_sites import FunctionCall
 from jhooks._core.modules.module_types import ModuleOrClass
 from jhooks._core.registration import registry, targets
 from jhooks._core.sites import stack
+from jhooks._core.tracing import require_traceable
 from jhooks._jax import HookError, describe, meshes, traces, warn
 from jhooks._jax.effects import passing
 from jhooks._tools.eager import compat, pauses, tracing
@@ -202,8 +203,7 @@ def eager(
         layers.0 gives 9
         -5.0
     """
-    if not callable(fn):
-        raise HookError(f"Expected the function to run first, but got {type(fn).__name__}.")
+    require_traceable(fn)
     compat.EAGER.require()
     tracing.choosing_hook(target, at)  # To refuse a mistake now.
     kept = _Kept()

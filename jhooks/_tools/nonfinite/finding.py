@@ -161,8 +161,7 @@ def find_nonfinite(
         >>> print(jhooks.find_nonfinite(model)(jnp.ones(2)))
         'layers.1' produced NaN or Inf in the forward pass.
     """
-    if not callable(fn):
-        raise HookError(f"Expected the function to run first, but got {type(fn).__name__}.")
+    tracing.require_traceable(fn)
     checking.check_inf(inf)
     _CheckedCall(fn, target, at, inf)  # To refuse a mistake now.
     compiler = Compiler()
